@@ -1,0 +1,112 @@
+"""A dataset read from a root, with every image checked and identified by its content."""
+
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from drbench_datasets.cards import CARDS, Card
+from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.files import FileFinder, digest_of, sha256_of
+from drbench_datasets.images import decode
+from drbench_datasets.memo import remembered
+from drbench_datasets.parallel import Progress, silent
+from drbench_datasets.root import REQUIRED_SPLITS, Root, folder_name
+from drbench_datasets.split_lists import Entry, read_split_lists
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    name: str
+    path: Path
+    grade: int
+    split: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    card: Card
+    samples: tuple[Sample, ...]
+    """In the lists' order, the training split first."""
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with any image, grade or split, and with no name or location."""
+        return digest_of([self.card.num_grades, [(s.split, s.grade, s.sha256) for s in self.samples]])
+
+    def indices(self, split: str) -> list[int]:
+        return [index for index, sample in enumerate(self.samples) if sample.split == split]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A dataset's usable images, and what is wrong with the rest."""
+
+    dataset: Dataset
+    bad_lines: list[str]
+    missing: list[tuple[Entry, str]]
+    unreadable: list[tuple[Entry, str]]
+
+    @property
+    def problems(self) -> list[str]:
+        title = self.dataset.card.title
+        return [
+            *abridged(self.bad_lines, f"faulty lines in the lists of {title}"),
+            *abridged([problem for _, problem in self.missing], f"missing images in {title}"),
+            *abridged([problem for _, problem in self.unreadable], f"unreadable images in {title}"),
+        ]
+
+
+def load_dataset(root: Root, name: str, cache: Path, progress: Progress = silent) -> Dataset:
+    """Raises `DataError` with all that is wrong, unless every listed image can be used."""
+    scan = scan_dataset(root, name, cache, progress)
+    if scan.problems:
+        raise DataError(*scan.problems)
+    return scan.dataset
+
+
+def scan_dataset(root: Root, name: str, cache: Path, progress: Progress = silent) -> Scan:
+    card = root.card(name)
+    if not root.has(name):
+        raise DataError(_absent(root, card))
+    entries, bad_lines = read_split_lists(root.split_lists(name), card.num_grades)
+
+    images = root.images
+    finder = FileFinder(images)
+    found, missing = [], []
+    for entry in entries:
+        path = finder.find(entry.name)
+        if path and path.is_file():
+            found.append((entry, path))
+        else:
+            missing.append((entry, f"{entry.origin}: {images / entry.name} is missing. Restore it or remove the line."))
+
+    memo = cache / "digests" / f"{digest_of([str(root.path.resolve()), name])[:16]}.json"
+    facts = remembered(_inspect, [path for _, path in found], memo, f"Checking {card.title}", progress)
+    samples, unreadable = [], []
+    for (entry, path), fact in zip(found, facts, strict=True):
+        if "problem" in fact:
+            unreadable.append((entry, f"{entry.origin}: {fact['problem']}"))
+        else:
+            samples.append(Sample(entry.name, path, entry.grade, entry.split, **fact))
+    return Scan(Dataset(card, tuple(samples)), bad_lines, missing, unreadable)
+
+
+def _inspect(path: Path) -> dict[str, Any]:
+    try:
+        decode(path)
+    except DataError as error:
+        return {"problem": str(error)}
+    return {"sha256": sha256_of(path)}
+
+
+def _absent(root: Root, card: Card) -> str:
+    lacking = [split for split in REQUIRED_SPLITS if split not in root.split_lists(card.name)]
+    files = " or ".join(f"splits/{folder_name(card.name)}_{split}.txt" for split in lacking)
+    problem = f"The dataset {card.name} is not in {root.path}: there is no {files}."
+    if card.name not in CARDS:
+        return f"{problem} Restore it, or point --data at the root that holds it."
+    command = f"bench data prepare {card.name} --from DIR --splits DIR --data {shlex.quote(str(root.path))}"
+    return f"{problem} Point --data at a GDRBench root, or get it from {card.source} and run: {command}"

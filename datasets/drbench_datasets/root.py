@@ -1,0 +1,73 @@
+"""The layout of a GDRBench root: `images/`, `splits/` and, for datasets that drbench made, `cards/`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from drbench_datasets.cards import CARDS, Card
+from drbench_datasets.errors import DataError
+from drbench_datasets.files import FileFinder, fold, read_text, write_json
+from drbench_datasets.split_lists import Entry, write_split_list
+
+SPLITS = ("train", "crossval", "test")
+REQUIRED_SPLITS = SPLITS[:2]
+
+
+def find_split_lists(folder: Path, name: str) -> dict[str, Path]:
+    """The lists of a dataset that a folder holds, by split."""
+    finder = FileFinder(folder)
+    return {split: path for split in SPLITS if (path := finder.find(f"{name}_{split}.txt"))}
+
+
+@dataclass(frozen=True)
+class Root:
+    path: Path
+
+    @property
+    def images(self) -> Path:
+        return self._folder("images")
+
+    def names(self) -> list[str]:
+        """Every dataset that has a training list here."""
+        folder = self._folder("splits")
+        files = (fold(path.name) for path in folder.iterdir()) if folder.is_dir() else ()
+        return sorted(file.removesuffix("_train.txt") for file in files if file.endswith("_train.txt"))
+
+    def split_lists(self, name: str) -> dict[str, Path]:
+        return find_split_lists(self._folder("splits"), name)
+
+    def has(self, name: str) -> bool:
+        return self.split_lists(name).keys() >= set(REQUIRED_SPLITS)
+
+    def card(self, name: str) -> Card:
+        """The built-in card, with whatever this root says about the dataset laid over it."""
+        card = CARDS.get(name, Card(name, title=name))
+        path = FileFinder(self._folder("cards")).find(f"{name}.json")
+        if path is None:
+            return card
+        try:
+            stored = json.loads(read_text(path))
+            return replace(
+                card, title=str(stored["title"]), num_grades=int(stored["num_grades"]), synthetic=stored["synthetic"]
+            )
+        except (KeyError, TypeError, ValueError):
+            raise DataError(f"{path} is damaged. It must be JSON with title, num_grades and synthetic.") from None
+
+    def register(self, card: Card, entries: Sequence[Entry]) -> None:
+        """Make a dataset whose images are in place visible. The training list goes last, as the sign of a whole one."""
+        stored = {"title": card.title, "num_grades": card.num_grades, "synthetic": card.synthetic}
+        write_json(self._folder("cards") / f"{card.name}.json", stored)
+        existing = self.split_lists(card.name)
+        for split in reversed(SPLITS):
+            if listed := [entry for entry in entries if entry.split == split]:
+                default = self._folder("splits") / f"{folder_name(card.name)}_{split}.txt"
+                write_split_list(existing.get(split, default), listed)
+
+    def _folder(self, name: str) -> Path:
+        return FileFinder(self.path).find(name) or self.path / name
+
+
+def folder_name(name: str) -> str:
+    """GDRBench writes its own datasets in capitals."""
+    return name.upper() if name in CARDS else name

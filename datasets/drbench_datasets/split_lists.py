@@ -1,0 +1,85 @@
+"""GDRBench's split lists: lines of `DATASET/grade_folder/file grade`."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from drbench_datasets.errors import DataError
+from drbench_datasets.files import fold, read_text, write_text
+
+MAX_ROWS = 5_000_000
+
+_LINE = re.compile(r"(?P<name>.*\S)\s+(?P<grade>\S+)")
+_WHOLE_NUMBER = re.compile(r"(?P<integer>[+-]?[0-9]{1,9})([.,]0*)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    """The image's path below `images/`, with forward slashes."""
+    grade: int
+    split: str
+    origin: str = ""
+    """The file and line that listed it."""
+
+
+def whole_number(text: str) -> int | None:
+    """Read `2`, and also `2.0` as spreadsheets write it."""
+    match = _WHOLE_NUMBER.fullmatch(text.strip())
+    return int(match["integer"]) if match else None
+
+
+def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entry], list[str]]:
+    """The entries of a dataset's lists, given by split, and a message for each line that cannot be used."""
+    entries: list[Entry] = []
+    problems: list[str] = []
+    first_listed: dict[str, Entry] = {}
+    for split, path in paths.items():
+        lines = read_lines(path)
+        if not any(line.strip() for line in lines):
+            problems.append(f"{path} lists no images. Each line holds an image's path and its grade.")
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            origin = f"{path}, line {number}"
+            try:
+                entry = Entry(*_parse(line.strip(), num_grades), split, origin)
+            except ValueError as error:
+                problems.append(f"{origin}: {error}")
+                continue
+            first = first_listed.setdefault(fold(entry.name), entry)
+            if first.grade != entry.grade:
+                problems.append(
+                    f"{origin}: {entry.name} has grade {entry.grade} here and grade {first.grade} in "
+                    f"{first.origin}. Keep the right one."
+                )
+            entries.append(entry)
+    return entries, problems
+
+
+def read_lines(path: Path) -> list[str]:
+    text = read_text(path)
+    if text.count("\n") > MAX_ROWS:
+        raise DataError(f"{path} has more than {MAX_ROWS:,} lines, which is the limit.")
+    return text.split("\n")
+
+
+def _parse(line: str, num_grades: int) -> tuple[str, int]:
+    match = _LINE.fullmatch(line)
+    grade = whole_number(match["grade"]) if match else None
+    if match is None or grade is None:
+        raise ValueError(f"expected an image's path and then its grade, but found {line[:200]!r}. Correct the line.")
+    name = match["name"].strip('"')
+    if not 0 <= grade < num_grades:
+        raise ValueError(
+            f"{name} has grade {grade}, outside the scale 0 to {num_grades - 1}. Correct or remove the line."
+        )
+    path = PureWindowsPath(name)  # understands both kinds of slash
+    if path.anchor or ".." in path.parts:
+        raise ValueError(f"{name} leaves the data root. Write the path from the root's images folder.")
+    return path.as_posix(), grade
+
+
+def write_split_list(path: Path, entries: Iterable[Entry]) -> None:
+    write_text(path, "".join(f"{entry.name} {entry.grade}\n" for entry in entries))
