@@ -1,0 +1,45 @@
+"""CORN. Shi, Cao and Raschka, Pattern Analysis and Applications, 2023 (arXiv 2111.08851)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from drbench_methods.base import Features, Method, Prediction, Task
+from drbench_methods.numerics import full_precision
+
+
+@full_precision
+def corn_loss(logits: Tensor, grades: Tensor) -> Tensor:
+    """[B, K − 1], [B] → scalar. Output k is trained on the images of grade k or more, to say if they exceed k."""
+    thresholds = torch.arange(logits.shape[1], device=logits.device)
+    exceeds = (grades[:, None] > thresholds).to(logits.dtype)
+    reaches = grades[:, None] >= thresholds
+    terms = F.binary_cross_entropy_with_logits(logits, exceeds, reduction="none")
+    return (terms * reaches).sum() / reaches.sum()
+
+
+@full_precision
+def corn_decode(logits: Tensor) -> Prediction:
+    """The median grade, the expected grade and the distribution that the conditional logits imply."""
+    exceeds = logits.sigmoid().cumprod(dim=1)
+    probabilities = F.pad(exceeds, (1, 0), value=1) - F.pad(exceeds, (0, 1))
+    return Prediction((exceeds > 0.5).sum(dim=1), exceeds.sum(dim=1), probabilities)
+
+
+class Corn(Method):
+    """A chain of conditional questions: given at least grade k, is it above k?"""
+
+    name = "corn"
+    title = "CORN"
+
+    def __init__(self, task: Task, config: Any = None) -> None:
+        super().__init__(task, config)
+        self.head = nn.Linear(task.dim, task.num_grades - 1)
+
+    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
+        return {"corn": corn_loss(self.head(features.pooled), grades)}
+
+    def predict(self, features: Features) -> Prediction:
+        return corn_decode(self.head(features.pooled))

@@ -1,0 +1,99 @@
+"""D-ODR: "Directed Ordinal Diffusion Regularization for Progression-Aware Diabetic Retinopathy Grading"."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from drbench_methods.base import Features, Method, Preset
+from drbench_methods.mse import Mse
+from drbench_methods.numerics import full_precision, require_at_least
+
+_EPSILON = 1e-8
+
+
+@full_precision
+def transition_matrix(features: Tensor, grades: Tensor, *, k: int = 25, directed: bool = True) -> Tensor:
+    """[B, D], [B] → [B, B]. One step of a random walk over mutual neighbours that never moves to a lower grade."""
+    itself = torch.eye(len(features), dtype=torch.bool, device=features.device)
+    squared = _squared_distances(features).masked_fill(itself, 0)
+    # An image is its own nearest neighbour even among duplicates; other ties go to the lower index.
+    nearest = squared.detach().masked_fill(itself, -1).argsort(dim=1, stable=True)[:, :k]
+    neighbour = torch.zeros_like(itself).scatter(1, nearest, True)
+    edges = neighbour & neighbour.T
+    if directed:
+        edges = edges & (grades[:, None] <= grades)
+    scale = (squared.gather(1, nearest) + _EPSILON).sqrt().mean(dim=1)
+    weights = torch.exp(-squared / (scale[:, None] * scale + _EPSILON)) * edges + itself
+    return weights / weights.sum(dim=1, keepdim=True)
+
+
+def _squared_distances(features: Tensor) -> Tensor:
+    # A Gram matrix avoids a [B, B, D] tensor, but cancels digits between close points: hence float64.
+    wide = features.double()
+    gram = wide @ wide.T
+    norms = gram.diagonal()
+    return (norms[:, None] + norms - 2 * gram).clamp(min=0).to(features.dtype)
+
+
+@full_precision
+def odr_loss(
+    features: Tensor,
+    scores: Tensor,
+    grades: Tensor,
+    *,
+    k: int = 25,
+    scales: Sequence[int] = (1, 2, 3),
+    directed: bool = True,
+    reverse_penalty: bool = False,
+) -> Tensor:
+    """[B, D], [B], [B] → scalar. How far the score falls along walks of each length in `scales`.
+
+    This is the paper's equation 5 divided by B, as in the authors' code, which is the scale that λ = 1 belongs to.
+    """
+    step = transition_matrix(features, grades, k=k, directed=directed)
+    fall = scores[:, None] - scores
+    violation = F.relu(-fall if reverse_penalty else fall)
+    walks = torch.stack([torch.linalg.matrix_power(step, length) / length for length in scales]).sum(dim=0)
+    return (walks * violation).sum() / len(scores)
+
+
+class Dodr(Mse):
+    """MSE plus a penalty where the score falls along a walk from milder to worse neighbours."""
+
+    name = "dodr"
+    title = "D-ODR"
+    presets = (
+        Preset("dodr-no-dir", "w/o Dir.", "D-ODR on an undirected graph.", {"directed": False}),
+        Preset("dodr-no-fc", "w/o FC", "D-ODR with the penalty reversed.", {"reverse_penalty": True}),
+        Preset("dodr-no-msd", "w/o MSD", "D-ODR with walks of one step only.", {"hops": 1}),
+    )
+
+    @dataclass(frozen=True)
+    class Config(Method.Config):
+        lambda_: float = 1.0
+        k: int = 25
+        hops: int = 3
+        directed: bool = True
+        reverse_penalty: bool = False
+
+        def __post_init__(self) -> None:
+            require_at_least(0, lambda_=self.lambda_)
+            require_at_least(1, k=self.k, hops=self.hops)
+
+    config: Config
+
+    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
+        config, scores = self.config, self.score(features)
+        odr = odr_loss(
+            features.pooled,
+            scores,
+            grades,
+            k=config.k,
+            scales=range(1, config.hops + 1),
+            directed=config.directed,
+            reverse_penalty=config.reverse_penalty,
+        )
+        return {"mse": F.mse_loss(scores, grades.to(scores.dtype)), "odr": config.lambda_ * odr}

@@ -1,0 +1,37 @@
+"""Finds every method: each module of this package registers the methods that it defines."""
+
+import importlib
+import inspect
+import pkgutil
+from dataclasses import dataclass
+from types import ModuleType
+
+import drbench_methods
+from drbench_methods.base import Method, Preset
+
+
+@dataclass(frozen=True)
+class Registered:
+    """A name that `--methods` takes: a method as it stands, or one of its presets."""
+
+    method: type[Method]
+    preset: Preset
+
+
+def registry() -> dict[str, Registered]:
+    found = {}
+    for module in pkgutil.iter_modules(drbench_methods.__path__, "drbench_methods."):
+        for registered in _defined_in(importlib.import_module(module.name)):
+            found[registered.preset.name] = registered
+    return dict(sorted(found.items()))
+
+
+def _defined_in(module: ModuleType) -> list[Registered]:
+    found = []
+    for _, method in inspect.getmembers(module, inspect.isclass):
+        own = vars(method)  # a subclass inherits no name, title or preset
+        if issubclass(method, Method) and "name" in own and method.__module__.startswith(module.__name__):
+            summary = inspect.cleandoc(method.__doc__ or "").partition("\n")[0]
+            plain = Preset(method.name, own.get("title", method.name), summary)
+            found += [Registered(method, preset) for preset in (plain, *own.get("presets", ()))]
+    return found
