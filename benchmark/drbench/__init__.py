@@ -1,0 +1,1 @@
+"""A reproducible benchmark of ordinal methods for grading diabetic retinopathy."""

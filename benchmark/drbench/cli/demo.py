@@ -1,0 +1,38 @@
+"""`bench demo`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from drbench.cli import output
+from drbench.cli.options import RESULTS, Results, cache_folder, expand_home
+from drbench.cli.report import REPORTS, report
+from drbench.cli.run import require_finished, train_grid
+
+_DATASET = "demo"
+_METHODS = "mse,corn,dodr,dodr-no-dir,dodr-no-fc,dodr-no-msd"
+
+
+def demo(
+    results: Results = RESULTS / "demo",
+    out: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="The report's folder.")] = REPORTS
+    / "demo",
+) -> None:
+    """Train a small grid on generated images and report on it. Downloads nothing."""
+    from joblib import cpu_count
+
+    from drbench.schedule.devices import make_slots
+    from drbench.schedule.grid import Request, expand
+    from drbench_datasets.root import Root
+    from drbench_datasets.synthetic import generate
+
+    os.environ.pop("MLFLOW_TRACKING_URI", None)  # synthetic runs have no place on a shared server
+    root = Root(results / "data")
+    if not root.has(_DATASET):
+        output.note(f"Drawing synthetic fundus images into {root.path}.")
+        generate(root, _DATASET)
+    grid = expand(Request(_METHODS, _DATASET, "tiny", profile="smoke"), root)
+    require_finished(train_grid(grid, make_slots("cpu", min(cpu_count(), 6)), root.path, results, cache_folder()))
+    report(results, out)

@@ -1,0 +1,44 @@
+"""`bench list`."""
+
+from drbench.cli import output
+from drbench.cli.options import DATA, Data
+from drbench.settings import describe, values_of
+
+
+def list_choices(data: Data = DATA) -> None:
+    """Show the methods, backbones, datasets and profiles."""
+    from drbench.backbones import BACKBONES, TIMM_PREFIX
+    from drbench.profiles import PROFILES
+    from drbench.spec import Recipe
+    from drbench_datasets.cards import CARDS
+    from drbench_datasets.root import Root
+    from drbench_methods.registry import registry
+
+    output.print_grid(
+        ["Methods", "", "settings"],
+        (
+            [name, each.preset.summary, describe(each.preset.settings or values_of(each.method.Config()))]
+            for name, each in registry().items()
+        ),
+    )
+    backbones = [[card.name, card.summary, card.repository or "random"] for card in BACKBONES.values()]
+    output.print_grid(
+        ["Backbones", "", "weights"], [*backbones, [f"{TIMM_PREFIX}NAME", "Any model of timm.", "timm's"]]
+    )
+    root = Root(data)
+    cards = [root.card(name) for name in dict.fromkeys([*CARDS, *root.names()])]
+    output.print_grid(
+        ["Datasets", "", f"in {data}"],
+        (
+            [
+                card.name,
+                card.title + " (synthetic)" * card.synthetic,
+                "ready" if root.has(card.name) else "not prepared",
+            ]
+            for card in cards
+        ),
+    )
+    output.print_grid(
+        ["Profiles", "", "settings"],
+        ([each.name, each.summary, describe(each.settings or values_of(Recipe()))] for each in PROFILES.values()),
+    )

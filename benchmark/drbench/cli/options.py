@@ -1,0 +1,29 @@
+"""Options that several commands share."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DATA = Path("data")
+RESULTS = Path("results")
+
+
+def expand_home(path: Path | None) -> Path | None:
+    """A shell leaves the tilde of `--data=~/x` alone."""
+    return path and path.expanduser()
+
+
+Data = Annotated[
+    Path, typer.Option("--data", envvar="DRBENCH_DATA", metavar="DIR", callback=expand_home, help="The GDRBench root.")
+]
+Results = Annotated[
+    Path, typer.Option("--results", metavar="DIR", callback=expand_home, help="Holds the run folders and mlflow.db.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "drbench"
+    return Path(os.environ.get("DRBENCH_CACHE") or default).expanduser()

@@ -1,0 +1,73 @@
+"""Results go to standard output, and everything else to standard error. Users' text is never read as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from drbench_datasets import parallel
+
+_FILE_WIDTH = 160
+
+out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _FILE_WIDTH)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(message: str, style: str = "") -> None:
+    out.print(Text(message, style), soft_wrap=True)
+
+
+def note(message: str, style: str = "") -> None:
+    err.print(Text(message, style), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    note(f"Warning: {message}", "yellow")
+
+
+def complain(problems: Sequence[str]) -> None:
+    note(f"Error: {problems[0]}" if len(problems) == 1 else "Errors:", "red")
+    for problem in problems if len(problems) > 1 else ():
+        note(f"- {problem}")
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def print_grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(str(value)) for value in row))
+    out.print(grid)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextmanager
+def progress_bars() -> Iterator["parallel.Progress"]:
+    """A bar for each stage on a terminal, and a line for each elsewhere."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    tasks: dict[str, TaskID] = {}
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False) as bars:
+
+        def update(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = bars.add_task(stage)
+                if bars.disable:
+                    note(f"{stage}: {count(total, 'file')}")
+            bars.update(tasks[stage], completed=done, total=total)
+
+        yield update

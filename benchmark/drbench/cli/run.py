@@ -1,0 +1,112 @@
+"""`bench run`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from drbench.cli import output
+from drbench.cli.options import DATA, RESULTS, Data, Json, Results, cache_folder
+from drbench.cli.status import run_record
+from drbench.settings import describe
+
+if TYPE_CHECKING:
+    from drbench.schedule.devices import Slot
+    from drbench.schedule.grid import Grid
+    from drbench.schedule.preflight import ReadyRun
+
+
+def run(
+    methods: Annotated[str | None, typer.Option(metavar="LIST|all", help="See `bench list`.")] = None,
+    datasets: Annotated[
+        str | None, typer.Option(metavar="LIST|all", help="all, the default, is the paper's four.")
+    ] = None,
+    backbone: Annotated[str | None, typer.Option(metavar="LIST", help="The default is vit-b16.")] = None,
+    seeds: Annotated[str, typer.Option(metavar="LIST", help="One run is trained for each.")] = "0,1,2",
+    profile: Annotated[str, typer.Option(metavar="paper|laptop|smoke", help="The scale of the recipe.")] = "paper",
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=V,V...", help="Such as epochs=10 or dodr.k=15. Several values make a grid."),
+    ] = None,
+    devices: Annotated[str, typer.Option(metavar="auto|cpu|0,1", help="auto is every GPU, or else the CPU.")] = "auto",
+    jobs_per_device: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Runs that share a device.")] = 1,
+    data: Data = DATA,
+    results: Results = RESULTS,
+    no_weights: Annotated[bool, typer.Option("--no-weights", help="Keep no trained weights, to save disk.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and estimate the disk.")] = False,
+    json: Json = False,
+) -> None:
+    """Train a grid of methods, datasets and seeds. Finished runs are skipped, and interrupted ones resume."""
+    from drbench.schedule.devices import make_slots
+    from drbench.schedule.grid import Request, expand
+    from drbench_datasets.root import Root
+
+    grid = expand(Request(methods, datasets, backbone, seeds, profile, assignments or ()), Root(data))
+    for warning in grid.warnings:
+        output.warn(warning)
+    if dry_run:
+        _show_plan(grid, data, not no_weights, json)
+        return
+    runs = train_grid(grid, make_slots(devices, jobs_per_device), data, results, cache_folder(), not no_weights)
+    if json:
+        output.print_json([run_record(run.folder) for run in runs])
+    require_finished(runs)
+    output.note("`bench report` makes the tables, and `bench ui` opens MLflow.")
+
+
+def train_grid(
+    grid: "Grid", slots: "list[Slot]", data: Path, results: Path, cache: Path, keep_weights: bool = True
+) -> "list[ReadyRun]":
+    from drbench.cli.run_display import RunDisplay
+    from drbench.schedule.execution import execute
+    from drbench.schedule.preflight import Places, check
+    from drbench.store import Store
+    from drbench_datasets.root import Root
+
+    store = Store(results)
+    with output.progress_bars() as progress:
+        runs = check(grid.runs, Places(Root(data), store, cache), keep_weights=keep_weights, progress=progress)
+    pending = [run for run in runs if not run.folder.is_done()]
+    where = ", ".join(dict.fromkeys(slot.name for slot in slots))
+    todo = f"{len(pending):,} to train on {where}" if pending else "nothing to train"
+    output.note(f"{output.count(len(runs), 'run')}: {len(runs) - len(pending):,} finished earlier, {todo}.")
+    if pending:
+        from drbench.schedule.disk import caches_to_write
+
+        for array in caches_to_write(pending, slots, cache):
+            output.note(f"Caching {array.title} will take {decimal(array.nbytes)} in {array.folder.parent}.")
+    for run in pending:
+        run.folder.enqueue(run.spec, run.job)
+    display = RunDisplay({run.folder: len(run.dataset.samples) * run.spec.recipe.epochs for run in pending})
+    try:
+        with display.bars:
+            execute([run.folder for run in pending], slots, store, display)
+    except KeyboardInterrupt:
+        output.note("Stopped. The same command resumes each run from its last epoch.")
+        raise typer.Exit(130) from None
+    return runs
+
+
+def require_finished(runs: "list[ReadyRun]") -> None:
+    if failed := sum(not run.folder.is_done() for run in runs):
+        output.note(f"{failed:,} of {output.count(len(runs), 'run')} failed. The same command retries them.", "red")
+        raise typer.Exit(1)
+
+
+def _show_plan(grid: "Grid", data: Path, keep_weights: bool, json: bool) -> None:
+    from drbench.schedule.devices import make_slots
+    from drbench.schedule.disk import estimate
+    from drbench_datasets.root import Root
+
+    disk = estimate(grid.runs, Root(data), make_slots("auto", 1)[0], keep_weights)
+    keys = ("method", "backbone", "dataset", "seed")
+    rows = [((run.variant.name, run.variant.backbone.name, run.dataset, run.seed), run.variant) for run in grid.runs]
+    if json:
+        output.print_json([{**dict(zip(keys, row, strict=True)), "settings": each.settings} for row, each in rows])
+        return
+    output.print_grid([*keys, "changed settings"], ([*row, describe(variant.overrides)] for row, variant in rows))
+    output.say(
+        f"{output.count(len(rows), 'run')}. Disk: about {decimal(disk.caches)} of caches in {cache_folder()}, "
+        f"and {decimal(disk.results)} of results{' (less with --no-weights)' if keep_weights else ''}."
+    )

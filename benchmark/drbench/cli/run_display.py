@@ -1,0 +1,103 @@
+"""Live progress of a grid: bars on a terminal, and now and then a line in a log file."""
+
+import threading
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.table import Column
+
+from drbench.cli import output
+from drbench.schedule.devices import Slot
+from drbench.schedule.remaining import Remaining
+from drbench.store import TRAINING, Activity, RunFolder, chosen_epoch
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class RunDisplay:
+    def __init__(self, work: Mapping[RunFolder, float]) -> None:
+        self._remaining = Remaining(work)
+        self._ended: set[RunFolder] = set()
+        self._guard = threading.Lock()
+        self._last_poll = self._last_line = time.monotonic()
+        self._stage_starts: dict[tuple[RunFolder, str], tuple[float, int]] = {}
+        self.bars = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+            BarColumn(12),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[left]}"),
+            console=output.err,
+            transient=True,
+            expand=True,
+            disable=not output.err.is_terminal,
+            refresh_per_second=2,
+        )
+        self._overall = self.bars.add_task("Starting", total=1, left="")
+        self._tasks: dict[RunFolder, TaskID] = {}
+
+    def show(self, active: dict[RunFolder, tuple[Slot, Activity | None]]) -> None:
+        with self._guard:
+            now = time.monotonic()
+            lines, caching = [], False
+            for folder, (slot, reported) in active.items():
+                if folder in self._ended:
+                    continue
+                activity = reported or Activity("Starting", 0, 1)
+                if activity.stage == TRAINING:
+                    self._remaining.advance(folder, activity.done / activity.total)
+                is_cache = activity.stage not in (TRAINING, "Starting")
+                caching |= is_cache
+                description = f"{slot.name}: {activity.stage if is_cache else folder.label}"
+                left = _time_left(self._stage_seconds(folder, activity, now))
+                if folder not in self._tasks:
+                    self._tasks[folder] = self.bars.add_task(description, left=left)
+                self.bars.update(
+                    self._tasks[folder],
+                    description=description,
+                    completed=activity.done,
+                    total=activity.total,
+                    left=left,
+                )
+                lines.append(f"{description}, {activity.done / activity.total:.0%}, {left}")
+            self._remaining.spend(0 if caching else now - self._last_poll)
+            self._last_poll = now
+            overall, left = (
+                f"{len(self._ended)} of {len(self._remaining.work)} runs",
+                _time_left(self._remaining.seconds),
+            )
+            self.bars.update(self._overall, description=overall, completed=self._remaining.share_done, left=left)
+            if self.bars.disable and now - self._last_line > _SECONDS_BETWEEN_LINES:
+                output.note(" | ".join([f"{overall}, {left}", *lines]))
+                self._last_line = now
+
+    def ended(self, folder: RunFolder) -> None:
+        with self._guard:
+            self._ended.add(folder)
+            if folder in self._tasks:
+                self.bars.remove_task(self._tasks.pop(folder))
+            position = f"[{len(self._ended)}/{len(self._remaining.work)}] {folder.label}"
+            if not folder.is_done():
+                self._remaining.drop(folder)
+                output.note(f"{position} failed: {folder.failure()}\n  Log: {folder.log_file}", "red")
+                return
+            self._remaining.done.setdefault(folder, 0)
+            self._remaining.advance(folder, 1)
+            chosen = chosen_epoch(folder.history())
+            figures = f"QWK {chosen.metrics['qwk']:.3f}, F1 {chosen.metrics['f1']:.3f} at epoch {chosen.epoch}"
+            more = len(self._ended) < len(self._remaining.work)
+            output.note(f"{position}: {figures}" + (f" ({_time_left(self._remaining.seconds)})" if more else ""))
+
+    def warn(self, message: str) -> None:
+        output.warn(message)
+
+    def _stage_seconds(self, folder: RunFolder, activity: Activity, now: float) -> float | None:
+        since, done = self._stage_starts.setdefault((folder, activity.stage), (now, activity.done))
+        return (
+            (now - since) * (activity.total - activity.done) / (activity.done - done) if activity.done > done else None
+        )
+
+
+def _time_left(seconds: float | None) -> str:
+    return "time left unknown" if seconds is None else f"{timedelta(seconds=round(seconds))} left"

@@ -1,0 +1,43 @@
+"""Bad input: collected, so that a user sees every problem at once."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from drbench_datasets.errors import DataError
+
+
+class InputError(Exception):
+    """One or more faults in what a user asked for, each a sentence that names its cause and remedy."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._found: dict[str, None] = {}
+
+    def add(self, *problems: str) -> None:
+        self._found.update(dict.fromkeys(problems))
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        """Note the bad input that ends the block, and carry on after it."""
+        try:
+            yield
+        except (InputError, DataError) as error:
+            self.add(*error.problems)
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise InputError(*self._found)
+
+
+def unknown(kind: str, name: str, known: Iterable[str], *, listed: bool = True) -> InputError:
+    choices = list(known)
+    close = difflib.get_close_matches(name.casefold(), choices, n=1, cutoff=0.5)
+    guess = f" Did you mean '{close[0]}'?" if close else ""
+    listing = f" Choose from: {', '.join(choices)}." if listed else ""
+    return InputError(f"Unknown {kind} '{name}'.{guess}{listing}")

@@ -1,0 +1,1 @@
+"""Tables from logged runs. Imports no torch."""

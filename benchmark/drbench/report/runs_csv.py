@@ -1,0 +1,45 @@
+"""`runs.csv`: one row per finished run."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from drbench.report.cells import Comparison
+from drbench.selection import Rule
+from drbench.settings import describe
+
+
+def runs_frame(comparisons: Sequence[Comparison], rule: Rule) -> pd.DataFrame:
+    rows = [
+        {
+            "run_id": run.run_id,
+            **{key: getattr(run.spec, key) for key in ("method", "backbone", "dataset", "seed", "profile", "protocol")},
+            "epoch": int(run.chosen("epoch", rule)),
+            "qwk": run.chosen("qwk", rule),
+            "f1": run.chosen("f1", rule),
+            "select": str(rule),
+            "cell_id": run.spec.cell_id,
+            "superseded": superseded,
+            "synthetic": run.spec.description.synthetic,
+            "overrides": describe(run.spec.description.overrides),
+            "trained_parameters": int(run.metrics["trained_parameters"]),
+            "seconds": run.metrics["seconds"],
+            "peak_memory": int(run.metrics["peak_memory"]),
+            "data_digest": run.spec.data_digest,
+        }
+        for comparison in comparisons
+        for superseded, cells in ((False, comparison.cells), (True, comparison.superseded))
+        for cell in cells
+        for run in cell.runs
+    ]
+    order = ["profile", "protocol", "dataset", "backbone", "method", "overrides", "cell_id", "seed"]
+    return pd.DataFrame(rows).sort_values(order, ignore_index=True)
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    return frame.map(_as_text).to_csv(index=False, lineterminator="\n")
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet would run a name such as =1+1 as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -1,0 +1,55 @@
+"""`--set [SCOPE.]KEY=V[,V...]`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from drbench.backbones import BACKBONES, TIMM_PREFIX, backbone_card
+from drbench.errors import InputError, unknown
+from drbench.settings import field_names
+from drbench.spec import Recipe
+from drbench_methods.registry import Registered
+
+WEIGHTS = "weights"
+SHARED_KEYS = (*field_names(Recipe), WEIGHTS)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    scope: str | None
+    """The one method or backbone that it is for."""
+    key: str
+    values: tuple[str, ...]
+
+    @property
+    def target(self) -> str:
+        return f"{self.scope}.{self.key}" if self.scope else self.key
+
+    def reaches(self, method: Registered, backbone: str) -> bool:
+        return self.scope in (None, method.preset.name, backbone) and self.key in keys_of(method)
+
+
+def keys_of(method: Registered) -> tuple[str, ...]:
+    return (*SHARED_KEYS, *field_names(method.method.Config))
+
+
+def parse_assignment(text: str, methods: Mapping[str, Registered]) -> Assignment:
+    target, _, listed = (part.strip() for part in text.partition("="))
+    is_path = target.endswith(WEIGHTS) and listed and Path(listed).expanduser().exists()  # it may hold a comma
+    values = (listed,) if is_path else split_list(listed)
+    if not target or not values:
+        raise InputError(f"--set takes KEY=VALUE, such as epochs=10 or lambda=0.5,1, not '{text}'.")
+    scope, _, key = target.rpartition(".")
+    scope = backbone_card(scope).name if scope.startswith(TIMM_PREFIX) else scope.casefold()
+    if scope and scope not in methods and scope not in BACKBONES and not scope.startswith(TIMM_PREFIX):
+        raise unknown("method or backbone", scope, [*methods, *BACKBONES])
+    owners = [methods[scope]] if scope in methods else methods.values()
+    keys = dict.fromkeys(key for method in owners for key in keys_of(method))
+    if key not in keys:
+        raise unknown(f"setting of {scope}" if scope in methods else "setting", key, keys)
+    return Assignment(scope or None, key, values)
+
+
+def split_list(text: str) -> tuple[str, ...]:
+    """The distinct items of a comma-separated list."""
+    return tuple(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))

@@ -1,0 +1,57 @@
+"""The slots that runs take turns in."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+from joblib import cpu_count
+
+from drbench.errors import InputError
+from drbench.schedule.assignments import split_list
+from drbench.training.device import Compute
+
+
+@dataclass(frozen=True)
+class Slot:
+    gpu: int | None
+    """Its number among the GPUs that this process sees; None for the CPU."""
+    threads: int
+
+    @property
+    def name(self) -> str:
+        return "CPU" if self.gpu is None else f"GPU {self.gpu}"
+
+    @property
+    def device(self) -> str:
+        """As the worker sees it."""
+        return "cpu" if self.gpu is None else "cuda"
+
+    def environment(self) -> dict[str, str]:
+        visible = "" if self.gpu is None else str(self.gpu)
+        if self.gpu is not None and (inherited := split_list(os.environ.get("CUDA_VISIBLE_DEVICES", ""))):
+            visible = inherited[self.gpu]
+        return {"OMP_NUM_THREADS": str(self.threads), **os.environ, "CUDA_VISIBLE_DEVICES": visible}
+
+    def dtype(self, precision: str) -> torch.dtype:
+        return Compute.on("cpu" if self.gpu is None else f"cuda:{self.gpu}", precision).dtype
+
+
+def make_slots(devices: str, jobs_per_device: int, gpu_count: int | None = None) -> list[Slot]:
+    """`devices` is `auto`, `cpu` or GPU numbers. Every device gets its first run before any gets a second."""
+    gpus = _gpus(devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count)
+    threads = max(1, cpu_count() // (len(gpus) * jobs_per_device))
+    return [Slot(gpu, threads) for _ in range(jobs_per_device) for gpu in gpus]
+
+
+def _gpus(devices: str, count: int) -> list[int | None]:
+    if devices == "cpu" or (devices == "auto" and not count):
+        return [None]
+    if devices == "auto":
+        return list(range(count))
+    numbers = split_list(devices)
+    if not numbers or not all(number.isdecimal() for number in numbers):
+        raise InputError(f"--devices takes auto, cpu or GPU numbers such as 0,1, not '{devices}'.")
+    if absent := [number for number in numbers if int(number) >= count]:
+        seen = f"the visible GPUs are numbered 0 to {count - 1}" if count else "PyTorch sees no GPU here"
+        raise InputError(f"There is no GPU {absent[0]}: {seen}. Use --devices auto.")
+    return list(dict.fromkeys(map(int, numbers)))

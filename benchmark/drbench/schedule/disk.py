@@ -1,0 +1,94 @@
+"""How much disk a grid will take."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from rich.filesize import decimal
+
+from drbench.errors import InputError, Problems
+from drbench.schedule.assignments import WEIGHTS
+from drbench.schedule.devices import Slot
+from drbench.schedule.grid import PlannedRun, Variant
+from drbench.schedule.preflight import ReadyRun
+from drbench.schedule.rehearsal import network_of, outline_of
+from drbench.training.caches import Caches, hidden_columns
+from drbench.training.grader import task_for
+from drbench_datasets.array_cache import ArrayCache
+from drbench_datasets.root import Root
+from drbench_datasets.split_lists import read_lines
+
+
+@dataclass(frozen=True)
+class Estimate:
+    caches: int
+    results: int
+
+
+def caches_to_write(runs: Sequence[ReadyRun], slots: Sequence[Slot], folder: Path) -> list[ArrayCache]:
+    """Raises `InputError` if they would not fit."""
+    needed = {}
+    for run in {run.spec.cell_id: run for run in runs}.values():
+        variant, digest = run.variant, run.spec.weights.get(WEIGHTS, "")
+        for dtype in {slot.dtype(variant.recipe.precision) for slot in slots}:
+            plan = Caches.plan(
+                run.dataset, network_of(variant), digest, variant.recipe, outline_of(variant), dtype, folder
+            )
+            needed.update({cache.folder: cache for cache in plan.to_write()})
+    size, free = sum(cache.bytes_to_write() for cache in needed.values()), shutil.disk_usage(folder).free
+    if size > free:
+        raise InputError(
+            f"The caches need {decimal(size)} in {folder}, which has {decimal(free)} free. "
+            "Free some space, run fewer datasets at once, or point DRBENCH_CACHE at a larger disk."
+        )
+    return list(needed.values())
+
+
+def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: bool) -> Estimate:
+    """From the split lists, or the cards where there are none yet."""
+    counts = cache(lambda name: _counts(root, name))
+    sizes: dict[int, tuple[int, int, int]] = {}
+    problems = Problems()
+    for run in runs:
+        if id(run.variant) not in sizes:
+            with problems.collect():
+                sizes[id(run.variant)] = _sizes(run.variant, root.card(run.dataset).num_grades, slot)
+    problems.raise_any()
+
+    caches: dict[object, int] = {}
+    results = 0
+    for run in runs:
+        variant, recipe, (train, others) = run.variant, run.variant.recipe, counts(run.dataset)
+        parameters, dim, view_bytes = sizes[id(variant)]
+        images = (run.dataset, recipe.image_size)
+        caches[images] = (train + others) * 3 * recipe.image_size**2
+        prefix = (images, variant.backbone.name, variant.weights, outline_of(variant).hidden_kind, view_bytes)
+        caches[prefix] = (2 * train + others) * view_bytes
+        per_image = 4 * dim + recipe.epochs * (6 + 4 * root.card(run.dataset).num_grades)
+        results += others * per_image + 4 * parameters * keep_weights
+    return Estimate(sum(caches.values()), results)
+
+
+def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int]:
+    """The number of trained parameters, the pooled feature's length, and a cached view's bytes."""
+    outline, recipe = outline_of(variant), variant.recipe
+    task = task_for(outline, recipe, num_grades, seed=0)
+    with torch.device("meta"):
+        method = variant.method.method(task, variant.config)
+    trained = sum(each.numel() for each in (*outline.parameters(), *method.parameters()) if each.requires_grad)
+    columns = (
+        hidden_columns(outline, recipe.image_size, slot.dtype(recipe.precision)) if outline.has_frozen_part else ()
+    )
+    return trained, task.dim, sum(column.nbytes for column in columns)
+
+
+def _counts(root: Root, name: str) -> tuple[int, int]:
+    """Training images, and all others."""
+    counts = {split: sum(by_grade) for split, by_grade in root.card(name).counts.items()}
+    counts |= {
+        split: sum(map(bool, map(str.strip, read_lines(path)))) for split, path in root.split_lists(name).items()
+    }
+    return counts.pop("train", 0), sum(counts.values())

@@ -1,0 +1,44 @@
+"""The rules for choosing the epoch to report, as pure functions of a run's curves."""
+
+from enum import StrEnum
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+class Rule(StrEnum):
+    PAPER = "paper"
+    CODE = "code"
+    LAST = "last"
+
+
+DESCRIPTIONS = {
+    Rule.PAPER: "the epoch with the best sum of min-max scaled QWK and F1",
+    Rule.CODE: "the epoch with the best (QWK + 1)/2 + F1",
+    Rule.LAST: "the last epoch",
+}
+
+
+def choose_epoch(qwk: ArrayLike, f1: ArrayLike, rule: Rule | str = Rule.PAPER) -> int:
+    """The chosen epoch, counting from 1; the earliest on a tie."""
+    kappas, f1s = np.asarray(qwk, np.float64), np.asarray(f1, np.float64)
+    if Rule(rule) is Rule.LAST:
+        return len(kappas)
+    merit = _scaled(kappas) + _scaled(f1s) if rule == Rule.PAPER else (kappas + 1) / 2 + f1s
+    # Only the front's weights are kept, and rounding must not let another epoch tie with it.
+    return max(pareto_front(kappas, f1s), key=lambda epoch: round(merit[epoch - 1], 12))
+
+
+def pareto_front(qwk: ArrayLike, f1: ArrayLike) -> list[int]:
+    """The epochs that `paper` or `code` could still choose, whatever later epochs bring."""
+    kappas, f1s = np.asarray(qwk), np.asarray(f1)
+    front, best_f1 = [], -np.inf
+    for index in np.lexsort((-f1s, -kappas)):
+        if f1s[index] > best_f1:
+            front.append(int(index) + 1)
+            best_f1 = f1s[index]
+    return sorted(front)
+
+
+def _scaled(series: NDArray[np.float64]) -> NDArray[np.float64]:
+    return (series - series.min()) / (np.ptp(series) or 1)

@@ -1,0 +1,77 @@
+"""Settings are fields of frozen dataclasses. This module names, parses and compares them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+Value = bool | int | float | str
+Settings = TypeVar("Settings")
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def field_names(settings: Any) -> dict[str, str]:
+    """Field names by the key that users type: `lambda_` is `lambda`."""
+    return {field.name.rstrip("_"): field.name for field in dataclasses.fields(settings)}
+
+
+def values_of(settings: Any) -> dict[str, Value]:
+    return {key: getattr(settings, name) for key, name in field_names(settings).items()}
+
+
+def differences(values: Mapping[str, Value], base: Mapping[str, Value]) -> dict[str, Value]:
+    return {key: value for key, value in values.items() if value != base.get(key)}
+
+
+def changed_values(settings: Any) -> dict[str, Value]:
+    """Only these identify a run, so that a setting added later leaves old ids alone."""
+    return differences(values_of(settings), values_of(type(settings)()))
+
+
+def build(kind: type[Settings], values: Mapping[str, Value]) -> Settings:
+    """An instance from those of `values` that it has a field for. Raises `ValueError` for a value that does not fit."""
+    hints = get_type_hints(kind)
+    names = field_names(kind)
+    return kind(**{names[key]: _parse(key, str(values[key]), hints[names[key]]) for key in names if key in values})
+
+
+def show(value: Value) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def describe(values: Mapping[str, Value]) -> str:
+    return ", ".join(f"{key}={show(value)}" for key, value in sorted(values.items()))
+
+
+def _parse(key: str, text: str, hint: Any) -> Value:
+    options = (hint,) if get_origin(hint) in (None, Literal) else get_args(hint)
+    expected = []
+    for option in options:
+        if get_origin(option) is Literal:
+            words = {str(word).casefold(): word for word in get_args(option)}
+            if text.casefold() in words:
+                return words[text.casefold()]
+            expected += list(words)
+        elif (value := _convert(text, option)) is not None:
+            return value
+        elif option in _KINDS:
+            expected.append(_KINDS[option])
+    raise ValueError(f"{key} must be {' or '.join(expected) or 'declared as bool, int, float or str'}, not '{text}'")
+
+
+def _convert(text: str, kind: type) -> Value | None:
+    if kind is str:
+        return text
+    if kind is bool:
+        return _TRUTH.get(text.casefold())
+    try:
+        number = float(text) + 0.0  # adding zero turns -0.0 into 0.0
+    except ValueError:
+        return None
+    if kind is int and number.is_integer():
+        return int(number)
+    return number if kind is float and math.isfinite(number) else None

@@ -1,0 +1,94 @@
+"""What a run computes, and the id that follows from it."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from drbench.settings import Value, changed_values
+from drbench_datasets.files import digest_of
+
+PIPELINE_VERSION = 1
+"""Raise it when a change to training or preprocessing changes results. It is part of every run id and cache key."""
+
+TrainableBlocks = int | Literal["all"]
+
+_RANGES = {
+    "epochs": (1, 100_000),
+    "batch_size": (1, 65_536),
+    "image_size": (16, 2048),
+    "weight_decay": (0, 100),
+    "dropout": (0, 0.99),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings that every method shares. The defaults are the D-ODR paper's, and must never change."""
+
+    epochs: int = 100
+    lr: float = 1e-4
+    batch_size: int = 128
+    weight_decay: float = 1e-4
+    image_size: int = 224
+    trainable_blocks: TrainableBlocks = "all"
+    dropout: float = 0.0
+    precision: Literal["mixed", "float32"] = "mixed"
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if not low <= getattr(self, name) <= high:
+                raise ValueError(f"{name} must be between {low} and {high:,}, not {getattr(self, name)}")
+        if self.lr <= 0:
+            raise ValueError(f"lr must be above 0, not {self.lr}")
+        if self.trainable_blocks != "all" and self.trainable_blocks < 0:
+            raise ValueError(f"trainable_blocks must be at least 0, or all, not {self.trainable_blocks}")
+
+
+@dataclass(frozen=True)
+class Description:
+    """What listings and reports say about a run. None of it enters the id."""
+
+    method_title: str
+    backbone_title: str
+    dataset_title: str
+    num_grades: int
+    synthetic: bool
+    settings: dict[str, Value]
+    """Every resolved setting, defaults included."""
+    overrides: dict[str, Value]
+    """The settings that differ from what the profile and the preset give."""
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    method: str
+    backbone: str
+    dataset: str
+    seed: int
+    profile: str
+    protocol: str
+    recipe: Recipe
+    config: dict[str, Value]
+    """The method's settings that differ from their defaults."""
+    method_version: str
+    weights: dict[str, str]
+    """The digest of each pretrained file, by the setting that names it."""
+    data_digest: str
+    description: Description = field(compare=False)
+    pipeline_version: int = PIPELINE_VERSION
+
+    @cached_property
+    def cell_id(self) -> str:
+        """Shared by the runs that differ in seed alone."""
+        identity = {**asdict(self), "recipe": changed_values(self.recipe)}
+        del identity["seed"], identity["description"]
+        return digest_of(identity)[:16]
+
+    @cached_property
+    def run_id(self) -> str:
+        return digest_of([self.cell_id, self.seed])[:16]
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RunSpec":
+        parts = {"recipe": Recipe(**stored["recipe"]), "description": Description(**stored["description"])}
+        return cls(**{**stored, **parts})

@@ -1,0 +1,173 @@
+"""Run folders, which are the truth that MLflow and the report are rebuilt from. docs/results.md gives the format."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from drbench.errors import InputError
+from drbench.selection import Rule, choose_epoch
+from drbench.settings import describe
+from drbench.spec import RunSpec
+from drbench_datasets.files import write_json
+
+FORMAT = 1
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+    DONE = "done"
+
+
+@dataclass(frozen=True)
+class Epoch:
+    epoch: int
+    losses: dict[str, float]
+    metrics: dict[str, float]
+    seconds: float
+    ended: float
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What a worker is doing."""
+
+    stage: str
+    done: int
+    total: int
+
+
+TRAINING = "Training"
+
+
+@dataclass(frozen=True)
+class Job:
+    """Where a run finds its inputs on this machine."""
+
+    data: str
+    cache: str
+    weights: dict[str, str]
+    keep_weights: bool
+
+
+def chosen_epoch(history: Sequence[Epoch], rule: Rule = Rule.PAPER) -> Epoch:
+    return history[choose_epoch(*selection_curves(history), rule) - 1]
+
+
+def selection_curves(history: Sequence[Epoch]) -> tuple[list[float], list[float]]:
+    """QWK and F1 on the images that choose the epoch."""
+    return [epoch.metrics["qwk"] for epoch in history], [epoch.metrics["f1"] for epoch in history]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.run_id = path.name
+        self.spec_file = path / "spec.json"
+        self.job_file = path / "job.json"
+        self.environment_file = path / "environment.json"
+        self.history_file = path / "history.json"
+        self.failure_file = path / "failure.json"
+        self.result_file = path / "result.json"
+        self.predictions_file = path / "predictions.npz"
+        self.features_file = path / "features.npy"
+        self.weights_file = path / "weights.safetensors"
+        self.log_file = path / "log.txt"
+        self.work = path / "work"
+        self.activity_file = self.work / "activity.json"
+        self.lock = FileLock(path / ".lock")
+
+    @cached_property
+    def spec(self) -> RunSpec:
+        stored = self.read(self.spec_file)
+        if stored["format"] > FORMAT:
+            raise InputError(f"{self.path} has format {stored['format']}, from a newer drbench. Upgrade to read it.")
+        return RunSpec.from_dict(stored["spec"])
+
+    @property
+    def label(self) -> str:
+        spec = self.spec
+        overrides = f" ({describe(spec.description.overrides)})" if spec.description.overrides else ""
+        return f"{spec.method}{overrides} · {spec.backbone} · {spec.dataset} · seed {spec.seed}"
+
+    def job(self) -> Job:
+        return Job(**self.read(self.job_file))
+
+    def enqueue(self, spec: RunSpec, job: Job) -> None:
+        write_json(self.job_file, asdict(job))
+        write_json(self.spec_file, {"format": FORMAT, "spec": asdict(spec)})
+        self.failure_file.unlink(missing_ok=True)
+
+    def is_done(self) -> bool:
+        return self.result_file.exists()
+
+    def state(self) -> State:
+        if not self.is_done() and self.work.exists() and self._is_locked():
+            return State.RUNNING
+        if self.is_done():  # asked again, since the worker may have finished in between
+            return State.DONE
+        if self.failure_file.exists():
+            return State.FAILED
+        return State.INTERRUPTED if self.work.exists() else State.QUEUED
+
+    def history(self) -> list[Epoch]:
+        return [Epoch(**row) for row in self.read(self.history_file) or []]
+
+    def write_history(self, history: Sequence[Epoch]) -> None:
+        write_json(self.history_file, [asdict(epoch) for epoch in history])
+
+    def activity(self) -> Activity | None:
+        try:
+            return Activity(**json.loads(self.activity_file.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def failure(self) -> str | None:
+        return (self.read(self.failure_file) or {}).get("cause")
+
+    def fail(self, cause: str) -> None:
+        write_json(self.failure_file, {"cause": cause, "time": time.time()})
+
+    def read(self, file: Path) -> Any:
+        """The content of one of the folder's JSON files, or None if it has not been written."""
+        try:
+            return json.loads(file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise InputError(f"{file} is damaged. Restore it, or delete {self.path} to train the run again.") from None
+
+    def _is_locked(self) -> bool:
+        try:
+            with FileLock(self.lock.lock_file, blocking=False):
+                return False
+        except Timeout:
+            return True
+
+
+@dataclass(frozen=True)
+class Store:
+    """A results folder."""
+
+    path: Path
+
+    def folder(self, run_id: str) -> RunFolder:
+        return RunFolder(self.path / "runs" / run_id)
+
+    def folders(self) -> list[RunFolder]:
+        found = [RunFolder(spec.parent) for spec in (self.path / "runs").glob("*/spec.json")]
+        return sorted(found, key=lambda folder: (folder.spec.profile, folder.spec.dataset, folder.label, folder.run_id))
+
+    def require_runs(self) -> list[RunFolder]:
+        if folders := self.folders():
+            return folders
+        raise InputError(f"There are no runs in {self.path}. Start some with `bench run`, or give another --results.")

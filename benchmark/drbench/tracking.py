@@ -1,0 +1,203 @@
+"""Mirrors run folders into MLflow, and reads finished runs back from it."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import NoReturn
+from urllib.parse import quote
+
+# MLflow reads these as it is imported.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from drbench.selection import Rule
+from drbench.settings import show
+from drbench.spec import RunSpec
+from drbench.store import Epoch, RunFolder, State, Store, chosen_epoch
+
+logging.getLogger("mlflow").setLevel(logging.WARNING)
+
+EXPERIMENT = "drbench"
+
+_RUN_ID = "drbench.run_id"
+_SPEC = "drbench.spec"
+_STATE = "drbench.state"
+_EPOCHS = "drbench.epochs"
+_FIRST_EPOCH_ENDED = "drbench.first_epoch_ended"
+_STATUS = {State.RUNNING: "RUNNING", State.INTERRUPTED: "KILLED", State.FAILED: "FAILED", State.DONE: "FINISHED"}
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    run_id: str
+    spec: RunSpec
+    metrics: dict[str, float]
+    ended: float
+
+    def chosen(self, metric: str, rule: Rule) -> float:
+        return self.metrics[_chosen_key(metric, rule)]
+
+
+class Tracker:
+    """The MLflow store of a results folder: SQLite inside it, unless `MLFLOW_TRACKING_URI` names a server."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        local = f"sqlite:///{quote((store.path / 'mlflow.db').resolve().as_posix(), safe='/:')}"
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or local
+        self.is_local = self.uri == local
+        # Processes that create the database or the experiment at the same time crash.
+        self._lock = FileLock(store.path / ".mlflow.lock")
+        with self._lock:
+            self._client = MlflowClient(self.uri)
+            self._experiment = self._open_experiment()
+
+    def sync_all(self) -> None:
+        """Make MLflow agree with the folders. Doing so twice changes nothing."""
+        with self._lock:
+            mirrors = {run.data.tags[_RUN_ID]: run for run in self._search()}
+            for folder in self.store.folders():
+                self._mirror(folder, mirrors.pop(folder.run_id, None))
+            if self.is_local:  # a server also holds the runs of other people's folders
+                for orphan in mirrors.values():
+                    self._client.delete_run(orphan.info.run_id)
+
+    def sync(self, folders: Iterable[RunFolder]) -> None:
+        with self._lock:
+            for folder in folders:
+                self._mirror(folder, next(self._search(f"tags.`{_RUN_ID}` = '{folder.spec.run_id}'"), None))
+
+    def finished_runs(self) -> list[FinishedRun]:
+        found = {}
+        for run in self._search(f"tags.`{_STATE}` = '{State.DONE}'"):
+            run_id, spec = run.data.tags[_RUN_ID], RunSpec.from_dict(json.loads(run.data.tags[_SPEC]))
+            found[run_id] = FinishedRun(run_id, spec, run.data.metrics, run.info.end_time / 1000)
+        return [found[run_id] for run_id in sorted(found)]
+
+    def become_ui(self, host: str, port: int) -> NoReturn:
+        """Replace this process with MLflow's server."""
+        options = {"backend-store-uri": self.uri, "host": host, "port": port, "workers": 1}
+        options["artifacts-destination"] = (self.store.path / "artifacts").resolve().as_uri()
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "mlflow",
+            "server",
+            *(f"--{key}={value}" for key, value in options.items()),
+        ]
+        # Job execution starts a pool of processes for features that have nothing to do with training runs.
+        os.execve(sys.executable, command, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ})
+
+    def ui_path(self) -> str:
+        return f"/#/experiments/{self._experiment}/runs"
+
+    def _open_experiment(self) -> str:
+        experiment = self._client.get_experiment_by_name(EXPERIMENT)
+        if experiment is None:
+            # MLflow's default is an absolute path, which would go stale when the results folder moves.
+            location = f"mlflow-artifacts:/{EXPERIMENT}" if self.is_local else None
+            return self._client.create_experiment(
+                EXPERIMENT, location, {"mlflow.experimentKind": "custom_model_development"}
+            )
+        if experiment.lifecycle_stage == "deleted":
+            self._client.restore_experiment(experiment.experiment_id)
+        return str(experiment.experiment_id)
+
+    def _search(self, condition: str = f"tags.`{_RUN_ID}` != ''") -> Iterator[Run]:
+        token = None
+        while True:
+            page = self._client.search_runs([self._experiment], condition, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _mirror(self, folder: RunFolder, run: Run | None) -> None:
+        state = folder.state()
+        tags = run.data.tags if run else {}
+        if state is State.QUEUED or (tags.get(_STATE) == State.DONE and not self.is_local):
+            return
+        history = folder.history()
+        progress = {
+            _STATE: str(state),
+            _EPOCHS: str(len(history)),
+            _FIRST_EPOCH_ENDED: str(history[0].ended) if history else "",
+        }
+        if progress.items() <= tags.items():
+            return
+        logged = int(tags.get(_EPOCHS, 0))
+        if run and logged and (logged > len(history) or tags[_FIRST_EPOCH_ENDED] != progress[_FIRST_EPOCH_ENDED]):
+            self._client.delete_run(run.info.run_id)  # the folder started over
+            run, logged = None, 0
+        mlflow_id = (run or self._create(folder, history)).info.run_id
+
+        # An epoch's rows carry its own time, and MLflow drops exact repeats: an interrupted sync adds none twice.
+        metrics = [metric for epoch in history[logged:] for metric in _epoch_metrics(epoch)]
+        if state is State.DONE:
+            metrics += _final_metrics(history, folder.read(folder.result_file))
+        facts = {**(folder.read(folder.environment_file) or {}), "failure": (folder.failure() or "")[:1000]}
+        if "git_commit" in facts:
+            facts["mlflow.source.git.commit"] = facts["git_commit"].removesuffix("-dirty")
+        changed = [RunTag(key, str(value)) for key, value in facts.items() if str(value) != tags.get(key, "")]
+        self._client.log_batch(mlflow_id, metrics, _params(folder.spec), changed)
+        if state is State.RUNNING:
+            self._client.update_run(mlflow_id, _STATUS[state])
+        else:
+            self._client.set_terminated(
+                mlflow_id, _STATUS[state], _milliseconds(history[-1].ended) if history else None
+            )
+        self._client.log_batch(mlflow_id, tags=[RunTag(key, value) for key, value in progress.items()])
+
+    def _create(self, folder: RunFolder, history: Sequence[Epoch]) -> Run:
+        started = _milliseconds(history[0].ended - history[0].seconds) if history else None
+        tags = {_RUN_ID: folder.run_id, _SPEC: json.dumps(asdict(folder.spec))}
+        return self._client.create_run(self._experiment, started, tags, folder.label)
+
+
+def _params(spec: RunSpec) -> list[Param]:
+    values = {
+        **spec.description.settings,
+        **{key: getattr(spec, key) for key in ("method", "backbone", "dataset", "seed", "profile", "protocol")},
+        **{key: getattr(spec, key) for key in ("method_version", "pipeline_version", "data_digest")},
+        "synthetic": spec.description.synthetic,
+    }
+    return [Param(_legal(key), show(value)) for key, value in values.items()]
+
+
+def _epoch_metrics(epoch: Epoch) -> list[Metric]:
+    values = {
+        "train_loss": sum(epoch.losses.values()),
+        **{f"train_loss_{term}": value for term, value in epoch.losses.items()},
+        **{f"val_{name}": value for name, value in epoch.metrics.items()},
+    }
+    return [Metric(_legal(key), value, _milliseconds(epoch.ended), epoch.epoch) for key, value in values.items()]
+
+
+def _final_metrics(history: Sequence[Epoch], costs: dict[str, float]) -> list[Metric]:
+    """Under keys of their own, since MLflow shows a curve's last value and not its best."""
+    values = dict(costs)
+    for rule in Rule:
+        chosen = chosen_epoch(history, rule)
+        figures = {"epoch": chosen.epoch, "qwk": chosen.metrics["qwk"], "f1": chosen.metrics["f1"]}
+        values.update({_chosen_key(name, rule): value for name, value in figures.items()})
+    return [Metric(key, value, _milliseconds(history[-1].ended), 0) for key, value in values.items()]
+
+
+def _chosen_key(metric: str, rule: Rule) -> str:
+    return metric if rule is Rule.PAPER else f"{metric}_{rule}"
+
+
+def _legal(key: str) -> str:
+    return re.sub(r"[^\w-]", "_", key)[:200]
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)

@@ -1,0 +1,56 @@
+"""What the trainer needs from a backbone."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from drbench.spec import TrainableBlocks
+
+Hidden = tuple[Tensor, ...]
+"""What the frozen part hands to the trained part; just the normalised images if nothing is frozen."""
+
+
+class Backbone(nn.Module):
+    """A timm model whose last `trainable_blocks` blocks, and all that follows them, are trained."""
+
+    def __init__(self, model: nn.Module, trainable_blocks: TrainableBlocks, needs_tokens: bool) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.trainable_blocks = trainable_blocks
+        self.needs_tokens = needs_tokens
+        self._frozen: Sequence[nn.Module] = ()
+
+    @property
+    def has_frozen_part(self) -> bool:
+        return self.trainable_blocks != "all"
+
+    @property
+    def hidden_kind(self) -> str:
+        """Names what `run_frozen` returns. Runs that agree on it, and on the weights, share a cache."""
+        return f"before the last {self.trainable_blocks}"
+
+    def run_frozen(self, images: Tensor) -> Hidden:
+        raise NotImplementedError
+
+    def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
+        """The pooled feature and, if `needs_tokens`, the patch tokens."""
+        raise NotImplementedError
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen:
+            module.eval()  # keeps batch-norm statistics fixed, without which the output could not be cached
+        return self
+
+    def _first_trained(self, depth: int) -> int:
+        if self.trainable_blocks == "all":
+            return 0
+        if self.trainable_blocks > depth:
+            raise ValueError(f"trainable_blocks must be at most {depth}, or all, not {self.trainable_blocks}")
+        return depth - self.trainable_blocks
+
+    def _freeze(self, modules: Sequence[nn.Module]) -> None:
+        self._frozen = tuple(modules)
+        for module in modules:
+            module.requires_grad_(False).eval()

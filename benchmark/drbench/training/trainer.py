@@ -1,0 +1,102 @@
+"""One epoch of training, and one validation."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drbench.spec import Recipe
+from drbench.training.feed import Feed, Flips, Indices, to_device
+from drbench.training.grader import Grader
+from drbench.training.optimiser import Optimiser
+from drbench_datasets.array_cache import Array
+from drbench_datasets.dataset import Dataset
+from drbench_methods import Features
+
+
+class Diverged(Exception):
+    """A loss or a prediction is no longer a finite number."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    predictions: dict[str, Array]
+    """`grade`, `score` and, if the method gives them, `probabilities`, with a row per image."""
+    features: Array
+    counts: dict[str, float]
+
+
+def epoch_order(seed: int, epoch: int, count: int) -> tuple[Indices, Flips]:
+    """Depends on nothing else, so that all methods see the same batches and comparisons are paired."""
+    rng = np.random.default_rng([seed, epoch])
+    return rng.permutation(count), rng.random(count) < 0.5
+
+
+def seed_torch(seed: int, epoch: int) -> None:
+    """Each epoch starts from its own seed, so a resumed run draws what an undisturbed one would."""
+    torch.manual_seed(int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1)[0]))
+
+
+class Trainer:
+    def __init__(self, grader: Grader, feed: Feed, dataset: Dataset, train: Indices, recipe: Recipe, seed: int) -> None:
+        self.grader = grader
+        self.steps_per_epoch = math.ceil(len(train) / recipe.batch_size)
+        self.optimiser = Optimiser(grader, recipe, recipe.epochs * self.steps_per_epoch, grader.compute)
+        self.grades = np.array([sample.grade for sample in dataset.samples])
+        self._keys = np.array([int(sample.sha256[:15], 16) for sample in dataset.samples])
+        self._feed = feed
+        self._train = train
+        self._batch_size = recipe.batch_size
+        self._seed = seed
+
+    def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> dict[str, float]:
+        """The mean of each loss term over the epoch's images."""
+        grader = self.grader.train()
+        seed_torch(self._seed, epoch)
+        grader.method.start_epoch(epoch)
+        order, flips = epoch_order(self._seed, epoch, len(self._train))
+        images = self._train[order]
+        batch_grades = to_device(self.grades[images], grader.compute.device).split(self._batch_size)
+        totals: dict[str, Tensor] = {}  # summed on the device, so that the host never waits inside an epoch
+        for features, grades in zip(self._features(images, flips), batch_grades, strict=True):
+            terms = grader.loss(features, grades)
+            self.optimiser.step(torch.stack([term.float() for term in terms.values()]).sum())
+            for name, term in terms.items():
+                totals[name] = totals.get(name, 0) + term.detach().float() * len(grades)
+            on_step()
+        losses = {name: total.item() / len(images) for name, total in totals.items()}
+        for name, value in losses.items():
+            if not math.isfinite(value):
+                raise Diverged(f"the loss '{name}' became {value} in epoch {epoch}; try a lower lr")
+        return losses
+
+    @torch.no_grad()
+    def validate(self, images: Indices) -> Validation:
+        grader = self.grader.eval()
+        if grader.method.needs_training_features:
+            pooled = torch.cat([features.pooled for features in self._features(self._train)])
+            grader.method.set_training_features(pooled, to_device(self.grades[self._train], pooled.device))
+        parts: dict[str, list[Tensor]] = defaultdict(list)
+        counts: dict[str, Tensor] = {}
+        for features in self._features(images):
+            prediction = grader.predict(features)
+            parts["features"].append(features.pooled)
+            parts["grade"].append(prediction.grade.short())
+            parts["score"].append(prediction.score.float())
+            if prediction.probabilities is not None:
+                parts["probabilities"].append(prediction.probabilities.float())
+            counts |= {name: counts.get(name, 0) + count for name, count in prediction.counts.items()}
+        arrays = {name: torch.cat(tensors).cpu().numpy() for name, tensors in parts.items()}
+        if not np.isfinite(arrays["score"]).all():
+            raise Diverged("a predicted score is not a finite number; try a lower lr")
+        pooled_features = arrays.pop("features")
+        return Validation(arrays, pooled_features, {name: float(count) for name, count in counts.items()})
+
+    def _features(self, images: Indices, flips: Flips | None = None) -> Iterator[Features]:
+        batches = self._feed.batches(images, np.zeros(len(images), bool) if flips is None else flips, self._batch_size)
+        for hidden, keys in zip(batches, torch.from_numpy(self._keys[images]).split(self._batch_size), strict=True):
+            yield self.grader.features(hidden, keys)
