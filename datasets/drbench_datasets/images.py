@@ -1,6 +1,5 @@
 """The one image decoder. Every picture that drbench reads passes through it."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,21 +15,21 @@ Pixels = NDArray[np.uint8]
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 MAX_MEGAPIXELS = 200
 
-# Pillow checks the header against this limit, so an oversized file is refused before it is decoded.
-Image.MAX_IMAGE_PIXELS = MAX_MEGAPIXELS * 1_000_000
-warnings.simplefilter("error", Image.DecompressionBombWarning)
+Image.MAX_IMAGE_PIXELS = MAX_MEGAPIXELS * 1_000_000  # Pillow warns above this, and refuses only above twice as many
 
 
 def decode(path: Path, *, min_side: int | None = None) -> Pixels:
     """Decode the whole file, upright. With `min_side`, a JPEG may come out reduced, but no smaller than that."""
     try:
         with Image.open(path) as image:
+            if image.width * image.height > MAX_MEGAPIXELS * 1_000_000:
+                raise Image.DecompressionBombError
             if min_side:
                 image.draft(None, (min_side, min_side))
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             return np.asarray(_as_rgb(image))
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError:
         raise DataError(f"{path} has more than {MAX_MEGAPIXELS} megapixels. Scale it down.") from None
     except UnidentifiedImageError:
         raise DataError(f"{path} is not an image. Copy it again from its source.") from None

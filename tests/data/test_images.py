@@ -1,0 +1,64 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from drbench_datasets.errors import DataError
+from drbench_datasets.images import decode
+from drbench_datasets.synthetic import draw_fundus
+
+PICTURE = draw_fundus(2, np.random.default_rng(0))[20:110]
+GREY = np.asarray(Image.fromarray(PICTURE).convert("L"))
+
+
+def distance(a, b):
+    return np.abs(a.astype(int) - b).mean()
+
+
+@pytest.mark.parametrize(("mode", "suffix", "tolerance"), [("RGBA", "png", 0), ("P", "png", 3), ("CMYK", "jpg", 3)])
+def test_colour_modes_give_the_same_picture(tmp_path, mode, suffix, tolerance):
+    Image.fromarray(PICTURE).convert(mode, palette=Image.Palette.ADAPTIVE).save(tmp_path / f"a.{suffix}", quality=98)
+    assert distance(decode(tmp_path / f"a.{suffix}"), PICTURE) <= tolerance
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("values", [GREY, GREY.astype(np.uint16) * 257], ids=["8-bit", "16-bit"])
+def test_grey_pictures_keep_their_levels(tmp_path, values, suffix):
+    Image.fromarray(values).save(tmp_path / f"a.{suffix}")
+    assert np.array_equal(decode(tmp_path / f"a.{suffix}"), np.dstack([GREY] * 3))
+
+
+def test_transparent_pixels_are_black(tmp_path):
+    Image.new("RGBA", (4, 4), (255, 255, 255, 0)).save(tmp_path / "a.png")
+    assert not decode(tmp_path / "a.png").any()
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(PICTURE)).save(tmp_path / "a.jpg", exif=exif, quality=98, subsampling=0)
+    assert distance(decode(tmp_path / "a.jpg"), PICTURE) < 3
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+@pytest.mark.parametrize("kept", [0, 0.01, 0.9])
+@pytest.mark.parametrize("min_side", [None, 16])
+def test_a_truncated_file_is_refused(tmp_path, suffix, kept, min_side):
+    path = tmp_path / f"a.{suffix}"
+    Image.fromarray(PICTURE).save(path)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(DataError, match="Copy it again"):
+        decode(path, min_side=min_side)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [15_000, 60_000])
+def test_an_oversized_image_is_refused_from_its_header(tmp_path, side):
+    Image.fromarray(PICTURE).save(tmp_path / "a.png")
+    png = (tmp_path / "a.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    (tmp_path / "a.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+    with pytest.raises(DataError, match="more than 200 megapixels"):
+        decode(tmp_path / "a.png")

@@ -1,0 +1,113 @@
+"""What several test modules share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from drbench.schedule.grid import Request, expand
+from drbench.schedule.preflight import Places, check
+from drbench.spec import Description, Recipe, RunSpec
+from drbench.store import Epoch, Job
+from drbench.training.worker import work
+from drbench_datasets.files import write_json
+from drbench_methods import Features
+
+REPOSITORY = Path(__file__).parents[1]
+BENCH = str(Path(sys.executable).with_name("bench"))
+REAL_DATA = Path(os.environ.get("DRBENCH_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+
+needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="no real images; set DRBENCH_TEST_DATA")
+
+
+def bench(*arguments, status=0, cwd=None):
+    """Run the installed command, as a user does."""
+    done = subprocess.run([BENCH, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, timeout=600)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return found
+
+
+def golden(method, kind=None):
+    """Parametrises a test with the method's golden cases."""
+    cases = json.loads((Path(__file__).parent / "golden" / f"{method}.json").read_text())["cases"]
+    cases = [case for case in cases if kind in (None, case.get("kind"))]
+    assert cases
+    return pytest.mark.parametrize("case", cases, ids=[case["name"] for case in cases])
+
+
+def f64(values, grad=False):
+    return torch.tensor(values, dtype=torch.float64, requires_grad=grad)
+
+
+def assert_golden(actual, expected, rtol=1e-7, atol=1e-9):
+    np.testing.assert_allclose(torch.as_tensor(actual).detach().numpy(), expected, rtol=rtol, atol=atol)
+
+
+def features_of(pooled, tokens=None):
+    return Features(pooled, torch.arange(len(pooled)), tokens)
+
+
+def plan(places: Places, methods="mse", *assignments, keep_weights=True, **flags):
+    """Check and enqueue a small grid."""
+    flags = {"datasets": "aptos", "backbones": "tiny", "seeds": "0", "profile": "smoke", **flags}
+    grid = expand(Request(methods, assignments=("epochs=2", *assignments), **flags), places.root)
+    runs = check(grid.runs, places, keep_weights=keep_weights)
+    for run in runs:
+        run.folder.enqueue(run.spec, run.job)
+    return runs
+
+
+def train_here(places, methods="mse", *assignments, device="cpu", **flags):
+    """Train in this process, which saves starting a worker."""
+    folders = [run.folder for run in plan(places, methods, *assignments, **flags)]
+    for folder in folders:
+        assert work(folder, device), folder.failure()
+    return folders
+
+
+def predictions(folder):
+    return dict(np.load(folder.predictions_file))
+
+
+def made_up_spec(method="mse", dataset="aptos", seed=0, *, backbone="vit-b16", overrides=None, title=None, **fields):
+    overrides = overrides or {}
+    description = Description(
+        method_title=title or {"dodr": "D-ODR"}.get(method, method.upper()),
+        backbone_title={"vit-b16": "ViT-B/16", "retfound": "RETFound"}.get(backbone, backbone),
+        dataset_title={"aptos": "APTOS", "ddr": "DDR", "idrid": "IDRiD"}.get(dataset, dataset),
+        num_grades=5,
+        synthetic=fields.pop("synthetic", False),
+        settings={"epochs": 100, **overrides},
+        overrides=overrides,
+    )
+    defaults = {"profile": "paper", "protocol": "paper", "method_version": "1", "weights": {}, "data_digest": "data"}
+    fields = {**defaults, "recipe": Recipe(), "config": overrides, **fields}
+    return RunSpec(method, backbone, dataset, seed, description=description, **fields)
+
+
+def store_run(store, spec, curve, *, ended=1e9, done=True):
+    """A run folder with a made-up history of (QWK, F1), for testing what reads folders."""
+    folder = store.folder(spec.run_id)
+    folder.enqueue(spec, Job("data", "cache", {}, True))
+    rows = enumerate(curve, 1)
+    folder.write_history([Epoch(n, {"mse": 1 / n}, {"qwk": q, "f1": f}, 1.0, ended + n) for n, (q, f) in rows])
+    if done:
+        write_json(folder.result_file, {"seconds": 1.0, "trained_parameters": 10, "peak_memory": 1000})
+    else:
+        folder.work.mkdir(exist_ok=True)
+    return folder

@@ -1,0 +1,83 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from drbench.selection import Rule
+from drbench.store import Store
+from drbench.tracking import EXPERIMENT, MlflowClient, Tracker
+from support import made_up_spec, store_run
+
+CURVE = [(0.80, 0.62), (0.90, 0.55), (0.81, 0.40)]
+
+
+def mirrored(store, condition=""):
+    tracker = Tracker(store)
+    tracker.sync_all()
+    client = MlflowClient(tracker.uri)
+    return client, client.search_runs([client.get_experiment_by_name(EXPERIMENT).experiment_id], condition)
+
+
+def curve_of(client, run):
+    return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "val_qwk"))
+
+
+def test_runs_can_be_found_by_their_settings_and_show_the_chosen_epoch(store):
+    for method in ("mse", "dodr"):
+        for seed in (0, 1):
+            store_run(store, made_up_spec(method, seed=seed), CURVE)
+    _, [run] = mirrored(store, "params.method = 'dodr' and params.dataset = 'aptos' and params.seed = '1'")
+    assert run.info.status == "FINISHED"
+    assert run.data.metrics.items() >= {"qwk": 0.9, "f1": 0.55, "epoch": 2, "epoch_code": 1, "qwk_last": 0.81}.items()
+
+
+def test_a_growing_run_is_mirrored_with_each_epoch_once(store):
+    spec = made_up_spec()
+    store_run(store, spec, CURVE[:2], done=False)
+    client, [run] = mirrored(store)
+    assert run.info.status == "KILLED" and "qwk" not in run.data.metrics
+    client.delete_tag(run.info.run_id, "drbench.epochs")  # as if that sync had died before its last write
+    store_run(store, spec, CURVE)
+    mirrored(store)
+    _, [run] = mirrored(store)
+    assert curve_of(client, run) == [(1, 0.8), (2, 0.9), (3, 0.81)]
+
+
+def test_a_run_that_started_over_loses_its_old_curve(store):
+    spec = made_up_spec()
+    store_run(store, spec, CURVE, done=False)
+    mirrored(store)
+    store_run(store, spec, [(0.1, 0.1)] * 3, ended=2e9)
+    client, [run] = mirrored(store)
+    assert curve_of(client, run) == [(1, 0.1), (2, 0.1), (3, 0.1)]
+
+
+def test_the_folders_are_the_truth(store):
+    kept, deleted = (store_run(store, made_up_spec(seed=seed), CURVE) for seed in (0, 1))
+    client, runs = mirrored(store)
+    client.delete_run(next(run.info.run_id for run in runs if run.data.params["seed"] == "0"))
+    shutil.rmtree(deleted.path)
+    mirrored(store)
+    assert [run.run_id for run in Tracker(store).finished_runs()] == [kept.run_id]
+
+
+@pytest.mark.parametrize("name", ["moved", "50% of? a #b é %41"])
+def test_a_results_folder_can_move_anywhere(store, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    store_run(store, made_up_spec(), CURVE)
+    mirrored(store)
+    moved = Store(store.path.rename(tmp_path / name))
+    store_run(moved, made_up_spec(seed=1), CURVE)
+    mirrored(moved)
+    assert [run.chosen("qwk", Rule.PAPER) for run in Tracker(moved).finished_runs()] == [0.9, 0.9]
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_several_processes_can_create_one_database(tmp_path):
+    store = Store(tmp_path)
+    store_run(store, made_up_spec(), CURVE)
+    code = "import sys, pathlib; from drbench.tracking import *; Tracker(Store(pathlib.Path(sys.argv[1]))).sync_all()"
+    processes = [subprocess.Popen([sys.executable, "-P", "-c", code, tmp_path]) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert len(mirrored(store)[1]) == 1

@@ -1,0 +1,50 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from drbench.schedule.devices import make_slots
+from drbench.schedule.launcher import Launcher
+from drbench.training import caches, device
+from drbench.training.feed import Rows
+from support import plan, predictions, train_here
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("budget", [0, 10**9], ids=["prefetched", "resident"])
+def test_rows_arrive_in_order(budget):
+    values, order = np.arange(200, dtype=np.float32).reshape(50, 4), np.random.default_rng(0).permutation(50)
+    rows = Rows([values], torch.device("cuda"), budget)
+    assert bool(rows.resident) == bool(budget)
+    assert np.array_equal(torch.cat([batch for (batch,) in rows.batches(order, 8)]).cpu(), values[order])
+
+
+@pytest.mark.parametrize("blocks", [1, 2, "all"])
+@pytest.mark.parametrize("resident", [True, False])
+def test_a_gpu_run_follows_the_cpu_run(places, monkeypatch, blocks, resident):
+    monkeypatch.setattr(caches, "_RESIDENT_SHARE", 0.4 * resident)
+    scores = []
+    for name in ("cpu", "cuda"):
+        [folder] = train_here(places, "dodr", f"trainable_blocks={blocks}", device=name)
+        scores.append(predictions(folder)["score"])
+        shutil.rmtree(folder.path)
+        shutil.rmtree(places.cache)
+    np.testing.assert_allclose(*scores, atol=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_mixed_precision_learns(places, monkeypatch, dtype):
+    monkeypatch.setattr(device, "_mixed_dtype", lambda _: dtype)
+    [folder] = train_here(
+        places, "dodr", "precision=mixed", "epochs=30", "batch_size=8", "trainable_blocks=2", device="cuda"
+    )
+    assert folder.read(folder.environment_file)["number_type"] in str(dtype)
+    assert max(epoch.metrics["qwk"] for epoch in folder.history()) > 0.7
+
+
+def test_workers_train_on_the_gpu(places):
+    folders = [run.folder for run in plan(places, "mse,corn,dodr", "trainable_blocks=1", "precision=mixed")]
+    list(Launcher(make_slots("auto", 3)).run(folders))
+    assert all(folder.read(folder.result_file)["peak_gpu_memory"] > 0 for folder in folders)
