@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -13,9 +14,15 @@ class Task:
 
     dim: int
     num_grades: int
+    num_tokens: int = 0
     token_dim: int = 0
     seed: int = 0
+    backbone: str = ""
     frozen_backbone: bool = False
+    weights: Mapping[str, Path] = field(default_factory=dict)
+    """The file that was found for each of the method's `pretrained` settings."""
+    stand_ins: bool = False
+    """Whether tiny random networks must replace the pretrained ones, as in the smoke profile."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Features:
     keys: Tensor
     """[B], int64, on the CPU: one stable number per image, for seeding noise."""
     tokens: Tensor | None = None
-    """[B, patches, token_dim], for a method that sets `needs_tokens`."""
+    """[B, num_tokens, token_dim], for a method that sets `needs_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ class Method(nn.Module):
     presets: ClassVar[tuple[Preset, ...]] = ()
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The settings that a profile changes, by profile."""
+    pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Settings that name a transformers model, on the hub or in a folder, with the names its weights' file may have."""
     needs_tokens: ClassVar[bool] = False
     needs_training_features: ClassVar[bool] = False
     mixed_precision: ClassVar[bool] = False

@@ -1,11 +1,11 @@
 """The regression baseline."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Task
+from drbench_methods.base import Features, Method, Prediction, Preset, Task
 
 
 class Mse(Method):
@@ -13,6 +13,15 @@ class Mse(Method):
 
     name = "mse"
     title = "MSE"
+    presets: ClassVar[tuple[Preset, ...]] = (
+        Preset(
+            "stage-aware",
+            "Stage-aware",
+            "MSE with dropout on a ResNet-50, which sees the contrast-enhanced green channel.",
+            {"preprocess": "green-clahe", "dropout": 0.3, "trainable_blocks": 1},
+            backbone="resnet50",
+        ),
+    )
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)

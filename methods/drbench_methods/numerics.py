@@ -27,6 +27,15 @@ def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments,
     return wrapper
 
 
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the chosen values, or 0 if there are none. Indexing would make the host wait for a GPU."""
+    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+
+
+def expected_grade(probabilities: Tensor) -> Tensor:
+    return (probabilities * torch.arange(probabilities.shape[1], device=probabilities.device)).sum(dim=1)
+
+
 def require_at_least(minimum: float, **settings: float) -> None:
     for name, value in settings.items():
         if value < minimum:

@@ -4,10 +4,21 @@ import importlib
 import inspect
 import pkgutil
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 
 import drbench_methods
 from drbench_methods.base import Method, Preset
+
+
+@dataclass(frozen=True)
+class Source:
+    """The file of a method from outside this package."""
+
+    path: Path
+    text: str
+    digest: str
+    installed: bool = False
 
 
 @dataclass(frozen=True)
@@ -16,22 +27,28 @@ class Registered:
 
     method: type[Method]
     preset: Preset
+    source: Source | None = None
+
+    @property
+    def version(self) -> str:
+        """Changes whenever results would."""
+        return f"{self.method.version}+{self.source.digest}" if self.source else str(self.method.version)
 
 
 def registry() -> dict[str, Registered]:
     found = {}
     for module in pkgutil.iter_modules(drbench_methods.__path__, "drbench_methods."):
-        for registered in _defined_in(importlib.import_module(module.name)):
+        for registered in defined_in(importlib.import_module(module.name)):
             found[registered.preset.name] = registered
     return dict(sorted(found.items()))
 
 
-def _defined_in(module: ModuleType) -> list[Registered]:
+def defined_in(module: ModuleType, source: Source | None = None) -> list[Registered]:
     found = []
     for _, method in inspect.getmembers(module, inspect.isclass):
         own = vars(method)  # a subclass inherits no name, title or preset
-        if issubclass(method, Method) and "name" in own and method.__module__.startswith(module.__name__):
+        if issubclass(method, Method) and "name" in own and f"{method.__module__}.".startswith(f"{module.__name__}."):
             summary = inspect.cleandoc(method.__doc__ or "").partition("\n")[0]
             plain = Preset(method.name, own.get("title", method.name), summary)
-            found += [Registered(method, preset) for preset in (plain, *own.get("presets", ()))]
+            found += [Registered(method, preset, source) for preset in (plain, *own.get("presets", ()))]
     return found
