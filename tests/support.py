@@ -68,7 +68,7 @@ def plan(places: Places, methods="mse", *assignments, keep_weights=True, **flags
     grid = expand(Request(methods, assignments=("epochs=2", *assignments), **flags), places.root)
     runs = check(grid.runs, places, keep_weights=keep_weights)
     for run in runs:
-        run.folder.enqueue(run.spec, run.job)
+        run.enqueue()
     return runs
 
 

@@ -17,16 +17,18 @@ class BackboneCard:
     summary: str
     architecture: str
     """timm's name for it."""
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
     repository: str | None = None
     """Where the weights are on the Hugging Face hub. Without one, they are random."""
     file: str = "model.safetensors"
+    gated: bool = False
     layout: str = "timm"
     """How the checkpoint names its tensors."""
     norm_epsilon: float | None = None
     patch_grid: int | None = None
     """Patches along a side, where the patch size follows the image size."""
     trainable_blocks: TrainableBlocks = "all"
+    convolutional: bool = False
 
 
 _TINY = BackboneCard(
@@ -37,6 +39,8 @@ _TINY = BackboneCard(
     {"embed_dim": 48, "depth": 3, "num_heads": 3},
     patch_grid=8,
 )
+
+_TINY_RESNET = BackboneCard("", "", "", "resnet10t", {"channels": (32, 32, 48, 48), "output_stride": 8})
 
 BACKBONES = {
     card.name: card
@@ -49,6 +53,38 @@ BACKBONES = {
             repository="google/vit-base-patch16-224",
             layout="transformers",
             norm_epsilon=1e-12,
+        ),
+        BackboneCard(
+            "retfound",
+            "RETFound",
+            "DINOv2 ViT-L/14, pretrained on retinal images. Gated.",
+            "vit_large_patch14_dinov2",
+            repository="YukunZhou/RETFound_dinov2_meh",
+            file="RETFound_dinov2_meh.pth",
+            gated=True,
+            layout="dinov2",
+            trainable_blocks=2,
+        ),
+        BackboneCard(
+            "retfound-mae",
+            "RETFound (MAE)",
+            "MAE ViT-L/16, pretrained on retinal images. Gated.",
+            "vit_large_patch16_224",
+            {"global_pool": "avg"},
+            repository="YukunZhou/RETFound_mae_natureCFP",
+            file="RETFound_mae_natureCFP.pth",
+            gated=True,
+            layout="mae",
+            trainable_blocks=2,
+        ),
+        BackboneCard(
+            "resnet50",
+            "ResNet-50",
+            "ResNet-50, pretrained on ImageNet. Its blocks are its four stages.",
+            "resnet50.a1_in1k",
+            repository="timm/resnet50.a1_in1k",
+            trainable_blocks=1,
+            convolutional=True,
         ),
         _TINY,
     )
@@ -65,7 +101,12 @@ def backbone_card(name: str) -> BackboneCard:
 
 def stand_in(card: BackboneCard) -> BackboneCard:
     """A tiny random network under the card's name."""
-    return replace(_TINY, name=card.name, title=card.title, trainable_blocks=card.trainable_blocks)
+    return replace(
+        _TINY_RESNET if card.convolutional else _TINY,
+        name=card.name,
+        title=card.title,
+        trainable_blocks=card.trainable_blocks,
+    )
 
 
 def _timm_card(name: str) -> BackboneCard:
@@ -84,4 +125,5 @@ def _timm_card(name: str) -> BackboneCard:
         "From timm.",
         pinned,
         repository=(config and config.hf_hub_id) or f"timm/{pinned}",
+        convolutional=not (config and config.fixed_input_size),
     )

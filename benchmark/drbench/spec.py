@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from drbench.settings import Value, changed_values
+from drbench.settings import Value, changed_values, field_names
 from drbench_datasets.files import digest_of
 
 PIPELINE_VERSION = 1
@@ -31,6 +31,7 @@ class Recipe:
     weight_decay: float = 1e-4
     image_size: int = 224
     trainable_blocks: TrainableBlocks = "all"
+    preprocess: Literal["none", "green-clahe"] = "none"
     dropout: float = 0.0
     precision: Literal["mixed", "float32"] = "mixed"
 
@@ -42,6 +43,10 @@ class Recipe:
             raise ValueError(f"lr must be above 0, not {self.lr}")
         if self.trainable_blocks != "all" and self.trainable_blocks < 0:
             raise ValueError(f"trainable_blocks must be at least 0, or all, not {self.trainable_blocks}")
+
+
+WEIGHTS = "weights"
+SHARED_KEYS = (*field_names(Recipe), WEIGHTS)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from drbench.errors import InputError
 from drbench.selection import Rule, choose_epoch
 from drbench.settings import describe
 from drbench.spec import RunSpec
-from drbench_datasets.files import write_json
+from drbench_datasets.files import write_json, write_text
 
 FORMAT = 1
 
@@ -57,6 +57,7 @@ class Job:
     cache: str
     weights: dict[str, str]
     keep_weights: bool
+    plugin: str | None = None
 
 
 def chosen_epoch(history: Sequence[Epoch], rule: Rule = Rule.PAPER) -> Epoch:
@@ -81,6 +82,7 @@ class RunFolder:
         self.predictions_file = path / "predictions.npz"
         self.features_file = path / "features.npy"
         self.weights_file = path / "weights.safetensors"
+        self.source_file = path / "method.py.txt"  # a record; nothing in a run folder is ever executed
         self.log_file = path / "log.txt"
         self.work = path / "work"
         self.activity_file = self.work / "activity.json"
@@ -102,7 +104,9 @@ class RunFolder:
     def job(self) -> Job:
         return Job(**self.read(self.job_file))
 
-    def enqueue(self, spec: RunSpec, job: Job) -> None:
+    def enqueue(self, spec: RunSpec, job: Job, source: str | None = None) -> None:
+        if source is not None:
+            write_text(self.source_file, source)
         write_json(self.job_file, asdict(job))
         write_json(self.spec_file, {"format": FORMAT, "spec": asdict(spec)})
         self.failure_file.unlink(missing_ok=True)

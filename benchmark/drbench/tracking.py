@@ -16,7 +16,7 @@ os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 
 from drbench.selection import Rule
 from drbench.settings import show
@@ -98,7 +98,7 @@ class Tracker:
         os.execve(sys.executable, command, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ})
 
     def ui_path(self) -> str:
-        return f"/#/experiments/{self._experiment}/runs"
+        return f"/#/experiments/{self._experiment}/runs?workflowType=machine_learning"
 
     def _open_experiment(self) -> str:
         experiment = self._client.get_experiment_by_name(EXPERIMENT)
@@ -159,7 +159,10 @@ class Tracker:
     def _create(self, folder: RunFolder, history: Sequence[Epoch]) -> Run:
         started = _milliseconds(history[0].ended - history[0].seconds) if history else None
         tags = {_RUN_ID: folder.run_id, _SPEC: json.dumps(asdict(folder.spec))}
-        return self._client.create_run(self._experiment, started, tags, folder.label)
+        run = self._client.create_run(self._experiment, started, tags, folder.label)
+        dataset = Dataset(folder.spec.dataset, folder.spec.data_digest[:16], "local", "{}")
+        self._client.log_inputs(run.info.run_id, [DatasetInput(dataset, [])])
+        return run
 
 
 def _params(spec: RunSpec) -> list[Param]:

@@ -1,4 +1,4 @@
-"""A dataset decoded and resized once, into one uint8 array."""
+"""A dataset decoded, preprocessed and resized once, into one uint8 array."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from drbench_datasets.dataset import Dataset, Sample
 from drbench_datasets.files import digest_of
 from drbench_datasets.images import Pixels, decode, resize
 from drbench_datasets.parallel import Progress, on_all_cores, silent
+from drbench_datasets.preprocess import PREPROCESSORS
 
 _CHUNK_BYTES = 32 << 20
 
@@ -18,16 +19,19 @@ _CHUNK_BYTES = 32 << 20
 class ImageCache:
     dataset: Dataset
     size: int
+    preprocess: str
     pipeline_version: int
     cache: Path
 
     @property
     def key(self) -> str:
-        return digest_of([self.dataset.digest, self.size, self.pipeline_version])[:16]
+        return digest_of([self.dataset.digest, self.size, self.preprocess, self.pipeline_version])[:16]
 
     @property
     def array(self) -> ArrayCache:
-        title = f"{self.dataset.card.title} images at {self.size} px"
+        title = f"{self.dataset.card.title} images at {self.size} px" + (
+            f" with {self.preprocess}" * (self.preprocess != "none")
+        )
         column = Column((self.size, self.size, 3), "uint8")
         return ArrayCache(self.cache / "images" / self.key, title, len(self.dataset.samples), (column,))
 
@@ -41,4 +45,4 @@ class ImageCache:
         return array.open(compute, max(8, _CHUNK_BYTES // array.columns[0].nbytes), progress)[0]
 
     def _load(self, sample: Sample) -> Pixels:
-        return resize(decode(sample.path), self.size)
+        return resize(PREPROCESSORS[self.preprocess](decode(sample.path)), self.size)

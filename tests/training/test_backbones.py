@@ -11,7 +11,7 @@ from drbench.backbones import BACKBONES, BackboneCard, backbone_card
 from drbench.errors import InputError
 from drbench.spec import Recipe
 from drbench.training.backbones import build_backbone, outline_backbone
-from drbench.training.pretrained import locate
+from drbench.training.pretrained import backbone_files
 
 TINY = BACKBONES["tiny"]
 
@@ -56,7 +56,7 @@ def test_the_rewrites_give_the_plain_outputs_and_gradients(network, blocks, need
     torch.testing.assert_close(pooled, expected, rtol=1e-4, atol=1e-4)
     if needs_tokens:
         is_vit = network.startswith("vit")
-        plain_tokens = plain_map[:, plain.num_prefix_tokens :] if is_vit else plain_map.flatten(2).mT
+        plain_tokens = plain.fc_norm(plain_map[:, plain.num_prefix_tokens :]) if is_vit else plain_map.flatten(2).mT
         torch.testing.assert_close(tokens, plain_tokens, rtol=1e-4, atol=1e-4)
         pooled, expected = pooled.sin().sum() + tokens.sin().mean(), expected.sin().sum() + plain_tokens.sin().mean()
     if not expected.requires_grad:
@@ -140,7 +140,7 @@ def test_timm_names_are_pinned_to_a_tag_and_typos_get_a_suggestion():
 
 
 def from_hub(card):
-    return locate(card.repository, card.file, owner=card.name, setting="weights")
+    return backbone_files(card, None)["weights"]
 
 
 @pytest.mark.hub

@@ -8,6 +8,8 @@ from drbench.schedule.devices import make_slots
 from drbench.schedule.launcher import Launcher
 from drbench.training import caches, device
 from drbench.training.feed import Rows
+from drbench.training.trainer import Trainer
+from drbench_methods.registry import registry
 from support import plan, predictions, train_here
 
 pytestmark = pytest.mark.gpu
@@ -48,3 +50,23 @@ def test_workers_train_on_the_gpu(places):
     folders = [run.folder for run in plan(places, "mse,corn,dodr", "trainable_blocks=1", "precision=mixed")]
     list(Launcher(make_slots("auto", 3)).run(folders))
     assert all(folder.read(folder.result_file)["peak_gpu_memory"] > 0 for folder in folders)
+
+
+@pytest.mark.parametrize("name", registry())
+@pytest.mark.parametrize("blocks", [1, "all"])
+def test_no_method_makes_the_host_wait_inside_an_epoch(places, monkeypatch, name, blocks):
+    train_epoch = Trainer.train_epoch
+
+    def strict_epoch(trainer, epoch, on_step):
+        def after_step():  # from the first step's end to the last step's
+            torch.cuda.set_sync_debug_mode("error" if trainer.optimiser.steps % trainer.steps_per_epoch else "default")
+
+        try:
+            return train_epoch(trainer, epoch, after_step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Trainer, "train_epoch", strict_epoch)
+    settings = ("precision=mixed", f"trainable_blocks={blocks}", "batch_size=13", "smoothing=true")
+    [folder] = train_here(places, name, *settings, device="cuda")
+    assert predictions(folder)["grade"].shape == (2, 15)

@@ -1,24 +1,25 @@
 """`bench list`."""
 
 from drbench.cli import output
-from drbench.cli.options import DATA, Data
+from drbench.cli.options import DATA, Data, Plugins
 from drbench.settings import describe, values_of
 
 
-def list_choices(data: Data = DATA) -> None:
-    """Show the methods, backbones, datasets and profiles."""
+def list_choices(data: Data = DATA, plugins: Plugins = None) -> None:
+    """Show the methods, backbones, datasets, profiles and suites."""
     from drbench.backbones import BACKBONES, TIMM_PREFIX
     from drbench.profiles import PROFILES
     from drbench.spec import Recipe
+    from drbench.suites import SUITES
+    from drbench.training.plugins import all_methods
     from drbench_datasets.cards import CARDS
     from drbench_datasets.root import Root
-    from drbench_methods.registry import registry
 
     output.print_grid(
         ["Methods", "", "settings"],
         (
             [name, each.preset.summary, describe(each.preset.settings or values_of(each.method.Config()))]
-            for name, each in registry().items()
+            for name, each in all_methods(plugins or ()).items()
         ),
     )
     backbones = [[card.name, card.summary, card.repository or "random"] for card in BACKBONES.values()]
@@ -42,3 +43,4 @@ def list_choices(data: Data = DATA) -> None:
         ["Profiles", "", "settings"],
         ([each.name, each.summary, describe(each.settings or values_of(Recipe()))] for each in PROFILES.values()),
     )
+    output.print_grid(["Suites", ""], ([suite.name, suite.summary] for suite in SUITES.values()))

@@ -7,7 +7,7 @@ import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import DATA, RESULTS, Data, Json, Results, cache_folder
+from drbench.cli.options import DATA, RESULTS, Data, Json, Plugins, Results, cache_folder
 from drbench.cli.status import run_record
 from drbench.settings import describe
 
@@ -24,11 +24,15 @@ def run(
     ] = None,
     backbone: Annotated[str | None, typer.Option(metavar="LIST", help="The default is vit-b16.")] = None,
     seeds: Annotated[str, typer.Option(metavar="LIST", help="One run is trained for each.")] = "0,1,2",
+    suite: Annotated[
+        str | None, typer.Option(metavar="NAME", help="table1, table2, fig2, paper or stage-aware.")
+    ] = None,
     profile: Annotated[str, typer.Option(metavar="paper|laptop|smoke", help="The scale of the recipe.")] = "paper",
     assignments: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=V,V...", help="Such as epochs=10 or dodr.k=15. Several values make a grid."),
     ] = None,
+    plugins: Plugins = None,
     devices: Annotated[str, typer.Option(metavar="auto|cpu|0,1", help="auto is every GPU, or else the CPU.")] = "auto",
     jobs_per_device: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Runs that share a device.")] = 1,
     data: Data = DATA,
@@ -42,7 +46,9 @@ def run(
     from drbench.schedule.grid import Request, expand
     from drbench_datasets.root import Root
 
-    grid = expand(Request(methods, datasets, backbone, seeds, profile, assignments or ()), Root(data))
+    grid = expand(
+        Request(methods, datasets, backbone, seeds, profile, assignments or (), suite, plugins or ()), Root(data)
+    )
     for warning in grid.warnings:
         output.warn(warning)
     if dry_run:
@@ -77,7 +83,7 @@ def train_grid(
         for array in caches_to_write(pending, slots, cache):
             output.note(f"Caching {array.title} will take {decimal(array.nbytes)} in {array.folder.parent}.")
     for run in pending:
-        run.folder.enqueue(run.spec, run.job)
+        run.enqueue()
     display = RunDisplay({run.folder: len(run.dataset.samples) * run.spec.recipe.epochs for run in pending})
     try:
         with display.bars:
@@ -96,15 +102,16 @@ def require_finished(runs: "list[ReadyRun]") -> None:
 
 def _show_plan(grid: "Grid", data: Path, keep_weights: bool, json: bool) -> None:
     from drbench.schedule.devices import make_slots
-    from drbench.schedule.disk import estimate
     from drbench_datasets.root import Root
 
-    disk = estimate(grid.runs, Root(data), make_slots("auto", 1)[0], keep_weights)
     keys = ("method", "backbone", "dataset", "seed")
     rows = [((run.variant.name, run.variant.backbone.name, run.dataset, run.seed), run.variant) for run in grid.runs]
     if json:
         output.print_json([{**dict(zip(keys, row, strict=True)), "settings": each.settings} for row, each in rows])
         return
+    from drbench.schedule.disk import estimate  # builds every model, which the list alone does not need
+
+    disk = estimate(grid.runs, Root(data), make_slots("auto", 1)[0], keep_weights)
     output.print_grid([*keys, "changed settings"], ([*row, describe(variant.overrides)] for row, variant in rows))
     output.say(
         f"{output.count(len(rows), 'run')}. Disk: about {decimal(disk.caches)} of caches in {cache_folder()}, "

@@ -9,6 +9,7 @@ from drbench.report.cells import Cell, Comparison, RowKey
 from drbench.report.table import FULL_SEEDS, METRICS, Figure, Row, Section, Table
 from drbench.selection import DESCRIPTIONS, Rule
 from drbench.settings import Value, describe
+from drbench.suites import SUITES, SuiteCell
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 
 MARKS = {"vit-b16": "†", "retfound": "‡"}
@@ -22,7 +23,6 @@ TABLE_1 = {
     "aordr": "AOR-DR",
     "dodr": "D-ODR",
 }
-TABLE_1_METHODS = {"vit-b16": tuple(TABLE_1), "retfound": ("mse", "aordr", "dodr")}
 TABLE_2 = {
     "mse": "Baseline",
     "dodr-no-dir": "w/o Dir.",
@@ -45,7 +45,7 @@ def _table_1(layout: "_Layout") -> Table:
     rows = []
     for method in methods:
         for backbone, backbone_title in layout.backbones.items():
-            for key in layout.keys(method, backbone, in_paper=method in TABLE_1_METHODS.get(backbone, ())):
+            for key in layout.keys(method, backbone, in_paper=SuiteCell(method, backbone) in SUITES["table1"].cells):
                 if method == "mse":
                     rows.append((key, layout.row(key, backbone_title)))
                 else:

@@ -7,11 +7,9 @@ from pathlib import Path
 from drbench.backbones import BACKBONES, TIMM_PREFIX, backbone_card
 from drbench.errors import InputError, unknown
 from drbench.settings import field_names
-from drbench.spec import Recipe
+from drbench.spec import SHARED_KEYS, WEIGHTS
+from drbench_datasets.files import fold
 from drbench_methods.registry import Registered
-
-WEIGHTS = "weights"
-SHARED_KEYS = (*field_names(Recipe), WEIGHTS)
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Assignment:
         return f"{self.scope}.{self.key}" if self.scope else self.key
 
     def reaches(self, method: Registered, backbone: str) -> bool:
-        return self.scope in (None, method.preset.name, backbone) and self.key in keys_of(method)
+        return self.scope in (None, fold(method.preset.name), backbone) and self.key in keys_of(method)
 
 
 def keys_of(method: Registered) -> tuple[str, ...]:
@@ -40,7 +38,7 @@ def parse_assignment(text: str, methods: Mapping[str, Registered]) -> Assignment
     if not target or not values:
         raise InputError(f"--set takes KEY=VALUE, such as epochs=10 or lambda=0.5,1, not '{text}'.")
     scope, _, key = target.rpartition(".")
-    scope = backbone_card(scope).name if scope.startswith(TIMM_PREFIX) else scope.casefold()
+    scope = backbone_card(scope).name if scope.startswith(TIMM_PREFIX) else fold(scope)
     if scope and scope not in methods and scope not in BACKBONES and not scope.startswith(TIMM_PREFIX):
         raise unknown("method or backbone", scope, [*methods, *BACKBONES])
     owners = [methods[scope]] if scope in methods else methods.values()

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import torch
 from rich.filesize import decimal
 
 from drbench.errors import InputError, Problems
-from drbench.schedule.assignments import WEIGHTS
 from drbench.schedule.devices import Slot
 from drbench.schedule.grid import PlannedRun, Variant
 from drbench.schedule.preflight import ReadyRun
-from drbench.schedule.rehearsal import network_of, outline_of
+from drbench.schedule.rehearsal import method_of, network_of, outline_of
+from drbench.spec import WEIGHTS
 from drbench.training.caches import Caches, hidden_columns
-from drbench.training.grader import task_for
 from drbench_datasets.array_cache import ArrayCache
 from drbench_datasets.root import Root
 from drbench_datasets.split_lists import read_lines
@@ -50,20 +48,20 @@ def caches_to_write(runs: Sequence[ReadyRun], slots: Sequence[Slot], folder: Pat
 def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: bool) -> Estimate:
     """From the split lists, or the cards where there are none yet."""
     counts = cache(lambda name: _counts(root, name))
-    sizes: dict[int, tuple[int, int, int]] = {}
+    sizes: dict[Variant, tuple[int, int, int]] = {}
     problems = Problems()
     for run in runs:
-        if id(run.variant) not in sizes:
+        if run.variant not in sizes:
             with problems.collect():
-                sizes[id(run.variant)] = _sizes(run.variant, root.card(run.dataset).num_grades, slot)
+                sizes[run.variant] = _sizes(run.variant, root.card(run.dataset).num_grades, slot)
     problems.raise_any()
 
     caches: dict[object, int] = {}
     results = 0
     for run in runs:
         variant, recipe, (train, others) = run.variant, run.variant.recipe, counts(run.dataset)
-        parameters, dim, view_bytes = sizes[id(variant)]
-        images = (run.dataset, recipe.image_size)
+        parameters, dim, view_bytes = sizes[variant]
+        images = (run.dataset, recipe.image_size, recipe.preprocess)
         caches[images] = (train + others) * 3 * recipe.image_size**2
         prefix = (images, variant.backbone.name, variant.weights, outline_of(variant).hidden_kind, view_bytes)
         caches[prefix] = (2 * train + others) * view_bytes
@@ -75,14 +73,12 @@ def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: b
 def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int]:
     """The number of trained parameters, the pooled feature's length, and a cached view's bytes."""
     outline, recipe = outline_of(variant), variant.recipe
-    task = task_for(outline, recipe, num_grades, seed=0)
-    with torch.device("meta"):
-        method = variant.method.method(task, variant.config)
+    method = method_of(variant, num_grades, files=None)
     trained = sum(each.numel() for each in (*outline.parameters(), *method.parameters()) if each.requires_grad)
     columns = (
         hidden_columns(outline, recipe.image_size, slot.dtype(recipe.precision)) if outline.has_frozen_part else ()
     )
-    return trained, task.dim, sum(column.nbytes for column in columns)
+    return trained, method.task.dim, sum(column.nbytes for column in columns)
 
 
 def _counts(root: Root, name: str) -> tuple[int, int]:

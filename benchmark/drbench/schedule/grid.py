@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from drbench.backbones import DEFAULT_BACKBONE, BackboneCard, backbone_card
 from drbench.errors import InputError, Problems, unknown
 from drbench.profiles import PROFILES, Profile
-from drbench.schedule.assignments import WEIGHTS, Assignment, parse_assignment, split_list
+from drbench.schedule.assignments import Assignment, parse_assignment, split_list
 from drbench.settings import Value, build, differences, values_of
-from drbench.spec import Recipe
+from drbench.spec import WEIGHTS, Recipe
+from drbench.suites import SUITES, Suite, SuiteCell
+from drbench.training.plugins import all_methods
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 from drbench_datasets.files import fold
 from drbench_datasets.root import Root
-from drbench_methods.registry import Registered, registry
+from drbench_methods.registry import Registered
 
 MAX_RUNS = 100_000
 
@@ -32,9 +35,11 @@ class Request:
     seeds: str = "0,1,2"
     profile: str = "paper"
     assignments: Sequence[str] = ()
+    suite: str | None = None
+    plugins: Sequence[Path] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     """A method on a backbone, with every setting resolved."""
 
@@ -72,9 +77,47 @@ class Grid:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class _Choices:
+    """A request whose names have been looked up."""
+
+    known: dict[str, Registered]
+    methods: list[Registered]
+    backbones: list[str]
+    datasets: list[str]
+    seeds: list[int]
+    profile: Profile
+    suite: Suite | None
+    assignments: list[Assignment]
+
+
 def expand(request: Request, root: Root) -> Grid:
     """Raises `InputError` with every name and value that is wrong."""
-    known, problems = registry(), Problems()
+    choices = _look_up(request, root)
+    cells = [(choices.known[fold(cell.method)], backbone_card(cell.backbone), cell) for cell in _cells(choices)]
+    sweeps = [
+        {**{key: (value,) for key, value in cell.settings}, **_sweep(choices.assignments, method, backbone.name)}
+        for method, backbone, cell in cells
+    ]
+    size = len(choices.datasets) * len(choices.seeds) * sum(math.prod(map(len, sweep.values())) for sweep in sweeps)
+    if size > MAX_RUNS:
+        raise InputError(f"This grid has {size:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values or seeds.")
+    variants: dict[object, Variant] = {}
+    problems = Problems()
+    for (method, backbone, _), sweep in zip(cells, sweeps, strict=True):
+        for values in itertools.product(*sweep.values()):
+            with problems.collect():
+                variant = resolve(method, backbone, choices.profile, dict(zip(sweep, values, strict=True)))
+                variants[variant.name, backbone.name, variant.weights, *variant.settings.values()] = variant
+    problems.raise_any()
+    runs = itertools.product(choices.datasets, variants.values(), choices.seeds)
+    return Grid(
+        [PlannedRun(variant, name, seed) for name, variant, seed in runs], _warnings(choices, variants.values())
+    )
+
+
+def _look_up(request: Request, root: Root) -> _Choices:
+    known, problems = all_methods(request.plugins), Problems()
 
     def each(items: Iterable[str], parse: Callable[[str], Parsed]) -> list[Parsed]:
         parsed = []
@@ -89,48 +132,57 @@ def expand(request: Request, root: Root) -> Grid:
         groups = (list(everything) or [item] if fold(item) == "all" else [item] for item in split_list(text or ""))
         return list(itertools.chain.from_iterable(groups))
 
-    if request.methods is None:
-        problems.add("Say what to train with --methods, such as --methods dodr,corn. `bench list` shows the choices.")
+    if request.methods is None and request.suite is None:
+        problems.add(
+            "Say what to train, such as --methods dodr,corn or --suite table1. `bench list` shows the choices."
+        )
     dataset_names = {name: name for name in (*CARDS, *root.names())}
     methods = each(listed("--methods", request.methods, known), _chooser("method", known))
     datasets = each(listed("--datasets", request.datasets, PAPER_DATASETS), _chooser("dataset", dataset_names))
-    backbones = each(listed("--backbone", request.backbones), backbone_card)
+    backbones = [card.name for card in each(listed("--backbone", request.backbones), backbone_card)]
     seeds = each(listed("--seeds", request.seeds), _seed)
     profiles = each([request.profile], _chooser("profile", PROFILES))
+    suites = each([] if request.suite is None else [request.suite], _chooser("suite", SUITES))
     assignments = each(request.assignments, lambda text: parse_assignment(text, known))
     problems.raise_any()
+    suite = suites[0] if suites else None
+    datasets = list(dict.fromkeys(datasets or (suite.datasets if suite else PAPER_DATASETS)))
+    return _Choices(known, methods, backbones, datasets, list(dict.fromkeys(seeds)), profiles[0], suite, assignments)
 
-    pairs = [
-        (method, backbone)
-        for method in methods
-        for backbone in backbones or [backbone_card(method.preset.backbone or DEFAULT_BACKBONE)]
+
+def _cells(choices: _Choices) -> list[SuiteCell]:
+    suite = choices.suite
+    presets = [method.preset for method in choices.methods]
+    if suite is None:
+        return [
+            SuiteCell(preset.name, backbone)
+            for preset in presets
+            for backbone in choices.backbones or [preset.backbone or DEFAULT_BACKBONE]
+        ]
+    presets = presets or [choices.known[name].preset for name in dict.fromkeys(cell.method for cell in suite.cells)]
+    cells = [
+        cell
+        for preset in presets
+        for cell in suite.cells_of(preset.name, choices.backbones or ([preset.backbone] if preset.backbone else []))
     ]
-    datasets, seeds = list(dict.fromkeys(datasets or PAPER_DATASETS)), list(dict.fromkeys(seeds))
-    sweeps = [_sweep(assignments, method, backbone.name) for method, backbone in pairs]
-    if (size := len(datasets) * len(seeds) * sum(math.prod(map(len, sweep.values())) for sweep in sweeps)) > MAX_RUNS:
-        raise InputError(f"This grid has {size:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values or seeds.")
-    variants: dict[object, Variant] = {}
-    for (method, backbone), sweep in zip(pairs, sweeps, strict=True):
-        for values in _combinations(sweep):
-            with problems.collect():
-                variant = resolve(method, backbone, profiles[0], values)
-                variants[variant.name, backbone.name, variant.weights, *variant.settings.values()] = variant
-    problems.raise_any()
+    if not cells:
+        raise InputError(f"The suite {suite.name} has none of these methods on these backbones. Leave out --suite.")
+    return cells
 
+
+def _warnings(choices: _Choices, variants: Collection[Variant]) -> list[str]:
     warnings = [
         f"--set {assignment.target} has no effect on these methods and backbones."
-        for assignment in assignments
-        if not any(assignment.reaches(method, backbone.name) for method, backbone in pairs)
+        for assignment in choices.assignments
+        if not any(assignment.reaches(variant.method, variant.backbone.name) for variant in variants)
     ]
-    if profiles[0].stand_ins and any(assignment.key.endswith(WEIGHTS) for assignment in assignments):
-        warnings.append(f"The {profiles[0].name} profile uses random stand-ins, and reads no weights.")
-    return Grid(
-        [PlannedRun(v, dataset, seed) for dataset in datasets for v in variants.values() for seed in seeds], warnings
-    )
+    if choices.profile.stand_ins and any(assignment.key.endswith(WEIGHTS) for assignment in choices.assignments):
+        warnings.append(f"The {choices.profile.name} profile uses random stand-ins, and reads no weights.")
+    return warnings
 
 
 def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags: Mapping[str, Value]) -> Variant:
-    """Later wins: backbone, profile, preset, flags."""
+    """Later wins: backbone, profile, preset, and the values from a suite and the flags."""
     values = {
         "trainable_blocks": backbone.trainable_blocks,
         **profile.settings,
@@ -150,14 +202,10 @@ def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags:
     return Variant(method, backbone, profile, recipe, config, weights)
 
 
-def _sweep(assignments: Sequence[Assignment], method: Registered, backbone: str) -> dict[str, tuple[str, ...]]:
+def _sweep(assignments: Sequence[Assignment], method: Registered, backbone: str) -> dict[str, Sequence[Value]]:
     """A scoped assignment beats a general one, and a later one an earlier one."""
     ordered = sorted(assignments, key=lambda assignment: assignment.scope is not None)
     return {assignment.key: assignment.values for assignment in ordered if assignment.reaches(method, backbone)}
-
-
-def _combinations(sweep: Mapping[str, Sequence[str]]) -> Iterator[dict[str, str]]:
-    return (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
 
 
 def _chooser(kind: str, choices: Mapping[str, Parsed]) -> Callable[[str], Parsed]:

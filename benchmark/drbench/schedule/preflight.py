@@ -1,16 +1,18 @@
 """Finds everything that would stop a run before any run starts, and gives each run its id."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from drbench.errors import InputError, Problems
-from drbench.schedule.assignments import WEIGHTS
 from drbench.schedule.grid import PlannedRun, Variant
 from drbench.settings import changed_values
-from drbench.spec import Description, RunSpec
+from drbench.spec import WEIGHTS, Description, RunSpec
 from drbench.store import Job, RunFolder, Store
-from drbench.training.pretrained import locate, own_file
+from drbench.training.pretrained import backbone_files, method_files
+from drbench_datasets.cards import GRADE_FOLDERS
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import Progress, silent
@@ -32,6 +34,10 @@ class ReadyRun:
     job: Job
     folder: RunFolder
 
+    def enqueue(self) -> None:
+        source = self.variant.method.source
+        self.folder.enqueue(self.spec, self.job, source.text if source else None)
+
 
 def check(
     runs: Sequence[PlannedRun], places: Places, *, keep_weights: bool = True, progress: Progress = silent
@@ -46,24 +52,23 @@ def check(
     for name in dict.fromkeys(run.dataset for run in runs):
         with problems.collect():
             datasets[name] = load_dataset(places.root, name, places.cache, progress)
-    files = _locate_weights([run.variant for run in runs], problems)
+    files = _locate_files(dict.fromkeys(run.variant for run in runs), problems)
+    digest = cache(lambda path: remembered_sha256(path, places.cache))
 
     ready: dict[str, ReadyRun] = {}
     unproven = []
     for run in runs:
-        if (weights := files.get(id(run.variant))) is None:
+        if (weights := files.get(run.variant)) is None:
             continue
-        if run.dataset in datasets:
-            paths = {key: str(path) for key, path in weights.items()}
-            job = Job(str(places.root.path.absolute()), str(places.cache.absolute()), paths, keep_weights)
-            digests = {key: remembered_sha256(path, places.cache) for key, path in weights.items()}
-            spec = _spec(run, datasets[run.dataset], digests)
+        if dataset := datasets.get(run.dataset):
+            spec = _spec(run, dataset, {key: digest(path) for key, path in weights.items()})
+            folder = places.store.folder(spec.run_id)
             ready[spec.run_id] = ReadyRun(
-                run.variant, datasets[run.dataset], spec, job, places.store.folder(spec.run_id)
+                run.variant, dataset, spec, _job(run.variant, weights, places, keep_weights), folder
             )
-            if ready[spec.run_id].folder.is_done():
+            if folder.is_done():
                 continue
-        unproven.append((run.variant, weights))
+        unproven.append((run.variant, dataset.card.num_grades if dataset else len(GRADE_FOLDERS), weights))
     if unproven:
         from drbench.schedule.rehearsal import rehearse  # imports timm, which a finished grid need not wait for
 
@@ -72,33 +77,52 @@ def check(
     return list(ready.values())
 
 
-def _locate_weights(variants: Sequence[Variant], problems: Problems) -> dict[int, dict[str, Path]]:
-    """The pretrained files of each variant that has them all, by the variant's `id`."""
-    found: dict[tuple[str, str | None], dict[str, Path]] = {}
-    for source, variant in {(v.backbone.name, v.weights): v for v in variants}.items():
-        card = variant.backbone
+def _locate_files(variants: Iterable[Variant], problems: Problems) -> dict[Variant, dict[str, Path]]:
+    """The pretrained files of each variant that has them all."""
+
+    @cache
+    def find(locate: Callable[..., dict[str, Path]], *arguments: object) -> dict[str, Path] | None:
         with problems.collect():
-            if variant.weights:
-                found[source] = {WEIGHTS: own_file(variant.weights, owner=card.name)}
-            elif card.repository and not variant.profile.stand_ins:
-                setting = f"{card.name}.{WEIGHTS}"
-                found[source] = {WEIGHTS: locate(card.repository, card.file, owner=card.name, setting=setting)}
-            else:
-                found[source] = {}
-    return {id(v): found[v.backbone.name, v.weights] for v in variants if (v.backbone.name, v.weights) in found}
+            return locate(*arguments)
+        return None
+
+    found = {}
+    for variant in variants:
+        sources: list[tuple[Any, ...]] = [(backbone_files, variant.backbone, variant.weights)]
+        for key, names in variant.method.method.pretrained.items():
+            sources.append((method_files, variant.name, key, variant.settings[key], tuple(names)))
+        parts = [] if variant.profile.stand_ins else [find(*source) for source in sources]
+        if None not in parts:
+            found[variant] = {key: path for part in parts if part for key, path in part.items()}
+    return found
+
+
+def _job(variant: Variant, weights: dict[str, Path], places: Places, keep_weights: bool) -> Job:
+    source = variant.method.source
+    return Job(
+        data=str(places.root.path.absolute()),
+        cache=str(places.cache.absolute()),
+        weights={key: str(path) for key, path in weights.items()},
+        keep_weights=keep_weights,
+        plugin=str(source.path) if source and not source.installed else None,
+    )
 
 
 def _spec(run: PlannedRun, dataset: Dataset, digests: dict[str, str]) -> RunSpec:
     variant, card = run.variant, dataset.card
-    fingerprints = {key: digest[:8] for key, digest in digests.items()}
+    # Pretrained files count by their content, and not by where they are.
+    files = {
+        key: digests[key][:8] if key in digests else "random" for key in (WEIGHTS, *variant.method.method.pretrained)
+    }
+    overrides = {**variant.overrides, **({WEIGHTS: variant.weights} if variant.weights else {})}
     description = Description(
         method_title=variant.method.preset.title,
         backbone_title=variant.backbone.title,
         dataset_title=card.title,
         num_grades=card.num_grades,
         synthetic=card.synthetic,
-        settings={**variant.settings, WEIGHTS: "random", **fingerprints},
-        overrides={**variant.overrides, **({WEIGHTS: fingerprints[WEIGHTS]} if variant.weights else {})},
+        settings={**variant.settings, **files},
+        overrides={key: files.get(key, value) for key, value in overrides.items() if digests or key not in files},
     )
     return RunSpec(
         method=variant.name,
@@ -108,8 +132,8 @@ def _spec(run: PlannedRun, dataset: Dataset, digests: dict[str, str]) -> RunSpec
         profile=variant.profile.name,
         protocol="paper",
         recipe=variant.recipe,
-        config=changed_values(variant.config),
-        method_version=str(variant.method.method.version),
+        config={key: value for key, value in changed_values(variant.config).items() if key not in files},
+        method_version=variant.method.version,
         weights=digests,
         data_digest=dataset.digest,
         description=description,

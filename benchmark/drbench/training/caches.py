@@ -51,7 +51,7 @@ class Caches:
         dtype: torch.dtype,
         folder: Path,
     ) -> "Caches":
-        images = ImageCache(dataset, recipe.image_size, PIPELINE_VERSION, folder)
+        images = ImageCache(dataset, recipe.image_size, recipe.preprocess, PIPELINE_VERSION, folder)
         if not outline.has_frozen_part:
             return cls(images, None)
         network = [card.architecture, card.options, card.layout, card.norm_epsilon, weights_digest]

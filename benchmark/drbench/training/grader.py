@@ -12,12 +12,13 @@ from drbench.training.device import Compute
 from drbench_methods import Features, Method, Prediction, Task
 
 
-def task_for(outline: Backbone, recipe: Recipe, num_grades: int, seed: int) -> Task:
+def task_for(outline: Backbone, recipe: Recipe, num_grades: int) -> Task:
+    """The part of a task that follows from shapes."""
     size = recipe.image_size
     with torch.no_grad():
         pooled, tokens = outline.eval()(outline.run_frozen(torch.zeros(1, 3, size, size, device="meta")))
-    token_dim = 0 if tokens is None else tokens.shape[-1]
-    return Task(pooled.shape[-1], num_grades, token_dim, seed, frozen_backbone=recipe.trainable_blocks == 0)
+    num_tokens, token_dim = (0, 0) if tokens is None else tokens.shape[1:]
+    return Task(pooled.shape[-1], num_grades, num_tokens, token_dim, frozen_backbone=recipe.trainable_blocks == 0)
 
 
 class Grader(nn.Module):

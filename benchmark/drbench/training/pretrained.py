@@ -1,38 +1,73 @@
 """Finds pretrained files: the user's own, or the Hugging Face hub's."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 
+from drbench.backbones import BackboneCard
 from drbench.errors import InputError
+from drbench.spec import WEIGHTS
+
+_CONFIG = "config.json"
 
 
-def locate(repository: str, file: str, *, owner: str, setting: str) -> Path:
-    """The hub's file, downloaded once. `setting` is how a user would supply it instead."""
-    if isinstance(cached := try_to_load_from_cache(repository, file), str):
-        return Path(cached)
+def backbone_files(card: BackboneCard, own: str | None) -> dict[str, Path]:
+    """By the key that a run's id holds its digest under. Empty for a backbone with random weights."""
+    if own:
+        path = Path(own).expanduser().absolute()
+        if not path.is_file():
+            raise InputError(
+                f"The weights of {card.name} are not at {path}: there is no such file. Correct it in --set."
+            )
+        return {WEIGHTS: path}
+    if card.repository is None:
+        return {}
+    instead = f"download {card.file} yourself and give it with --set {card.name}.{WEIGHTS}=FILE"
+    return {WEIGHTS: _from_hub(card.repository, [card.file], card.name, instead, gated=card.gated)}
+
+
+def method_files(method: str, setting: str, source: str, names: Sequence[str]) -> dict[str, Path]:
+    """A model in the transformers format, from a folder or by its name on the hub: one of `names`, and its config."""
+    folder = Path(source).expanduser().absolute()
+    wanted = f"{_CONFIG} and {' or '.join(names)}"
+    if not folder.exists():
+        instead = f"put {wanted} in a folder and give it with --set {method}.{setting}=DIR"
+        tensors, config = (_from_hub(source, each, method, instead) for each in (names, [_CONFIG]))
+        return {setting: tensors, f"{setting}_config": config}
+    found = [folder / name for name in names if (folder / name).is_file()]
+    if not found or not (folder / _CONFIG).is_file():
+        raise InputError(f"{method}.{setting} must be a folder that holds {wanted}, and {folder} is not.")
+    return {setting: found[0], f"{setting}_config": folder / _CONFIG}
+
+
+def _from_hub(repository: str, names: Sequence[str], owner: str, instead: str, *, gated: bool = False) -> Path:
     page = f"https://huggingface.co/{repository}"
-    instead = f"or download {file} yourself and give it with --set {setting}=PATH"
     try:
-        return Path(hf_hub_download(repository, file))
-    except GatedRepoError:
-        raise InputError(
-            f"The weights of {owner} are gated. Ask for access at {page} and log in with `hf auth login`, {instead}."
-        ) from None
+        return _download_first(repository, names)
+    except HFValidationError:
+        raise InputError(f"{repository} is neither a folder nor a name on the hub. For {owner}, {instead}.") from None
     except Exception as error:  # the hub's client passes on whatever its transport raises
-        cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
-        answer = (
-            f"the hub answered {cause.response.status_code}" if isinstance(cause, HfHubHTTPError) else "no connection"
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        cause = (
+            f"the hub answered {refusal.response.status_code}"
+            if isinstance(refusal, HfHubHTTPError)
+            else "no connection"
         )
-        raise InputError(
-            f"The weights of {owner} cannot be downloaded from {page} ({answer}). Check that you can open that page, "
-            f"{instead}."
-        ) from None
+        remedy = f"Check that you can open {page}"
+        if gated or isinstance(refusal, GatedRepoError):
+            remedy = f"They are gated: ask for access at {page} and log in with `hf auth login`"
+        raise InputError(f"The weights of {owner} cannot be downloaded ({cause}). {remedy}, or {instead}.") from None
 
 
-def own_file(text: str, *, owner: str) -> Path:
-    path = Path(text).expanduser().absolute()
-    if not path.is_file():
-        raise InputError(f"The weights of {owner} are not at {path}: there is no such file. Correct the path in --set.")
-    return path
+def _download_first(repository: str, names: Sequence[str]) -> Path:
+    for name in names:  # a file that is here already needs no connection
+        if isinstance(cached := try_to_load_from_cache(repository, name), str):
+            return Path(cached)
+    try:
+        return Path(hf_hub_download(repository, names[0]))
+    except RemoteEntryNotFoundError:
+        if len(names) == 1:
+            raise
+        return _download_first(repository, names[1:])

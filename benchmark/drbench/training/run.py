@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from drbench.errors import InputError
 from drbench.metrics import macro_f1, qwk
 from drbench.profiles import PROFILES
 from drbench.settings import build
+from drbench.spec import WEIGHTS, RunSpec
 from drbench.store import TRAINING, Activity, Epoch, Job, RunFolder
 from drbench.training.backbones import build_backbone, outline_backbone
 from drbench.training.caches import Caches
@@ -19,13 +20,14 @@ from drbench.training.device import Compute
 from drbench.training.environment import describe_environment, peak_memory
 from drbench.training.grader import Grader, task_for
 from drbench.training.journal import Journal
+from drbench.training.plugins import all_methods
 from drbench.training.trainer import Trainer, seed_torch
 from drbench_datasets.dataset import Dataset, load_dataset
-from drbench_datasets.files import write_json
+from drbench_datasets.files import fold, write_json
 from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import Progress
 from drbench_datasets.root import Root
-from drbench_methods.registry import registry
+from drbench_methods import Method
 
 logger = logging.getLogger(__name__)
 
@@ -80,23 +82,34 @@ def _require_unchanged(folder: RunFolder, job: Job, dataset: Dataset) -> None:
     if dataset.digest != spec.data_digest:
         changed.append(f"the dataset {spec.dataset}")
     if changed:
-        raise InputError(f"{changed[0]} has changed since this run was planned; start `bench run` again")
+        raise _changed(changed[0])
 
 
 def _assemble(folder: RunFolder, job: Job, dataset: Dataset, compute: Compute) -> tuple[Grader, Caches]:
     spec, recipe = folder.spec, folder.spec.recipe
-    kind = registry()[spec.method].method
-    card = backbone_card(spec.backbone)
-    card = stand_in(card) if PROFILES[spec.profile].stand_ins else card
+    kind = _method_class(spec, job)
+    stand_ins = PROFILES[spec.profile].stand_ins
+    card = stand_in(backbone_card(spec.backbone)) if stand_ins else backbone_card(spec.backbone)
     outline = outline_backbone(card, recipe, needs_tokens=kind.needs_tokens)
-    weights = Path(job.weights["weights"]) if "weights" in job.weights else None
-    backbone = build_backbone(card, recipe, weights, needs_tokens=kind.needs_tokens)
+    files = {key: Path(path) for key, path in job.weights.items()}
+    backbone = build_backbone(card, recipe, files.get(WEIGHTS), needs_tokens=kind.needs_tokens)
+    task = task_for(outline, recipe, dataset.card.num_grades)
+    task = replace(task, seed=spec.seed, backbone=spec.backbone, weights=files, stand_ins=stand_ins)
     seed_torch(spec.seed, epoch=0)
-    method = kind(task_for(outline, recipe, dataset.card.num_grades, spec.seed), build(kind.Config, spec.config))
-    caches = Caches.plan(
-        dataset, card, spec.weights.get("weights", ""), recipe, outline, compute.dtype, Path(job.cache)
-    )
+    method = kind(task, build(kind.Config, spec.config))
+    caches = Caches.plan(dataset, card, spec.weights.get(WEIGHTS, ""), recipe, outline, compute.dtype, Path(job.cache))
     return Grader(backbone, method, recipe.dropout, compute), caches
+
+
+def _method_class(spec: RunSpec, job: Job) -> type[Method]:
+    registered = all_methods([Path(job.plugin)] if job.plugin else []).get(fold(spec.method))
+    if registered is None or registered.version != spec.method_version:
+        raise _changed(job.plugin or f"the method {spec.method}")
+    return registered.method
+
+
+def _changed(what: str) -> InputError:
+    return InputError(f"{what} has changed since this run was planned; start `bench run` again")
 
 
 def _activity_writer(folder: RunFolder) -> Progress:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 from drbench.backbones import BackboneCard
@@ -86,8 +87,35 @@ def _from_transformers(stored: Tensors, model: Any) -> Tensors:
     return _from_timm(_without(tensors, ("classifier.", "pooler.")), model)
 
 
+def _from_dinov2(stored: dict[str, Any], model: Any) -> Tensors:
+    teacher = {
+        key.removeprefix("backbone."): tensor
+        for key, tensor in stored["teacher"].items()
+        if key.startswith("backbone.")
+    }
+    return _with_resized_positions(_without(teacher, ("mask_token",)), model)
+
+
+def _from_mae(stored: dict[str, Any], model: Any) -> Tensors:
+    encoder = _without(stored["model"], ("mask_token", "decoder_", "norm."))
+    # The mean of the patch tokens gets a new norm, which starts as the identity.
+    new_norm = {"fc_norm.weight": torch.ones(model.num_features), "fc_norm.bias": torch.zeros(model.num_features)}
+    return _with_resized_positions({**new_norm, **encoder}, model)
+
+
+def _with_resized_positions(tensors: Tensors, model: Any) -> Tensors:
+    """Bicubic without antialiasing, as in RETFound's code; timm's own default antialiases."""
+    positions = resample_abs_pos_embed(tensors["pos_embed"], list(model.patch_embed.grid_size), antialias=False)
+    return {**tensors, "pos_embed": positions}
+
+
 def _without(tensors: Tensors, prefixes: tuple[str, ...]) -> Tensors:
     return {key: tensor for key, tensor in tensors.items() if not key.startswith(prefixes)}
 
 
-_LAYOUTS: dict[str, Callable[[Any, Any], Tensors]] = {"timm": _from_timm, "transformers": _from_transformers}
+_LAYOUTS: dict[str, Callable[[Any, Any], Tensors]] = {
+    "timm": _from_timm,
+    "transformers": _from_transformers,
+    "dinov2": _from_dinov2,
+    "mae": _from_mae,
+}
