@@ -4,7 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +21,8 @@ from drbench.spec import Description, Recipe, RunSpec
 from drbench.store import Epoch, Job
 from drbench.training.worker import work
 from drbench_datasets.files import write_json
+from drbench_datasets.images import save
+from drbench_datasets.synthetic import draw_fundus
 from drbench_methods import Features
 
 REPOSITORY = Path(__file__).parents[1]
@@ -32,6 +38,27 @@ def bench(*arguments, status=0, cwd=None):
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+@contextmanager
+def serving(folder):
+    """The address of a web server on loopback for the folder."""
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def photograph(path, seed, grade=1):
+    """A small fundus on a wide background, different for each seed."""
+    save(np.pad(draw_fundus(grade, np.random.default_rng(seed)), ((0, 0), (30, 30), (0, 0))), path)
+    return path
 
 
 def wait_until(condition, seconds=120):

@@ -75,3 +75,8 @@ def _convert(text: str, kind: type) -> Value | None:
     if kind is int and number.is_integer():
         return int(number)
     return number if kind is float and math.isfinite(number) else None
+
+
+def split_list(text: str) -> tuple[str, ...]:
+    """The distinct items of a comma-separated list."""
+    return tuple(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))

@@ -18,6 +18,8 @@ from drbench.spec import RunSpec
 from drbench_datasets.files import write_json, write_text
 
 FORMAT = 1
+SELECT = "select_"
+"""Marks the metrics and predictions of held-out images that choose the epoch."""
 
 
 class State(StrEnum):
@@ -66,7 +68,8 @@ def chosen_epoch(history: Sequence[Epoch], rule: Rule = Rule.PAPER) -> Epoch:
 
 def selection_curves(history: Sequence[Epoch]) -> tuple[list[float], list[float]]:
     """QWK and F1 on the images that choose the epoch."""
-    return [epoch.metrics["qwk"] for epoch in history], [epoch.metrics["f1"] for epoch in history]
+    prefix = SELECT if f"{SELECT}qwk" in history[0].metrics else ""
+    return [epoch.metrics[f"{prefix}qwk"] for epoch in history], [epoch.metrics[f"{prefix}f1"] for epoch in history]
 
 
 class RunFolder:

@@ -1,6 +1,14 @@
-"""What is known about each dataset before any of its files are seen."""
+"""What is known about each dataset before any of its files are seen. The facts are in `cards.toml`."""
 
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import PurePosixPath
+
+from drbench_datasets.split_lists import Entry
 
 GRADE_FOLDERS = ("nodr", "mild_npdr", "moderate_npdr", "severe_npdr", "pdr")
 PAPER_DATASETS = ("aptos", "messidor", "deepdr", "ddr")
@@ -11,44 +19,34 @@ class Card:
     name: str
     title: str
     num_grades: int = len(GRADE_FOLDERS)
-    counts: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """Images of each grade in each official split."""
-    source: str = ""
     synthetic: bool = False
+    source: str = ""
+    licence: str = ""
+    citation: str = ""
+    obtain: str = ""
+    patient_pattern: str = ""
+    counts: dict[str, list[int]] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def prepare_command(self) -> str:
+        return f"bench data prepare {self.name}" + (" --from DIR" if self.digests else "")
+
+    def patient_of(self, image: str) -> str | None:
+        match = self.patient_pattern and re.fullmatch(self.patient_pattern, PurePosixPath(image).stem, re.IGNORECASE)
+        return match[1] if match else None
+
+    def count_differences(self, entries: Iterable[Entry]) -> list[str]:
+        """How the entries depart from the official splits."""
+        counted = Counter((entry.split, entry.grade) for entry in entries)
+        found = {split: [counted[split, grade] for grade in range(self.num_grades)] for split in self.counts}
+        return [
+            f"{self.title}'s {split} split has {sum(found[split]):,} images, by grade {found[split]}; "
+            f"the official one has {sum(expected):,}, by grade {expected}."
+            for split, expected in self.counts.items()
+            if found[split] != expected
+        ]
 
 
-CARDS = {
-    card.name: card
-    for card in (
-        Card(
-            "aptos",
-            "APTOS",
-            counts={"train": (1452, 298, 800, 147, 224), "crossval": (353, 72, 199, 46, 71)},
-            source="https://www.kaggle.com/competitions/aptos2019-blindness-detection",
-        ),
-        Card(
-            "messidor",
-            "Messidor",
-            counts={"train": (798, 217, 276, 63, 30), "crossval": (219, 53, 71, 12, 5)},
-            source="https://www.adcis.net/en/third-party/messidor2/",
-        ),
-        Card(
-            "deepdr",
-            "DeepDR",
-            counts={"train": (714, 186, 326, 282, 92), "crossval": (200, 36, 72, 72, 20)},
-            source="https://github.com/deepdrdoc/DeepDRiD",
-        ),
-        Card(
-            "ddr",
-            "DDR",
-            counts={"train": (4385, 441, 3133, 165, 638), "crossval": (1880, 189, 1344, 71, 275)},
-            source="https://www.kaggle.com/datasets/mariaherrerot/ddrdataset",
-        ),
-        Card(
-            "idrid",
-            "IDRiD",
-            counts={"train": (134, 20, 136, 74, 49), "crossval": (34, 5, 32, 19, 13)},
-            source="https://ieee-dataport.org/open-access/indian-diabetic-retinopathy-image-dataset-idrid",
-        ),
-    )
-}
+_FACTS = tomllib.loads(resources.files("drbench_datasets").joinpath("cards.toml").read_text(encoding="utf-8"))
+CARDS = {name: Card(name, **facts) for name, facts in _FACTS.items()}

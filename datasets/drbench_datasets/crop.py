@@ -27,20 +27,20 @@ class Crop:
     source_side: int
 
 
-def crop_file(path: Path) -> Crop:
-    crop = crop_fundus(reduced := decode(path, min_side=_DECODE_SIDE))
+def crop_file(path: Path, *, enlarge: bool = True) -> Crop:
+    crop = crop_fundus(reduced := decode(path, min_side=_DECODE_SIDE), enlarge=enlarge)
     maybe_reduced_too_far = crop.source_side < CROP_SIDE and min(reduced.shape[:2]) >= _DECODE_SIDE
-    return crop_fundus(decode(path)) if maybe_reduced_too_far else crop
+    return crop_fundus(decode(path), enlarge=enlarge) if maybe_reduced_too_far else crop
 
 
-def crop_fundus(pixels: Pixels) -> Crop:
+def crop_fundus(pixels: Pixels, *, enlarge: bool = True) -> Crop:
     fundus, found_disc = isolate_fundus(pixels)
     height, width = fundus.shape[:2]
     side = max(width, height)
     square = np.zeros((side, side, 3), np.uint8)
     left, top = (side - width) // 2, (side - height) // 2
     square[top : top + height, left : left + width] = fundus
-    return Crop(resize(square, CROP_SIDE), found_disc, side)
+    return Crop(resize(square, CROP_SIDE if enlarge else min(side, CROP_SIDE)), found_disc, side)
 
 
 def isolate_fundus(pixels: Pixels, *, trim: bool = True) -> tuple[Pixels, bool]:

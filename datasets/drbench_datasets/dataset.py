@@ -9,11 +9,13 @@ from typing import Any
 from drbench_datasets.cards import CARDS, Card
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, digest_of, sha256_of
-from drbench_datasets.images import decode
+from drbench_datasets.images import Pixels, decode, pixel_digest
 from drbench_datasets.memo import remembered
 from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.root import REQUIRED_SPLITS, Root, folder_name
-from drbench_datasets.split_lists import Entry, read_split_lists
+from drbench_datasets.split_lists import Entry
+
+_FACTS_VERSION = 2  # raise it when `_inspect` changes, so that remembered facts are computed again
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +24,10 @@ class Sample:
     path: Path
     grade: int
     split: str
+    patient: str | None
     sha256: str
+    pixel_digest: str
+    blank: bool
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Scan:
     """A dataset's usable images, and what is wrong with the rest."""
 
     dataset: Dataset
+    entries: list[Entry]
     bad_lines: list[str]
     missing: list[tuple[Entry, str]]
     unreadable: list[tuple[Entry, str]]
@@ -71,7 +77,7 @@ def scan_dataset(root: Root, name: str, cache: Path, progress: Progress = silent
     card = root.card(name)
     if not root.has(name):
         raise DataError(_absent(root, card))
-    entries, bad_lines = read_split_lists(root.split_lists(name), card.num_grades)
+    entries, bad_lines = root.entries(name)
 
     images = root.images
     finder = FileFinder(images)
@@ -83,23 +89,29 @@ def scan_dataset(root: Root, name: str, cache: Path, progress: Progress = silent
         else:
             missing.append((entry, f"{entry.origin}: {images / entry.name} is missing. Restore it or remove the line."))
 
-    memo = cache / "digests" / f"{digest_of([str(root.path.resolve()), name])[:16]}.json"
+    memo = cache / "digests" / f"{digest_of([str(root.path.resolve()), name, _FACTS_VERSION])[:16]}.json"
     facts = remembered(_inspect, [path for _, path in found], memo, f"Checking {card.title}", progress)
     samples, unreadable = [], []
     for (entry, path), fact in zip(found, facts, strict=True):
         if "problem" in fact:
             unreadable.append((entry, f"{entry.origin}: {fact['problem']}"))
         else:
-            samples.append(Sample(entry.name, path, entry.grade, entry.split, **fact))
-    return Scan(Dataset(card, tuple(samples)), bad_lines, missing, unreadable)
+            samples.append(Sample(entry.name, path, entry.grade, entry.split, entry.patient, **fact))
+    return Scan(Dataset(card, tuple(samples)), entries, bad_lines, missing, unreadable)
 
 
 def _inspect(path: Path) -> dict[str, Any]:
     try:
-        decode(path)
+        pixels = decode(path)
     except DataError as error:
         return {"problem": str(error)}
-    return {"sha256": sha256_of(path)}
+    return {"sha256": sha256_of(path), "pixel_digest": pixel_digest(pixels), "blank": _is_blank(pixels)}
+
+
+def _is_blank(pixels: Pixels) -> bool:
+    """One flat colour, give or take a sensor's noise."""
+    step = 1 + min(pixels.shape[:2]) // 64
+    return bool(pixels[::step, ::step].std(axis=(0, 1)).max() < 2)
 
 
 def _absent(root: Root, card: Card) -> str:
@@ -108,5 +120,5 @@ def _absent(root: Root, card: Card) -> str:
     problem = f"The dataset {card.name} is not in {root.path}: there is no {files}."
     if card.name not in CARDS:
         return f"{problem} Restore it, or point --data at the root that holds it."
-    command = f"bench data prepare {card.name} --from DIR --splits DIR --data {shlex.quote(str(root.path))}"
+    command = f"{card.prepare_command} --data {shlex.quote(str(root.path))}"
     return f"{problem} Point --data at a GDRBench root, or get it from {card.source} and run: {command}"

@@ -1,5 +1,6 @@
 """The one image decoder. Every picture that drbench reads passes through it."""
 
+import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,11 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def pixel_digest(pixels: Pixels) -> str:
+    """Equal for identical pictures, whatever their files' format or metadata."""
+    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:32]
 
 
 def resize(pixels: Pixels, side: int) -> Pixels:

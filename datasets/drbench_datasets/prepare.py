@@ -1,63 +1,145 @@
-"""Builds a dataset of a GDRBench root from its publisher's files."""
+"""Builds a dataset of a GDRBench root from its publisher's files or from GDRBench's bundle."""
 
-from collections import defaultdict
+import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from drbench_datasets.cards import Card
-from drbench_datasets.crop import crop_file
+from drbench_datasets.cards import CARDS, Card
+from drbench_datasets.contact_sheet import Cropped, write_contact_sheet
+from drbench_datasets.crop import CROP_SIDE, crop_file
 from drbench_datasets.errors import DataError, abridged
-from drbench_datasets.files import fold
-from drbench_datasets.images import IMAGE_SUFFIXES, save
+from drbench_datasets.files import FileFinder, atomic, fold
+from drbench_datasets.image_index import ImageIndex
+from drbench_datasets.images import decode, save
 from drbench_datasets.parallel import Progress, on_all_cores, silent
 from drbench_datasets.root import REQUIRED_SPLITS, Root, find_split_lists, folder_name
 from drbench_datasets.split_lists import Entry, read_split_lists
 
+# Folders in which publishers keep other pictures under the same names.
+_OTHER_PICTURES = ("mask", "lesion_seg", "lesion_det", "ultra-widefield", "groundtruth", "c. localization")
 
-def prepare(card: Card, source: Path, splits: Path, root: Root, progress: Progress = silent) -> list[Entry]:
-    """Crop the images that the official lists name into `root`. Images that are already there are kept."""
+
+@dataclass(frozen=True)
+class Prepared:
+    entries: list[Entry]
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def prepare(
+    card: Card, source: Path, splits: Path, root: Root, *, crop: bool = True, progress: Progress = silent
+) -> Prepared:
+    """Bring the images that the lists name into `root`. Whole images that are already there are kept."""
+    require_not_synthetic(root, card)
+    entries = _read_lists(card, splits)
+    images, finder = root.images, FileFinder(root.images)
+    present = [finder.find(entry.name) for entry in entries]
+    whole = list(on_all_cores(_is_whole, present, f"Checking {card.title}", progress if any(present) else silent))
+    folder = finder.find(card.name) or images / folder_name(card.name)
+    todo = [(entry, path) for entry, path, kept in zip(entries, present, whole, strict=True) if not kept]
+    sources = _match([entry for entry, _ in todo], card, ImageIndex(source, "--from", skip=images))
+
+    def bring(job: tuple[tuple[Entry, Path | None], Path]) -> Cropped | str:
+        (entry, damaged), path = job
+        target = damaged or folder.joinpath(*PurePosixPath(entry.name).parts[1:])
+        try:
+            if not crop or _is_from_bundle(entry, path):
+                return copy_whole(path, target)
+            cropped = crop_file(path)
+            save(cropped.pixels, target)
+            return Cropped(path, target, cropped.found_disc)
+        except DataError as error:
+            return f"{entry.origin}: {error}"
+
+    outcomes = list(on_all_cores(bring, list(zip(todo, sources, strict=True)), f"Preparing {card.title}", progress))
+    if problems := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+        raise DataError(*abridged(problems, "unreadable images"))
+    root.register(card, entries)
+    notes = show_crops([outcome for outcome in outcomes if isinstance(outcome, Cropped)], root, card)
+    if kept := sum(whole):
+        notes.append(f"{kept:,} images were there already and were kept. To prepare them afresh, delete {folder}.")
+    return Prepared(entries, notes, card.count_differences(entries))
+
+
+def require_not_synthetic(root: Root, card: Card) -> None:
     if root.card(card.name).synthetic:
         raise DataError(f"{root.path} holds a synthetic {card.name}. Choose another root with --data.")
+
+
+def copy_whole(source: Path, target: Path) -> Cropped:
+    decode(source)
+    with atomic(target, durable=False) as scratch:
+        shutil.copyfile(source, scratch)
+    return Cropped(source, target)
+
+
+def show_crops(crops: Sequence[Cropped], root: Root, card: Card) -> list[str]:
+    """Write the contact sheet, and say where it is."""
+    if not crops:
+        return []
+    sheet = root.path / "contact-sheets" / f"{card.name}.jpg"
+    write_contact_sheet(crops, sheet)
+    notes = [f"{sheet} shows a sample before and after."]
+    if doubtful := sum(not crop.found_disc for crop in crops):
+        notes.append(f"In {doubtful:,} of them no round disc was found, so only a plain background was cut away.")
+    return notes
+
+
+def _read_lists(card: Card, splits: Path) -> list[Entry]:
     lists = find_split_lists(splits, card.name)
     if lacking := [f"{folder_name(card.name)}_{split}.txt" for split in REQUIRED_SPLITS if split not in lists]:
         raise DataError(f"{splits} has no {' or '.join(lacking)}. Point --splits at GDRBench's split lists.")
     entries, problems = read_split_lists(lists, card.num_grades)
+    problems += [
+        f"{entry.origin}: {entry.name} must be an image's name below {folder_name(card.name)}/. Correct the line."
+        for entry in entries
+        if not fold(entry.name).startswith(f"{card.name}/") or not PurePosixPath(entry.name).suffix
+    ]
     if problems:
         raise DataError(*abridged(problems, "faulty lines"))
-    images = root.images
-    todo = [pair for pair in _match(entries, source) if not (images / pair[0].name).exists()]
-
-    def crop_into_root(pair: tuple[Entry, Path]) -> str | None:
-        try:
-            save(crop_file(pair[1]).pixels, images / pair[0].name)
-        except DataError as error:
-            return str(error)
-        return None
-
-    if problems := list(filter(None, on_all_cores(crop_into_root, todo, f"Cropping {card.title}", progress))):
-        raise DataError(*abridged(problems, "unreadable images"))
-    root.register(card, entries)
     return entries
 
 
-def _match(entries: Sequence[Entry], source: Path) -> list[tuple[Entry, Path]]:
-    if not source.is_dir():
-        raise DataError(f"{source} is not a folder. Point --from at the unpacked download.")
-    by_stem = defaultdict(list)
-    for path in sorted(source.rglob("*")):
-        if path.suffix.lower() in IMAGE_SUFFIXES:
-            by_stem[fold(path.stem)].append(path)
-    pairs, problems = [], []
+def _is_whole(path: Path | None) -> bool:
+    try:
+        return path is not None and decode(path, min_side=1).size > 0
+    except DataError:
+        return False
+
+
+def _in_listed_folder(entry: Entry, path: Path) -> bool:
+    return fold(path.parent.name) == fold(PurePosixPath(entry.name).parent.name)
+
+
+def _is_from_bundle(entry: Entry, path: Path) -> bool:
+    """GDRBench has cropped those already."""
+    return _in_listed_folder(entry, path) and decode(path).shape[:2] == (CROP_SIDE, CROP_SIDE)
+
+
+def _match(entries: Sequence[Entry], card: Card, index: ImageIndex) -> list[Path]:
+    other_datasets = CARDS.keys() - {card.name}
+
+    def is_photograph(path: Path) -> bool:
+        folders = index.folders_of(path)
+        return other_datasets.isdisjoint(folders) and not any(
+            word in each for word in _OTHER_PICTURES for each in folders
+        )
+
+    sources, problems = [], []
     for entry in entries:
-        # IDRiD's numbering restarts in its testing set, so GDRBench adds `_train` where two names would collide.
-        candidates = by_stem[fold(PurePosixPath(entry.name).stem).removesuffix("_train")]
-        if fold(entry.name).startswith("idrid/"):
-            folder = "training set" if entry.split == "train" else "testing set"
-            candidates = [path for path in candidates if folder in fold(path.parent.name)]
-        if len(candidates) == 1:
-            pairs.append((entry, candidates[0]))
-        else:
-            problems.append(f"{entry.origin}: {len(candidates)} images under {source} match {entry.name}.")
+        stem = PurePosixPath(entry.name).stem
+        named = list(filter(is_photograph, index.named(stem)))
+        found = [path for path in named if _in_listed_folder(entry, path)]
+        if not found and card.name == "idrid":
+            # Its numbering restarts in the testing set, and GDRBench adds `_train` where two names would collide.
+            half = "train" if entry.split == "train" else "test"
+            either = filter(is_photograph, index.named(stem.removesuffix("_train")))
+            named = [path for path in either if half in fold(path.parent.name)]
+        try:
+            sources.append(index.only(found or named, stem))
+        except DataError as error:
+            problems.append(f"{entry.origin}: {error}")
     if problems:
-        raise DataError(*abridged(problems, "images"), "Point --from at one whole copy of the publisher's download.")
-    return pairs
+        raise DataError(*abridged(problems, "such images"), f"Point --from at one whole copy of {card.title}.")
+    return sources

@@ -1,14 +1,14 @@
 """The layout of a GDRBench root: `images/`, `splits/` and, for datasets that drbench made, `cards/`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from drbench_datasets.cards import CARDS, Card
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import FileFinder, fold, read_text, write_json
-from drbench_datasets.split_lists import Entry, write_split_list
+from drbench_datasets.split_lists import Entry, read_split_lists, write_split_list
 
 SPLITS = ("train", "crossval", "test")
 REQUIRED_SPLITS = SPLITS[:2]
@@ -43,8 +43,8 @@ class Root:
     def card(self, name: str) -> Card:
         """The built-in card, with whatever this root says about the dataset laid over it."""
         card = CARDS.get(name, Card(name, title=name))
-        path = FileFinder(self._folder("cards")).find(f"{name}.json")
-        if path is None:
+        path = self._card_file(name)
+        if not path.exists():
             return card
         try:
             stored = json.loads(read_text(path))
@@ -54,15 +54,39 @@ class Root:
         except (KeyError, TypeError, ValueError):
             raise DataError(f"{path} is damaged. It must be JSON with title, num_grades and synthetic.") from None
 
-    def register(self, card: Card, entries: Sequence[Entry]) -> None:
+    def has_card(self, name: str) -> bool:
+        """Whether drbench wrote the dataset."""
+        return self._card_file(name).exists()
+
+    def entries(self, name: str) -> tuple[list[Entry], list[str]]:
+        """The listed images, with their patients where those are known, and a message for each faulty line."""
+        card = self.card(name)
+        entries, problems = read_split_lists(self.split_lists(name), card.num_grades)
+        stored = json.loads(read_text(self._card_file(name))).get("patients", {}) if self.has_card(name) else {}
+        patients = {fold(image): patient for image, patient in stored.items()}
+        return [replace(e, patient=patients.get(fold(e.name)) or card.patient_of(e.name)) for e in entries], problems
+
+    def count_missing(self, name: str) -> int:
+        finder = FileFinder(self.images)
+        return sum(finder.find(entry.name) is None for entry in self.entries(name)[0])
+
+    def unregister(self, name: str) -> None:
+        for path in self.split_lists(name).values():
+            path.unlink()
+
+    def register(self, card: Card, entries: Sequence[Entry], patients: Mapping[str, str] | None = None) -> None:
         """Make a dataset whose images are in place visible. The training list goes last, as the sign of a whole one."""
         stored = {"title": card.title, "num_grades": card.num_grades, "synthetic": card.synthetic}
-        write_json(self._folder("cards") / f"{card.name}.json", stored)
+        write_json(self._card_file(card.name), {**stored, "patients": patients or {}})
         existing = self.split_lists(card.name)
         for split in reversed(SPLITS):
             if listed := [entry for entry in entries if entry.split == split]:
                 default = self._folder("splits") / f"{folder_name(card.name)}_{split}.txt"
                 write_split_list(existing.get(split, default), listed)
+
+    def _card_file(self, name: str) -> Path:
+        folder = self._folder("cards")
+        return FileFinder(folder).find(f"{name}.json") or folder / f"{name}.json"
 
     def _folder(self, name: str) -> Path:
         return FileFinder(self.path).find(name) or self.path / name

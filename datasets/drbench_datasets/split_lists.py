@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
+from charset_normalizer import from_bytes
+
 from drbench_datasets.errors import DataError
-from drbench_datasets.files import fold, read_text, write_text
+from drbench_datasets.files import fold, write_text
 
 MAX_ROWS = 5_000_000
+MAX_BYTES = 1_000_000_000
 
 _LINE = re.compile(r"(?P<name>.*\S)\s+(?P<grade>\S+)")
 _WHOLE_NUMBER = re.compile(r"(?P<integer>[+-]?[0-9]{1,9})([.,]0*)?")
@@ -22,6 +25,7 @@ class Entry:
     split: str
     origin: str = ""
     """The file and line that listed it."""
+    patient: str | None = None
 
 
 def whole_number(text: str) -> int | None:
@@ -36,7 +40,7 @@ def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entr
     problems: list[str] = []
     first_listed: dict[str, Entry] = {}
     for split, path in paths.items():
-        lines = read_lines(path)
+        lines = read_table_text(path).split("\n")
         if not any(line.strip() for line in lines):
             problems.append(f"{path} lists no images. Each line holds an image's path and its grade.")
         for number, line in enumerate(lines, 1):
@@ -58,11 +62,17 @@ def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entr
     return entries, problems
 
 
-def read_lines(path: Path) -> list[str]:
-    text = read_text(path)
-    if text.count("\n") > MAX_ROWS:
-        raise DataError(f"{path} has more than {MAX_ROWS:,} lines, which is the limit.")
-    return text.split("\n")
+def read_table_text(path: Path) -> str:
+    """A list's or a table's text, in any of the encodings that editors and spreadsheets save."""
+    if path.stat().st_size > MAX_BYTES:
+        raise DataError(f"{path} is larger than {MAX_BYTES // 10**9} GB, which is the limit.")
+    content = path.read_bytes()
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS + 1:
+        raise DataError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit.")
+    decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if decoded is None:
+        raise DataError(f"{path} is not text in a known encoding. Save it again as UTF-8.")
+    return str(decoded).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse(line: str, num_grades: int) -> tuple[str, int]:

@@ -13,13 +13,9 @@ import pytest
 
 from drbench.store import State, Store
 from drbench.tracking import MlflowClient, Tracker
-from support import BENCH, bench, made_up_spec, store_run, wait_until
+from support import BENCH, bench, made_up_spec, snapshot, store_run, wait_until
 
 SMALL = ("--profile", "smoke", "--seeds", "0", "--devices", "cpu")
-
-
-def snapshot(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
 def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(generated, tmp_path):

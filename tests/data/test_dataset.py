@@ -10,6 +10,7 @@ from drbench_datasets import dataset as dataset_module
 from drbench_datasets.cards import CARDS
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.errors import DataError
+from drbench_datasets.files import sha256_of
 from drbench_datasets.root import Root, find_split_lists
 from drbench_datasets.split_lists import read_split_lists
 from drbench_datasets.synthetic import generate
@@ -55,17 +56,18 @@ def test_lists_as_people_save_them_give_the_same_dataset(places, change):
 
 @given(
     rows=st.lists(
-        st.tuples(st.from_regex(r"[a-zé0-9][a-zé0-9 _-]{0,8}\.png", fullmatch=True), st.integers(0, 4)),
+        st.tuples(st.from_regex(r"[a-zéø0-9][a-zéüß眼я0-9 _-]{0,8}\.png", fullmatch=True), st.integers(0, 4)),
         min_size=1,
         unique_by=lambda row: row[0],
     ),
     gap=st.sampled_from([" ", "\t", " \t  "]),
     ending=st.sampled_from(["\n", "\r\n", " \n\n"]),
     slash=st.sampled_from("/\\"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
-def test_any_list_reads_back_as_written(tmp_path_factory, rows, gap, ending, slash):
+def test_any_list_reads_back_as_written(tmp_path_factory, rows, gap, ending, slash, encoding):
     path = tmp_path_factory.getbasetemp() / "list.txt"
-    path.write_bytes("".join(f"SET{slash}{name}{gap}{grade}{ending}" for name, grade in rows).encode())
+    path.write_bytes("".join(f"SET{slash}{name}{gap}{grade}{ending}" for name, grade in rows).encode(encoding))
     entries, faults = read_split_lists({"train": path}, 5)
     assert ([(entry.name, entry.grade) for entry in entries], faults) == ([(f"SET/{n}", g) for n, g in rows], [])
 
@@ -107,11 +109,14 @@ def test_a_flood_of_one_fault_is_counted(places):
     assert problems(places)[-1] == "… and 45 more missing images in APTOS."
 
 
-def test_an_empty_list_and_another_encoding_are_named(places):
+def test_an_empty_list_is_named(places):
     rewrite(places, lambda text: "\n", "crossval")
     assert "APTOS_crossval.txt lists no images" in problems(places)[0]
-    (places.root.path / "splits/APTOS_crossval.txt").write_text(f"{FIRST} 0", encoding="utf-16")
-    assert "is not UTF-8 text" in problems(places)[0]
+
+
+def test_a_list_past_the_limit_is_refused(places):
+    rewrite(places, lambda text: "\n" * 5_000_002)
+    assert "more than 5,000,000 rows" in problems(places)[0]
 
 
 def test_a_missing_dataset_says_how_to_get_it(places):
@@ -148,9 +153,9 @@ def test_generated_images_never_replace_real_ones(places):
 
 
 @needs_real_data
-@pytest.mark.parametrize("name", ["aptos", "messidor", "deepdr", "ddr", "idrid"])
+@pytest.mark.parametrize("name", ["aptos", "messidor", "deepdr", "ddr", "idrid", "fgadr", "rldr"])
 def test_the_official_lists_have_the_cards_counts(name):
     entries, faults = read_split_lists(find_split_lists(REAL_DATA / "gdrbench-splits", name), 5)
-    assert not faults
-    for split, counts in CARDS[name].counts.items():
-        assert tuple(sum(entry.split == split and entry.grade == g for entry in entries) for g in range(5)) == counts
+    assert not faults and not CARDS[name].count_differences(entries)
+    lists = find_split_lists(REAL_DATA / "gdrbench-splits", name)
+    assert {split: sha256_of(path) for split, path in lists.items()} == CARDS[name].digests

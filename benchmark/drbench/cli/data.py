@@ -1,37 +1,152 @@
 """`bench data`."""
 
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import DATA, Data, expand_home
-from drbench.errors import unknown
+from drbench.cli.options import DATA, Data, Json, cache_folder, expand_home
+from drbench.errors import InputError, unknown
+from drbench.settings import split_list
 from drbench_datasets.cards import CARDS, PAPER_DATASETS, Card
+from drbench_datasets.files import fold
+from drbench_datasets.root import Root
 
-app = typer.Typer(help="Build the data root.", no_args_is_help=True)
+if TYPE_CHECKING:
+    from drbench_datasets.prepare import Prepared
+
+app = typer.Typer(help="Get, add and check datasets.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="See `bench list`.")]
+NoCrop = Annotated[bool, typer.Option("--no-crop", help="Copy the images as they are.")]
+Column = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number, if it is not found by itself.")]
+
+_SPLIT_WORDS = {"train": "training", "crossval": "validation", "test": "test"}
+_SHOWN = 10
+
+
+@app.command()
+def card(name: Name) -> None:
+    """Show a public dataset's source, licence, citation and official counts."""
+    facts = _public(name)
+    output.say(facts.title, "bold")
+    for heading in ("source", "licence", "citation", "obtain"):
+        output.say(f"{heading.capitalize()}: {getattr(facts, heading)}")
+    output.say(f"Then run: {facts.prepare_command}")
+    headings = ["split", *(f"grade {grade}" for grade in range(facts.num_grades)), "all"]
+    output.print_grid(headings, ([split, *counts, sum(counts)] for split, counts in facts.counts.items()))
 
 
 @app.command()
 def prepare(
-    name: Annotated[str, typer.Argument(help="See `bench list`.")],
-    source: Annotated[Path, typer.Option("--from", metavar="DIR", callback=expand_home, help="The publisher's files.")],
-    splits: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="GDRBench's split lists.")],
+    name: Name,
+    source: Annotated[
+        Path | None,
+        typer.Option(
+            "--from", metavar="DIR", callback=expand_home, help="The publisher's files, or GDRBench's bundle."
+        ),
+    ] = None,
+    splits: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", callback=expand_home, help="GDRBench's lists; else they are downloaded."),
+    ] = None,
+    no_crop: NoCrop = False,
     data: Data = DATA,
 ) -> None:
-    """Crop a public dataset into the data root, with GDRBench's splits."""
+    """Crop a public dataset into the data root, with its official splits. It resumes if interrupted."""
+    from drbench_datasets import retinamnist
+    from drbench_datasets.downloads import download_split_lists
     from drbench_datasets.prepare import prepare
-    from drbench_datasets.root import Root
 
-    card = _card(name)
+    facts = _public(name)
     with output.progress_bars() as progress:
-        entries = prepare(card, source, splits, Root(data), progress)
-    counts = Counter(entry.split for entry in entries)
-    output.say(
-        f"{card.title} is ready in {data}: {counts['train']:,} training and {counts['crossval']:,} validation images."
-    )
+        if facts is retinamnist.CARD:
+            prepared = retinamnist.prepare_retinamnist(source, Root(data), cache_folder(), progress)
+        elif source is None:
+            raise InputError(f"Give the images with --from DIR. They are at {facts.source}. {facts.obtain}")
+        else:
+            lists = splits or download_split_lists(facts, cache_folder())
+            prepared = prepare(facts, source, lists, Root(data), crop=not no_crop, progress=progress)
+    _show_prepared(facts.title, facts.num_grades, prepared, data)
+
+
+@app.command()
+def add(
+    name: Annotated[str, typer.Argument(help="What --datasets will call it.")],
+    labels: Annotated[Path, typer.Option(metavar="FILE", callback=expand_home, help="A CSV, TSV or Excel table.")],
+    images: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="Searched with its subfolders.")],
+    image_column: Column = None,
+    grade_column: Column = None,
+    split_column: Column = None,
+    patient_column: Column = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")] = None,
+    grades: Annotated[str, typer.Option(metavar="LIST", help="The scale in order, such as none,mild,severe.")] = "",
+    ungradable: Annotated[str, typer.Option(metavar="LIST", help="Grades that mean ungradable, such as 5.")] = "",
+    validation_share: Annotated[float, typer.Option(min=0.01, max=0.9, help="Used without a split column.")] = 0.2,
+    seed: Annotated[int, typer.Option(help="Of that split.")] = 0,
+    no_crop: NoCrop = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace a dataset that was added under this name.")
+    ] = False,
+    data: Data = DATA,
+) -> None:
+    """Add your own images and grades to the data root."""
+    from drbench_datasets.add import AddOptions, add_dataset
+    from drbench_datasets.label_tables import TableOptions, read_label_table
+
+    named = {"image": image_column, "grade": grade_column, "split": split_column, "patient": patient_column}
+    columns = {role: column for role, column in named.items() if column is not None}
+    table = read_label_table(labels, TableOptions(columns, sheet, split_list(grades), split_list(ungradable)))
+    options = AddOptions(not no_crop, validation_share, seed, replace)
+    with output.progress_bars() as progress:
+        prepared = add_dataset(name, table, images, Root(data), options, progress)
+    _show_prepared(name, table.num_grades, prepared, data)
+
+
+@app.command()
+def audit(name: Name, data: Data = DATA, json: Json = False) -> None:
+    """Look for missing, damaged, blank and identical images, leaks and rare grades. Changes nothing."""
+    from drbench_datasets.audit import RARE_BELOW, audit
+    from drbench_datasets.dataset import scan_dataset
+
+    root = Root(data)
+    if fold(name) not in (known := dict.fromkeys([*CARDS, *root.names()])):
+        raise unknown("dataset", name, known)
+    with output.progress_bars() as progress:
+        scan = scan_dataset(root, fold(name), cache_folder(), progress)
+    found = audit(scan)
+    if json:
+        output.print_json(asdict(found))
+        return
+    facts = {entry.name: f"{entry.name} ({entry.split}, grade {entry.grade})" for entry in scan.entries}
+
+    def groups(names: list[list[str]]) -> list[str]:
+        return [" = ".join(facts[name] for name in group[:4]) + " …" * (len(group) > 4) for group in names]
+
+    findings = {
+        "Faulty lines in the lists": found.faulty_lines,
+        "Missing images": found.missing,
+        "Unreadable images": found.unreadable,
+        "Blank images": found.blank,
+        "Groups of identical images": groups(found.duplicate_groups),
+        "Of those, with different grades": groups(found.conflicting_groups),
+        "Of those, on both sides of the split": groups(found.cross_split_groups),
+        "Validation images whose patient is also in training": found.cross_split_patients,
+        f"Grades with under {RARE_BELOW} images in a split": [
+            f"grade {rare.grade} in {rare.split}: {rare.images}" for rare in found.rare_grades
+        ],
+        "Differences from the official counts": found.count_differences,
+    }
+    output.say(f"{scan.dataset.card.title}: {output.count(len(scan.entries), 'listed image')}", "bold")
+    for heading, items in findings.items():
+        output.say(f"{heading}: {len(items):,}", "yellow" if items else "")
+        for item in items[:_SHOWN] + ["… --json lists them all"] * (len(items) > _SHOWN):
+            output.say(f"  {item}", "dim")
+    if not any(entry.patient for entry in scan.entries):
+        output.say("This dataset names no patients, so a leak between one patient's images cannot be seen.")
 
 
 @app.command()
@@ -40,15 +155,24 @@ def generate(
     data: Data = DATA,
 ) -> None:
     """Write synthetic stand-ins for datasets, to try a grid before the real images arrive."""
-    from drbench_datasets.root import Root
     from drbench_datasets.synthetic import generate
 
-    for card in [_card(name) for name in names or PAPER_DATASETS]:
-        generate(Root(data), card.name)
-        output.say(f"A synthetic {card.name} is in {data}.")
+    for facts in [_public(name) for name in names or PAPER_DATASETS]:
+        generate(Root(data), facts.name)
+        output.say(f"A synthetic {facts.name} is in {data}.")
 
 
-def _card(name: str) -> Card:
-    if name.casefold() not in CARDS:
-        raise unknown("dataset", name, CARDS)
-    return CARDS[name.casefold()]
+def _public(name: str) -> Card:
+    if fold(name) not in CARDS:
+        raise unknown("public dataset", name, CARDS)
+    return CARDS[fold(name)]
+
+
+def _show_prepared(title: str, num_grades: int, prepared: "Prepared", data: Path) -> None:
+    for note in prepared.notes:
+        output.say(note)
+    for warning in prepared.warnings:
+        output.warn(warning)
+    counts = Counter(entry.split for entry in prepared.entries)
+    *first, last = (f"{counts[split]:,} {word}" for split, word in _SPLIT_WORDS.items() if counts[split])
+    output.say(f"{title} is ready in {data}: {', '.join(first)} and {last} images, with {num_grades} grades.")

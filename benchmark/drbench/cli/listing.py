@@ -3,6 +3,8 @@
 from drbench.cli import output
 from drbench.cli.options import DATA, Data, Plugins
 from drbench.settings import describe, values_of
+from drbench_datasets.cards import CARDS, Card
+from drbench_datasets.root import Root
 
 
 def list_choices(data: Data = DATA, plugins: Plugins = None) -> None:
@@ -12,8 +14,6 @@ def list_choices(data: Data = DATA, plugins: Plugins = None) -> None:
     from drbench.spec import Recipe
     from drbench.suites import SUITES
     from drbench.training.plugins import all_methods
-    from drbench_datasets.cards import CARDS
-    from drbench_datasets.root import Root
 
     output.print_grid(
         ["Methods", "", "settings"],
@@ -29,18 +29,19 @@ def list_choices(data: Data = DATA, plugins: Plugins = None) -> None:
     root = Root(data)
     cards = [root.card(name) for name in dict.fromkeys([*CARDS, *root.names()])]
     output.print_grid(
-        ["Datasets", "", f"in {data}"],
-        (
-            [
-                card.name,
-                card.title + " (synthetic)" * card.synthetic,
-                "ready" if root.has(card.name) else "not prepared",
-            ]
-            for card in cards
-        ),
+        ["Datasets", "", f"in {data}"], ([card.name, card.title, _readiness(root, card)] for card in cards)
     )
+    output.say("`bench data card NAME` shows a dataset's licence, citation and counts.")
     output.print_grid(
         ["Profiles", "", "settings"],
         ([each.name, each.summary, describe(each.settings or values_of(Recipe()))] for each in PROFILES.values()),
     )
     output.print_grid(["Suites", ""], ([suite.name, suite.summary] for suite in SUITES.values()))
+
+
+def _readiness(root: Root, card: Card) -> str:
+    if not root.has(card.name):
+        return f"{card.source}\n{card.obtain}\n{card.prepare_command}" if card.source else "a split list is missing"
+    if missing := root.count_missing(card.name):
+        return f"{output.count(missing, 'image')} missing: see bench data audit"
+    return "ready (synthetic)" if card.synthetic else "ready"

@@ -28,6 +28,9 @@ def run(
         str | None, typer.Option(metavar="NAME", help="table1, table2, fig2, paper or stage-aware.")
     ] = None,
     profile: Annotated[str, typer.Option(metavar="paper|laptop|smoke", help="The scale of the recipe.")] = "paper",
+    protocol: Annotated[
+        str, typer.Option(metavar="paper|holdout", help="holdout chooses the epoch on other images than it reports.")
+    ] = "paper",
     assignments: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=V,V...", help="Such as epochs=10 or dodr.k=15. Several values make a grid."),
@@ -47,7 +50,8 @@ def run(
     from drbench_datasets.root import Root
 
     grid = expand(
-        Request(methods, datasets, backbone, seeds, profile, assignments or (), suite, plugins or ()), Root(data)
+        Request(methods, datasets, backbone, seeds, profile, assignments or (), suite, plugins or (), protocol),
+        Root(data),
     )
     for warning in grid.warnings:
         output.warn(warning)
@@ -68,11 +72,15 @@ def train_grid(
     from drbench.schedule.execution import execute
     from drbench.schedule.preflight import Places, check
     from drbench.store import Store
+    from drbench_datasets.audit import leaks
     from drbench_datasets.root import Root
 
     store = Store(results)
     with output.progress_bars() as progress:
         runs = check(grid.runs, Places(Root(data), store, cache), keep_weights=keep_weights, progress=progress)
+    datasets = {run.spec.dataset: run.dataset for run in runs}
+    if leaking := [f"{name} ({found})" for name, dataset in datasets.items() if (found := leaks(dataset))]:
+        output.warn(f"Leaks in {', '.join(leaking)}. `bench data audit` lists them.")
     pending = [run for run in runs if not run.folder.is_done()]
     where = ", ".join(dict.fromkeys(slot.name for slot in slots))
     todo = f"{len(pending):,} to train on {where}" if pending else "nothing to train"

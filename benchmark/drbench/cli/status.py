@@ -50,10 +50,11 @@ def run_record(folder: "RunFolder") -> dict[str, Any]:
 
 
 def _row(record: dict[str, Any]) -> list[object]:
-    details = filter(None, [record["profile"] != "paper" and record["profile"], describe(record["overrides"])])
+    scale = [record[key] for key in ("profile", "protocol") if record[key] != "paper"]
+    details = ", ".join(filter(None, [*scale, describe(record["overrides"])]))
     return [
         record["run_id"],
-        " ".join([record["method"], *(f"({detail})" for detail in details)]),
+        f"{record['method']} ({details})" if details else record["method"],
         *(record[key] for key in ("backbone", "dataset", "seed", "state")),
         f"{record['epochs_done']}/{record['epochs']}",
         "" if record["qwk"] is None else f"{record['qwk']:.3f}",

@@ -121,7 +121,7 @@ class _Layout:
     def table(self, number: int, caption: str, sections: Sequence[Section]) -> Table:
         comparison = self._comparison
         synthetic = {cell.spec.dataset for cell in self.cells if cell.spec.description.synthetic}
-        caption += f" Profile: {comparison.profile}."
+        caption += f" Profile: {comparison.profile}; protocol: {comparison.protocol}."
         if synthetic:
             caption += " The columns marked synthetic come from generated images, and say nothing about real ones."
         if comparison.profile in PROFILES and PROFILES[comparison.profile].stand_ins:
@@ -136,10 +136,13 @@ class _Layout:
         return Figure(100 * mean, None if deviation is None else 100 * deviation, len(cell.runs))
 
     def _notes(self) -> tuple[str, ...]:
-        flattered = "" if self._rule is Rule.LAST else ", chosen on the reported images, which flatters every method"
+        chosen_on = {"paper": "the reported images, which flatters every method"}.get(
+            self._comparison.protocol, "held-out images"
+        )
+        where = "" if self._rule is Rule.LAST else f", chosen on {chosen_on}"
         notes = [
             "Percent, mean ± standard deviation over seeds. Bold: the best mean for a backbone. A dash: not run.",
-            f"Each run gives {DESCRIPTIONS[self._rule]}{flattered}.",
+            f"Each run gives {DESCRIPTIONS[self._rule]}{where}.",
         ]
         if any(len(cell.runs) < FULL_SEEDS for cell in self.cells):
             notes.append("n marks a cell with fewer than three seeds, and gives their number.")

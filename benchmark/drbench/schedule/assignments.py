@@ -6,7 +6,7 @@ from pathlib import Path
 
 from drbench.backbones import BACKBONES, TIMM_PREFIX, backbone_card
 from drbench.errors import InputError, unknown
-from drbench.settings import field_names
+from drbench.settings import field_names, split_list
 from drbench.spec import SHARED_KEYS, WEIGHTS
 from drbench_datasets.files import fold
 from drbench_methods.registry import Registered
@@ -46,8 +46,3 @@ def parse_assignment(text: str, methods: Mapping[str, Registered]) -> Assignment
     if key not in keys:
         raise unknown(f"setting of {scope}" if scope in methods else "setting", key, keys)
     return Assignment(scope or None, key, values)
-
-
-def split_list(text: str) -> tuple[str, ...]:
-    """The distinct items of a comma-separated list."""
-    return tuple(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))

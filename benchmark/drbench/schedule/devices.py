@@ -7,7 +7,7 @@ import torch
 from joblib import cpu_count
 
 from drbench.errors import InputError
-from drbench.schedule.assignments import split_list
+from drbench.settings import split_list
 from drbench.training.device import Compute
 
 

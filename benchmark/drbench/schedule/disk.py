@@ -17,7 +17,7 @@ from drbench.spec import WEIGHTS
 from drbench.training.caches import Caches, hidden_columns
 from drbench_datasets.array_cache import ArrayCache
 from drbench_datasets.root import Root
-from drbench_datasets.split_lists import read_lines
+from drbench_datasets.split_lists import read_table_text
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ def _counts(root: Root, name: str) -> tuple[int, int]:
     """Training images, and all others."""
     counts = {split: sum(by_grade) for split, by_grade in root.card(name).counts.items()}
     counts |= {
-        split: sum(map(bool, map(str.strip, read_lines(path)))) for split, path in root.split_lists(name).items()
+        split: sum(map(bool, map(str.strip, read_table_text(path).split("\n"))))
+        for split, path in root.split_lists(name).items()
     }
     return counts.pop("train", 0), sum(counts.values())

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 from drbench.backbones import DEFAULT_BACKBONE, BackboneCard, backbone_card
 from drbench.errors import InputError, Problems, unknown
 from drbench.profiles import PROFILES, Profile
-from drbench.schedule.assignments import Assignment, parse_assignment, split_list
-from drbench.settings import Value, build, differences, values_of
+from drbench.schedule.assignments import Assignment, parse_assignment
+from drbench.settings import Value, build, differences, split_list, values_of
 from drbench.spec import WEIGHTS, Recipe
 from drbench.suites import SUITES, Suite, SuiteCell
 from drbench.training.plugins import all_methods
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 from drbench_datasets.files import fold
+from drbench_datasets.protocols import PROTOCOLS
 from drbench_datasets.root import Root
 from drbench_methods.registry import Registered
 
@@ -37,6 +38,7 @@ class Request:
     assignments: Sequence[str] = ()
     suite: str | None = None
     plugins: Sequence[Path] = ()
+    protocol: str = "paper"
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +71,7 @@ class PlannedRun:
     variant: Variant
     dataset: str
     seed: int
+    protocol: str = "paper"
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,8 @@ def expand(request: Request, root: Root) -> Grid:
     problems.raise_any()
     runs = itertools.product(choices.datasets, variants.values(), choices.seeds)
     return Grid(
-        [PlannedRun(variant, name, seed) for name, variant, seed in runs], _warnings(choices, variants.values())
+        [PlannedRun(variant, name, seed, request.protocol) for name, variant, seed in runs],
+        _warnings(choices, variants.values()),
     )
 
 
@@ -142,6 +146,8 @@ def _look_up(request: Request, root: Root) -> _Choices:
     backbones = [card.name for card in each(listed("--backbone", request.backbones), backbone_card)]
     seeds = each(listed("--seeds", request.seeds), _seed)
     profiles = each([request.profile], _chooser("profile", PROFILES))
+    if request.protocol not in PROTOCOLS:
+        problems.add(*unknown("protocol", request.protocol, PROTOCOLS).problems)
     suites = each([] if request.suite is None else [request.suite], _chooser("suite", SUITES))
     assignments = each(request.assignments, lambda text: parse_assignment(text, known))
     problems.raise_any()

@@ -12,10 +12,11 @@ from drbench.settings import changed_values
 from drbench.spec import WEIGHTS, Description, RunSpec
 from drbench.store import Job, RunFolder, Store
 from drbench.training.pretrained import backbone_files, method_files
-from drbench_datasets.cards import GRADE_FOLDERS
+from drbench_datasets.cards import GRADE_FOLDERS, Card
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import Progress, silent
+from drbench_datasets.protocols import assign_roles
 from drbench_datasets.root import Root
 
 
@@ -48,10 +49,12 @@ def check(
         if places.store.path.exists() and not places.store.path.is_dir():
             raise InputError(f"{places.store.path} is a file. Give a folder with --results.")
         places.store.folders()
-    datasets = {}
-    for name in dict.fromkeys(run.dataset for run in runs):
+    datasets, data_digests = {}, {}
+    for name, protocol in dict.fromkeys((run.dataset, run.protocol) for run in runs):
         with problems.collect():
-            datasets[name] = load_dataset(places.root, name, places.cache, progress)
+            loaded = load_dataset(places.root, name, places.cache, progress)
+            data_digests[name, protocol] = assign_roles(loaded, protocol).digest
+            datasets[name] = loaded
     files = _locate_files(dict.fromkeys(run.variant for run in runs), problems)
     digest = cache(lambda path: remembered_sha256(path, places.cache))
 
@@ -61,7 +64,12 @@ def check(
         if (weights := files.get(run.variant)) is None:
             continue
         if dataset := datasets.get(run.dataset):
-            spec = _spec(run, dataset, {key: digest(path) for key, path in weights.items()})
+            spec = _spec(
+                run,
+                dataset.card,
+                data_digests[run.dataset, run.protocol],
+                {key: digest(path) for key, path in weights.items()},
+            )
             folder = places.store.folder(spec.run_id)
             ready[spec.run_id] = ReadyRun(
                 run.variant, dataset, spec, _job(run.variant, weights, places, keep_weights), folder
@@ -108,8 +116,8 @@ def _job(variant: Variant, weights: dict[str, Path], places: Places, keep_weight
     )
 
 
-def _spec(run: PlannedRun, dataset: Dataset, digests: dict[str, str]) -> RunSpec:
-    variant, card = run.variant, dataset.card
+def _spec(run: PlannedRun, card: Card, data_digest: str, digests: dict[str, str]) -> RunSpec:
+    variant = run.variant
     # Pretrained files count by their content, and not by where they are.
     files = {
         key: digests[key][:8] if key in digests else "random" for key in (WEIGHTS, *variant.method.method.pretrained)
@@ -130,11 +138,11 @@ def _spec(run: PlannedRun, dataset: Dataset, digests: dict[str, str]) -> RunSpec
         dataset=run.dataset,
         seed=run.seed,
         profile=variant.profile.name,
-        protocol="paper",
+        protocol=run.protocol,
         recipe=variant.recipe,
         config={key: value for key, value in changed_values(variant.config).items() if key not in files},
         method_version=variant.method.version,
         weights=digests,
-        data_digest=dataset.digest,
+        data_digest=data_digest,
         description=description,
     )

@@ -9,11 +9,10 @@ import numpy as np
 
 from drbench.backbones import backbone_card, stand_in
 from drbench.errors import InputError
-from drbench.metrics import macro_f1, qwk
 from drbench.profiles import PROFILES
 from drbench.settings import build
 from drbench.spec import WEIGHTS, RunSpec
-from drbench.store import TRAINING, Activity, Epoch, Job, RunFolder
+from drbench.store import SELECT, TRAINING, Activity, Epoch, Job, RunFolder
 from drbench.training.backbones import build_backbone, outline_backbone
 from drbench.training.caches import Caches
 from drbench.training.device import Compute
@@ -22,10 +21,12 @@ from drbench.training.grader import Grader, task_for
 from drbench.training.journal import Journal
 from drbench.training.plugins import all_methods
 from drbench.training.trainer import Trainer, seed_torch
+from drbench_datasets.array_cache import Array
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.files import fold, write_json
 from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import Progress
+from drbench_datasets.protocols import Roles, assign_roles
 from drbench_datasets.root import Root
 from drbench_methods import Method
 
@@ -41,7 +42,8 @@ def train(folder: RunFolder, device: str) -> None:
     progress = _activity_writer(folder)
     progress("Starting", 0, 1)
     dataset = load_dataset(Root(Path(job.data)), spec.dataset, Path(job.cache), progress)
-    _require_unchanged(folder, job, dataset)
+    roles = assign_roles(dataset, spec.protocol)
+    _require_unchanged(spec, job, roles)
     grader, caches = _assemble(folder, job, dataset, compute)
     trained_parameters = sum(parameter.numel() for parameter in grader.trained_parameters())
     environment = {**describe_environment(compute), "trained_parameters": trained_parameters}
@@ -49,9 +51,10 @@ def train(folder: RunFolder, device: str) -> None:
     logger.info("%s: %s", folder.label, environment)
 
     feed = caches.open(grader.backbone, compute, progress)
-    reported = np.array(dataset.indices("crossval"))
-    trainer = Trainer(grader, feed, dataset, np.array(dataset.indices("train")), spec.recipe, spec.seed)
-    truth, num_grades = trainer.grades[reported], dataset.card.num_grades
+    trainer = Trainer(grader, feed, dataset, np.array(roles.train), spec.recipe, spec.seed)
+    validated = {
+        prefix: np.array(images) for prefix, images in {"": roles.report, SELECT: roles.select}.items() if images
+    }
     journal = Journal(folder, trainer, job.keep_weights)
     journal.resume()
 
@@ -62,27 +65,30 @@ def train(folder: RunFolder, device: str) -> None:
     for epoch in range(len(journal.history) + 1, spec.recipe.epochs + 1):
         started = time.perf_counter()
         losses = trainer.train_epoch(epoch, show_step)
-        validation = trainer.validate(reported)
-        predicted = validation.predictions["grade"]
-        metrics = {"qwk": qwk(truth, predicted, num_grades), "f1": macro_f1(truth, predicted, num_grades)}
-        row = Epoch(epoch, losses, {**validation.counts, **metrics}, time.perf_counter() - started, time.time())
-        journal.record(row, validation)
-        logger.info("Epoch %d: %s", epoch, ", ".join(f"{k} {v:.4f}" for k, v in {**losses, **row.metrics}.items()))
+        validation = trainer.validate(validated)
+        journal.record(Epoch(epoch, losses, validation.metrics, time.perf_counter() - started, time.time()), validation)
+        figures = {**losses, **validation.metrics}
+        logger.info("Epoch %d: %s", epoch, ", ".join(f"{name} {value:.4f}" for name, value in figures.items()))
 
-    names = np.array([dataset.samples[index].name for index in reported])
+    columns: dict[str, Array] = {}
+    for prefix, images in validated.items():
+        samples = [dataset.samples[index] for index in images]
+        facts = {
+            "image": [s.name for s in samples],
+            "patient": [s.patient or "" for s in samples],
+            "truth": trainer.grades[images],
+        }
+        columns |= {prefix + name: np.array(values) for name, values in facts.items()}
     costs = {"seconds": sum(row.seconds for row in journal.history), "trained_parameters": trained_parameters}
-    journal.finish({"image": names, "truth": truth}, {**costs, **peak_memory(compute)})
+    journal.finish(columns, {**costs, **peak_memory(compute)})
 
 
-def _require_unchanged(folder: RunFolder, job: Job, dataset: Dataset) -> None:
-    spec = folder.spec
-    changed = [
-        path for key, path in job.weights.items() if remembered_sha256(Path(path), Path(job.cache)) != spec.weights[key]
-    ]
-    if dataset.digest != spec.data_digest:
-        changed.append(f"the dataset {spec.dataset}")
-    if changed:
-        raise _changed(changed[0])
+def _require_unchanged(spec: RunSpec, job: Job, roles: Roles) -> None:
+    if roles.digest != spec.data_digest:
+        raise _changed(f"the dataset {spec.dataset}")
+    for key, path in job.weights.items():
+        if remembered_sha256(Path(path), Path(job.cache)) != spec.weights[key]:
+            raise _changed(path)
 
 
 def _assemble(folder: RunFolder, job: Job, dataset: Dataset, compute: Compute) -> tuple[Grader, Caches]:

@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from drbench.metrics import confusion_matrix, macro_f1_of, qwk_of
 from drbench.spec import Recipe
 from drbench.training.feed import Feed, Flips, Indices, to_device
 from drbench.training.grader import Grader
@@ -27,7 +29,7 @@ class Validation:
     predictions: dict[str, Array]
     """`grade`, `score` and, if the method gives them, `probabilities`, with a row per image."""
     features: Array
-    counts: dict[str, float]
+    metrics: dict[str, float]
 
 
 def epoch_order(seed: int, epoch: int, count: int) -> tuple[Indices, Flips]:
@@ -75,26 +77,39 @@ class Trainer:
         return losses
 
     @torch.no_grad()
-    def validate(self, images: Indices) -> Validation:
+    def validate(self, parts: Mapping[str, Indices]) -> Validation:
+        """Each part's results are named with its key as a prefix. The first part's features are kept."""
         grader = self.grader.eval()
         if grader.method.needs_training_features:
             pooled = torch.cat([features.pooled for features in self._features(self._train)])
             grader.method.set_training_features(pooled, to_device(self.grades[self._train], pooled.device))
-        parts: dict[str, list[Tensor]] = defaultdict(list)
+        predictions: dict[str, Array] = {}
+        metrics: dict[str, float] = {}
+        features = []
+        for prefix, images in parts.items():
+            arrays, counts = self._predict(images)
+            features.append(arrays.pop("features"))
+            confusion = confusion_matrix(self.grades[images], arrays["grade"], grader.method.task.num_grades)
+            figures = {**counts, "qwk": qwk_of(confusion), "f1": macro_f1_of(confusion)}
+            predictions |= {prefix + name: array for name, array in arrays.items()}
+            metrics |= {prefix + name: float(value) for name, value in figures.items()}
+        return Validation(predictions, features[0], metrics)
+
+    def _predict(self, images: Indices) -> tuple[dict[str, Array], dict[str, Any]]:
+        columns: dict[str, list[Tensor]] = defaultdict(list)
         counts: dict[str, Tensor] = {}
         for features in self._features(images):
-            prediction = grader.predict(features)
-            parts["features"].append(features.pooled)
-            parts["grade"].append(prediction.grade.short())
-            parts["score"].append(prediction.score.float())
+            prediction = self.grader.predict(features)
+            columns["features"].append(features.pooled)
+            columns["grade"].append(prediction.grade.short())
+            columns["score"].append(prediction.score.float())
             if prediction.probabilities is not None:
-                parts["probabilities"].append(prediction.probabilities.float())
+                columns["probabilities"].append(prediction.probabilities.float())
             counts |= {name: counts.get(name, 0) + count for name, count in prediction.counts.items()}
-        arrays = {name: torch.cat(tensors).cpu().numpy() for name, tensors in parts.items()}
+        arrays = {name: torch.cat(tensors).cpu().numpy() for name, tensors in columns.items()}
         if not np.isfinite(arrays["score"]).all():
             raise Diverged("a predicted score is not a finite number; try a lower lr")
-        pooled_features = arrays.pop("features")
-        return Validation(arrays, pooled_features, {name: float(count) for name, count in counts.items()})
+        return arrays, counts
 
     def _features(self, images: Indices, flips: Flips | None = None) -> Iterator[Features]:
         batches = self._feed.batches(images, np.zeros(len(images), bool) if flips is None else flips, self._batch_size)

@@ -1,0 +1,89 @@
+"""What could make a dataset's results misleading. It only reads."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from drbench_datasets.dataset import Dataset, Sample, Scan
+from drbench_datasets.split_lists import Entry
+
+RARE_BELOW = 10
+"""With fewer images of a grade, one of them moves that grade's recall by more than ten points."""
+
+
+@dataclass(frozen=True)
+class RareGrade:
+    split: str
+    grade: int
+    images: int
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Images are named as in the split lists."""
+
+    faulty_lines: list[str]
+    missing: list[str]
+    unreadable: list[str]
+    blank: list[str]
+    duplicate_groups: list[list[str]]
+    conflicting_groups: list[list[str]]
+    cross_split_groups: list[list[str]]
+    cross_split_patients: list[str]
+    """Validation and test images whose patient is also in an earlier split."""
+    rare_grades: list[RareGrade]
+    count_differences: list[str]
+
+
+def audit(scan: Scan) -> Audit:
+    dataset = scan.dataset
+    groups = _identical(dataset.samples)
+    counts = Counter((entry.split, entry.grade) for entry in scan.entries)
+
+    def names(chosen: Iterable[list[Sample]]) -> list[list[str]]:
+        return [[sample.name for sample in group] for group in chosen]
+
+    return Audit(
+        faulty_lines=scan.bad_lines,
+        missing=[entry.name for entry, _ in scan.missing],
+        unreadable=[entry.name for entry, _ in scan.unreadable],
+        blank=[sample.name for sample in dataset.samples if sample.blank],
+        duplicate_groups=names(groups),
+        conflicting_groups=names(group for group in groups if len({sample.grade for sample in group}) > 1),
+        cross_split_groups=names(filter(_crosses, groups)),
+        cross_split_patients=_patients_seen_before(scan.entries),
+        rare_grades=[
+            RareGrade(split, grade, counts[split, grade])
+            for split in dict.fromkeys(entry.split for entry in scan.entries)
+            for grade in range(dataset.card.num_grades)
+            if counts[split, grade] < RARE_BELOW
+        ],
+        count_differences=[] if dataset.card.synthetic else dataset.card.count_differences(scan.entries),
+    )
+
+
+def leaks(dataset: Dataset) -> str | None:
+    """In a few words."""
+    found = {
+        "groups of identical images across the split": sum(map(_crosses, _identical(dataset.samples))),
+        "validation images of patients seen in training": len(_patients_seen_before(dataset.samples)),
+    }
+    return "; ".join(f"{kind}: {count:,}" for kind, count in found.items() if count) or None
+
+
+def _identical(samples: Sequence[Sample]) -> list[list[Sample]]:
+    by_pixels = defaultdict(list)
+    for sample in samples:
+        by_pixels[sample.pixel_digest].append(sample)
+    return [group for group in by_pixels.values() if len(group) > 1]
+
+
+def _crosses(group: list[Sample]) -> bool:
+    return len({sample.split for sample in group}) > 1
+
+
+def _patients_seen_before(images: Sequence[Entry] | Sequence[Sample]) -> list[str]:
+    first_split: dict[str, str] = {}
+    return [
+        each.name for each in images if each.patient and first_split.setdefault(each.patient, each.split) != each.split
+    ]

@@ -1,0 +1,61 @@
+"""Stratified splits that keep a patient's images, and identical images, on one side."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Splittable(Protocol):
+    @property
+    def grade(self) -> int: ...
+
+    @property
+    def patient(self) -> str | None: ...
+
+    @property
+    def pixel_digest(self) -> str: ...
+
+
+def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
+    """The indices of images that are joined by any chain of shared patients and identical pixels."""
+    parent = list(range(len(images)))
+
+    def root_of(index: int) -> int:
+        while parent[index] != index:
+            parent[index] = parent[parent[index]]
+            index = parent[index]
+        return index
+
+    first_seen: dict[tuple[str, str], int] = {}
+    for index, image in enumerate(images):
+        for link in [("pixels", image.pixel_digest), *([("patient", image.patient)] if image.patient else [])]:
+            parent[root_of(index)] = root_of(first_seen.setdefault(link, index))
+    groups = defaultdict(list)
+    for index in range(len(images)):
+        groups[root_of(index)].append(index)
+    return list(groups.values())
+
+
+def choose_groups(groups: Sequence[list[int]], grades: Sequence[int], share: float, seed: int) -> set[int]:
+    """Whole groups that together hold about `share` of each grade.
+
+    scikit-learn's splitters change between releases, and a changed split would change results; hence our own.
+    """
+    totals = Counter(grades[index] for group in groups for index in group)
+    wanted = {grade: max(round(share * total), min(1, total - 1)) for grade, total in totals.items()}
+
+    def turn(group: list[int]) -> tuple[int, bytes]:
+        """Groups with rare grades are the hardest to fit, so they go first; the seed shuffles the rest."""
+        return min(totals[grades[index]] for index in group), hashlib.sha256(f"{seed}:{group[0]}".encode()).digest()
+
+    chosen: set[int] = set()
+    for group in sorted(groups, key=turn):
+        counts = Counter(grades[index] for index in group)
+        gain = sum(
+            (wanted[grade] ** 2 - (wanted[grade] - count) ** 2) / totals[grade] for grade, count in counts.items()
+        )
+        if gain > 0:
+            chosen.update(group)
+            wanted.update({grade: wanted[grade] - count for grade, count in counts.items()})
+    return chosen

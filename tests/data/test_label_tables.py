@@ -1,0 +1,142 @@
+import csv
+import io
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from drbench_datasets.errors import DataError
+from drbench_datasets.label_tables import TableOptions, read_label_table
+from support import REAL_DATA, needs_real_data
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_text(text, encoding="utf-8", **options):
+        (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
+        return read_label_table(tmp_path / "labels.csv", TableOptions(**options))
+
+    return read_text
+
+
+def pairs(table):
+    return [(label.image, label.grade) for label in table.labels]
+
+
+@given(
+    names=st.lists(st.from_regex(r"[a-zé][a-zü眼0-9 ,;'\"_-]{0,8}[0-9]", fullmatch=True), min_size=3, max_size=9),
+    header=st.sampled_from(
+        [("image", "grade"), ("Image name", "Retinopathy grade"), ("ID_CODE", "Diagnosis"), ("fileName", "DR")]
+    ),
+    separator=st.sampled_from(",;\t|"),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    title=st.sampled_from([[], [["Image grades, 2024"]], [["Clinic", "", ""], []], [["sep=;"]]]),
+    grade_format=st.sampled_from(["{}", "{}.0", " {} ", "{},0"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    gaps=st.booleans(),
+)
+def test_a_table_reads_back_however_it_was_saved(
+    tmp_path_factory, names, header, separator, ending, encoding, title, grade_format, quoting, gaps
+):
+    expected = [(name, index % 3) for index, name in enumerate(names)]
+    rows = [*title, ["notes", *header]]
+    for name, grade in expected:
+        rows += [["a; b, c", name, grade_format.format(grade)], *([[], ["", "", ""]] * gaps)]
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator=ending, quoting=quoting).writerows(rows)
+    path = tmp_path_factory.getbasetemp() / "labels.csv"
+    path.write_bytes(text.getvalue().encode(encoding))
+    table = read_label_table(path)
+    assert (pairs(table), table.num_grades) == (expected, 3)
+
+
+def test_a_table_from_an_older_windows_excel(read):
+    assert pairs(read("image;grade\r\nMüller.jpg;0\r\nRenée.jpg;1\r\n", "cp1252")) == [
+        ("Müller.jpg", 0),
+        ("Renée.jpg", 1),
+    ]
+
+
+def test_a_workbook_with_a_title_numbers_and_other_sheets(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    for name in ("2023", "2024"):
+        sheet = book.create_sheet(name)
+        for row in [
+            [],
+            [None, "Grades"],
+            [None, "IMAGE", "Grade"],
+            [None, 7, 0.0],
+            [],
+            [None, name, 1],
+            [None, "c", None],
+        ]:
+            sheet.append(row)
+    book.save(tmp_path / "labels.xlsx")
+    with pytest.raises(DataError, match=r"several sheets: 2023, 2024\. Choose one with --sheet"):
+        read_label_table(tmp_path / "labels.xlsx")
+    table = read_label_table(tmp_path / "labels.xlsx", TableOptions(sheet="2024"))
+    assert pairs(table) == [("7", 0), ("2024", 1)] and table.labels[1].origin.endswith("line 6")
+    assert "1 ungradable or ungraded rows are left out (lines 7)." in table.notes
+
+
+def test_options_name_columns_scales_and_codes(read):
+    assert pairs(read("a 0\nb 1\n", columns={"image": "1", "grade": "2"})) == [("a", 0), ("b", 1)]
+    table = read(
+        "image,Grade A,Grade B\na,0,Severe\nb,0,none\nc,1,9\n",
+        columns={"grade": "grade b"},
+        grades=["none", "mild", "severe"],
+        ungradable=["9"],
+    )
+    assert (pairs(table), table.num_grades) == ([("a", 2), ("b", 0)], 3)
+    assert pairs(read("image,grade\na,1.0\nb,3\n", grades=["1", "2", "3"])) == [("a", 0), ("b", 2)]
+
+
+def test_splits_and_patients(read):
+    text = "image,grade,Split,Patient ID\na,0,Training,7\nb,1,{},7.0\nc,1,TEST,NA\n"
+    assert [(each.split, each.patient) for each in read(text.format("val")).labels] == [
+        ("train", "7"),
+        ("crossval", "7"),
+        ("test", None),
+    ]
+    assert [each.split for each in read(text.format("train")).labels] == ["train", "train", "crossval"]
+    assert {each.split for each in read(text.format("?"), columns={"split": "none"}).labels} == {None}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "It is empty"),
+        ("a,b\n1,2\n", r"Its columns seem to be: a, b\. .*--image-column"),
+        ("image,grade 1,grade 2\na,0,1\n", "line 1: the grade could be in 'grade 1' .* or 'grade 2'"),
+        ("image,grade\na,0\nb,1.5\n", "line 3: the grade '1.5' is not on the scale"),
+        ("image,grade\na,0\nb,-1\n", "line 3: the grade '-1' is not on the scale"),
+        ("image,grade\na,0\nb,mild\n", "line 3: .*--grades"),
+        ("image,grade\na,0\nb,1\nc,9\n", "line 4: the grade 9 is off the scale.*--ungradable 9"),
+        ("image,grade\na,0\n,1\n", "line 3: the row has a grade but no image"),
+        ("image,grade\na,0\nb,1,5\n", "line 3: the row has more cells than the header"),
+        ('image,grade,note\na,0,\nb,1,"blurred\nc,1,\n', "line 3: .*quotation mark"),
+        ("image,grade,split\na,0,train\nb,1,later\n", "line 3: the split 'later'"),
+        ("image,grade\na,2\nb,2\n", "at least two grades"),
+    ],
+)
+def test_an_ambiguous_or_faulty_table_names_the_line_and_the_cause(read, text, message):
+    with pytest.raises(DataError, match=message):
+        read(text)
+
+
+@needs_real_data
+@pytest.mark.parametrize(
+    ("pattern", "counts", "left_out"),
+    [
+        ("labels/aptos-train.csv", [1805, 370, 999, 193, 295], None),
+        ("labels/messidor_data.csv", [1017, 270, 347, 75, 35], "4 ungradable"),
+        ("idrid/*/*/a*.csv", [134, 20, 136, 74, 49], None),
+    ],
+)
+def test_the_publishers_tables_are_read_as_they_are(pattern, counts, left_out):
+    table = read_label_table(next(REAL_DATA.glob(pattern)))
+    assert [sum(label.grade == grade for label in table.labels) for grade in range(table.num_grades)] == counts
+    assert [note[:12] for note in table.notes[1:]] == [left_out] * bool(left_out)
