@@ -5,6 +5,7 @@ import torch
 
 from drbench_methods import Task
 from drbench_methods.ord2seq import LabelTree, Ord2Seq, balanced_tree, ord2seq_loss
+from drbench_methods.ord2seq.attention import FewQueryAttention
 from drbench_methods.ord2seq.tree import CODE_TREES
 from support import assert_golden, f64, features_of, golden
 
@@ -90,3 +91,18 @@ def test_the_head_has_the_papers_size():
     with torch.device("meta"):
         method = Ord2Seq(Task(768, 5, num_tokens=196, token_dim=768))
     assert round(sum(map(torch.numel, method.parameters())) / 1e6, 1) == 44.5
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1.0])
+def test_the_folded_attention_is_torchs_own(dropout):
+    ours, plain = (kind(16, 4, dropout, batch_first=True) for kind in (FewQueryAttention, torch.nn.MultiheadAttention))
+    torch.nn.init.normal_(plain.in_proj_bias)
+    ours.load_state_dict(plain.state_dict())
+    queries, memory = torch.randn(2, 3, 16), torch.randn(2, 9, 16, requires_grad=True)
+    outputs = [each(queries, memory, memory)[0] for each in (ours, plain)]
+    torch.testing.assert_close(*outputs)
+    gradients = [
+        torch.autograd.grad(out.sin().sum(), [memory, *each.parameters()])
+        for out, each in zip(outputs, (ours, plain), strict=True)
+    ]
+    torch.testing.assert_close(*gradients)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from drbench_methods.base import Features, Method, Prediction, Task
 from drbench_methods.numerics import expected_grade, require_at_least
+from drbench_methods.ord2seq.attention import FewQueryAttention
 from drbench_methods.ord2seq.tree import CODE_TREES, LabelTree, balanced_tree, lowest_grade, ord2seq_loss
 
 _HEADS = 8
@@ -58,9 +59,9 @@ class Ord2Seq(Method):
             *(nn.TransformerEncoderLayer(**layer) for _ in range(config.encoder_depth)),
             nn.LayerNorm(width),
         )
-        self.decoder = nn.TransformerDecoder(
-            nn.TransformerDecoderLayer(**layer), config.decoder_depth, nn.LayerNorm(width)
-        )
+        decoder_layer = nn.TransformerDecoderLayer(**layer)
+        decoder_layer.multihead_attn = FewQueryAttention(width, _HEADS, decoder_layer.dropout.p, batch_first=True)
+        self.decoder = nn.TransformerDecoder(decoder_layer, config.decoder_depth, nn.LayerNorm(width))
         self.classifiers = nn.ModuleList(nn.Linear(width, task.num_grades) for _ in range(self.tree.steps))
         for parameter in self.parameters():
             if parameter.ndim > 1:
@@ -70,6 +71,8 @@ class Ord2Seq(Method):
     def logits(self, path: Tensor, memory: Tensor) -> Tensor:
         """[B, t] tokens → [t, B, K]."""
         causal = nn.Transformer.generate_square_subsequent_mask(path.shape[1], path.device)
+        if torch.is_autocast_enabled(memory.device.type):  # once, and not for each product of each layer
+            memory = memory.to(torch.get_autocast_dtype(memory.device.type))
         states = self.decoder(self.embedding(path), memory, tgt_mask=causal, tgt_is_causal=True)
         return torch.stack([self.classifiers[step](state) for step, state in enumerate(states.unbind(dim=1))])
 
