@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint benchmark-data
+.PHONY: install demo test lint benchmark-data benchmark-report
 
 install: $(INSTALLED)
 
@@ -25,4 +25,7 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmark-data: install
-	$(BIN)/python -P tests/benchmarks/data.py
+	PYTHONPATH=tests $(BIN)/python -P tests/benchmarks/data.py
+
+benchmark-report: install
+	PYTHONPATH=tests $(BIN)/python -P tests/benchmarks/report.py

@@ -12,9 +12,11 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
+from drbench.metrics import macro_f1, qwk
 from drbench.schedule.grid import Request, expand
 from drbench.schedule.preflight import Places, check
 from drbench.spec import Description, Recipe, RunSpec
@@ -119,8 +121,16 @@ def made_up_spec(method="mse", dataset="aptos", seed=0, *, backbone="vit-b16", o
         dataset_title={"aptos": "APTOS", "ddr": "DDR", "idrid": "IDRiD"}.get(dataset, dataset),
         num_grades=5,
         synthetic=fields.pop("synthetic", False),
-        settings={"epochs": 100, **overrides},
+        settings={
+            "epochs": 100,
+            "batch_size": 128,
+            **({"lambda": 1.0, "k": 25} if method == "dodr" else {}),
+            **overrides,
+        },
         overrides=overrides,
+        command="bench run --methods <all>",
+        data_warnings=fields.pop("warnings", []),
+        data_departures=fields.pop("departures", []),
     )
     defaults = {"profile": "paper", "protocol": "paper", "method_version": "1", "weights": {}, "data_digest": "data"}
     fields = {**defaults, "recipe": Recipe(), "config": overrides, **fields}
@@ -138,3 +148,30 @@ def store_run(store, spec, curve, *, ended=1e9, done=True):
     else:
         folder.work.mkdir(exist_ok=True)
     return folder
+
+
+def simulate_run(store, spec, *, images=200, epochs=6, noise=0.8, patients=False, dim=8):
+    """A finished folder with made-up predictions, which improve over the epochs and have errors of size `noise`."""
+    shared, own = np.random.default_rng(images), np.random.default_rng(int(spec.run_id, 16))
+    truth = shared.choice(5, images, p=[0.4, 0.15, 0.25, 0.1, 0.1])
+    errors = 0.8 * shared.normal(size=images) + 0.3 * own.normal(size=images) + 0.3 * own.normal(size=(epochs, images))
+    scores = (truth + noise * errors * (1 + 1 / np.arange(1, epochs + 1))[:, None]).astype(np.float32)
+    grades = scores.round().clip(0, 4).astype(np.int16)
+    folder = store_run(store, spec, [(qwk(truth, each), macro_f1(truth, each)) for each in grades])
+    patient = [str(index // 4) * patients for index in range(images)]
+    np.savez(folder.predictions_file, truth=truth, patient=patient, grade=grades, score=scores)
+    np.save(folder.features_file, (truth[:, None] + own.normal(size=(images, dim))).astype(np.float32))
+    return folder
+
+
+def measure(command, folder):
+    """Seconds, and the peak of private memory in MB."""
+    started, peak = time.perf_counter(), 0
+    environment = {**os.environ, "DRBENCH_CACHE": str(folder / "cache")}
+    process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        memory = process.memory_info()
+        peak = max(peak, memory.rss - memory.shared)
+        time.sleep(0.05)
+    assert process.returncode == 0, command
+    return time.perf_counter() - started, peak / 1e6

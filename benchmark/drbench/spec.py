@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from drbench.settings import Value, changed_values, field_names
+from drbench.settings import Value, changed_values, describe, field_names
 from drbench_datasets.files import digest_of
 
 PIPELINE_VERSION = 1
@@ -62,6 +62,11 @@ class Description:
     """Every resolved setting, defaults included."""
     overrides: dict[str, Value]
     """The settings that differ from what the profile and the preset give."""
+    command: str = ""
+    data_warnings: list[str] = field(default_factory=list)
+    """What the audit found."""
+    data_departures: list[str] = field(default_factory=list)
+    """How the data differ from the official dataset of that name."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,11 @@ class RunSpec:
     @cached_property
     def run_id(self) -> str:
         return digest_of([self.cell_id, self.seed])[:16]
+
+    @property
+    def label(self) -> str:
+        overrides = f" ({describe(self.description.overrides)})" if self.description.overrides else ""
+        return f"{self.method}{overrides} · {self.backbone} · {self.dataset} · seed {self.seed}"
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RunSpec":

@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 
 from drbench.errors import InputError
 from drbench.selection import Rule, choose_epoch
-from drbench.settings import describe
 from drbench.spec import RunSpec
 from drbench_datasets.files import write_json, write_text
 
@@ -98,12 +97,6 @@ class RunFolder:
             raise InputError(f"{self.path} has format {stored['format']}, from a newer drbench. Upgrade to read it.")
         return RunSpec.from_dict(stored["spec"])
 
-    @property
-    def label(self) -> str:
-        spec = self.spec
-        overrides = f" ({describe(spec.description.overrides)})" if spec.description.overrides else ""
-        return f"{spec.method}{overrides} · {spec.backbone} · {spec.dataset} · seed {spec.seed}"
-
     def job(self) -> Job:
         return Job(**self.read(self.job_file))
 
@@ -172,7 +165,9 @@ class Store:
 
     def folders(self) -> list[RunFolder]:
         found = [RunFolder(spec.parent) for spec in (self.path / "runs").glob("*/spec.json")]
-        return sorted(found, key=lambda folder: (folder.spec.profile, folder.spec.dataset, folder.label, folder.run_id))
+        return sorted(
+            found, key=lambda folder: (folder.spec.profile, folder.spec.dataset, folder.spec.label, folder.run_id)
+        )
 
     def require_runs(self) -> list[RunFolder]:
         if folders := self.folders():

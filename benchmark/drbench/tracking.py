@@ -41,6 +41,8 @@ class FinishedRun:
     spec: RunSpec
     metrics: dict[str, float]
     ended: float
+    environment: dict[str, str]
+    mlflow_id: str
 
     def chosen(self, metric: str, rule: Rule) -> float:
         return self.metrics[_chosen_key(metric, rule)]
@@ -79,8 +81,13 @@ class Tracker:
         found = {}
         for run in self._search(f"tags.`{_STATE}` = '{State.DONE}'"):
             run_id, spec = run.data.tags[_RUN_ID], RunSpec.from_dict(json.loads(run.data.tags[_SPEC]))
-            found[run_id] = FinishedRun(run_id, spec, run.data.metrics, run.info.end_time / 1000)
+            tags = {key: value for key, value in run.data.tags.items() if key != _SPEC}
+            found[run_id] = FinishedRun(run_id, spec, run.data.metrics, run.info.end_time / 1000, tags, run.info.run_id)
         return [found[run_id] for run_id in sorted(found)]
+
+    def curve(self, run: FinishedRun, key: str) -> list[float]:
+        points = {point.step: point.value for point in self._client.get_metric_history(run.mlflow_id, key)}
+        return [points[epoch] for epoch in sorted(points)]
 
     def become_ui(self, host: str, port: int) -> NoReturn:
         """Replace this process with MLflow's server."""
@@ -159,7 +166,7 @@ class Tracker:
     def _create(self, folder: RunFolder, history: Sequence[Epoch]) -> Run:
         started = _milliseconds(history[0].ended - history[0].seconds) if history else None
         tags = {_RUN_ID: folder.run_id, _SPEC: json.dumps(asdict(folder.spec))}
-        run = self._client.create_run(self._experiment, started, tags, folder.label)
+        run = self._client.create_run(self._experiment, started, tags, folder.spec.label)
         dataset = Dataset(folder.spec.dataset, folder.spec.data_digest[:16], "local", "{}")
         self._client.log_inputs(run.info.run_id, [DatasetInput(dataset, [])])
         return run

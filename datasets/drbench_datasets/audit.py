@@ -1,9 +1,11 @@
 """What could make a dataset's results misleading. It only reads."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from drbench_datasets.crop import CROP_SIDE
 from drbench_datasets.dataset import Dataset, Sample, Scan
 from drbench_datasets.split_lists import Entry
 
@@ -69,6 +71,35 @@ def leaks(dataset: Dataset) -> str | None:
         "validation images of patients seen in training": len(_patients_seen_before(dataset.samples)),
     }
     return "; ".join(f"{kind}: {count:,}" for kind, count in found.items() if count) or None
+
+
+def warnings_about(dataset: Dataset) -> list[str]:
+    """For a report, which may be made where the data are not."""
+    found = audit(Scan(dataset, _entries(dataset), [], [], []))
+    counts: dict[str, Sequence[object]] = {
+        "blank images": found.blank,
+        "groups of identical images": found.duplicate_groups,
+        "such groups with different grades": found.conflicting_groups,
+        "such groups on both sides of the split": found.cross_split_groups,
+        "validation images of patients seen in training": found.cross_split_patients,
+    }
+    facts = [f"{kind}: {len(items):,}" for kind, items in counts.items() if items]
+    facts += [f"images of grade {rare.grade} in {rare.split}: only {rare.images}" for rare in found.rare_grades[:10]]
+    return [f"{dataset.card.title} has {'; '.join(facts)}."] if facts else []
+
+
+def departures_of(dataset: Dataset) -> list[str]:
+    """How it differs from the GDRBench dataset of its name."""
+    card = dataset.card
+    if card.synthetic or not card.digests:
+        return []
+    small = card.enlarged or statistics.median(sample.side for sample in dataset.samples) < CROP_SIDE
+    copy = f"{card.title} is a low-resolution copy here, smaller than GDRBench's {CROP_SIDE} pixels."
+    return [copy] * small + card.count_differences(_entries(dataset))
+
+
+def _entries(dataset: Dataset) -> list[Entry]:
+    return [Entry(sample.name, sample.grade, sample.split, patient=sample.patient) for sample in dataset.samples]
 
 
 def _identical(samples: Sequence[Sample]) -> list[list[Sample]]:

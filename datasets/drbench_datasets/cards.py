@@ -20,6 +20,8 @@ class Card:
     title: str
     num_grades: int = len(GRADE_FOLDERS)
     synthetic: bool = False
+    enlarged: bool = False
+    """Whether it was prepared from images that are smaller than GDRBench's."""
     source: str = ""
     licence: str = ""
     citation: str = ""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drbench_datasets.cards import CARDS, Card
+from drbench_datasets.crop import CROP_SIDE
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, digest_of, sha256_of
 from drbench_datasets.images import Pixels, decode, pixel_digest
@@ -15,7 +16,7 @@ from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.root import REQUIRED_SPLITS, Root, folder_name
 from drbench_datasets.split_lists import Entry
 
-_FACTS_VERSION = 2  # raise it when `_inspect` changes, so that remembered facts are computed again
+_FACTS_VERSION = 3  # raise it when `_inspect` changes, so that remembered facts are computed again
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,8 @@ class Sample:
     sha256: str
     pixel_digest: str
     blank: bool
+    side: int = CROP_SIDE
+    """The longer one, in pixels."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,12 @@ def _inspect(path: Path) -> dict[str, Any]:
         pixels = decode(path)
     except DataError as error:
         return {"problem": str(error)}
-    return {"sha256": sha256_of(path), "pixel_digest": pixel_digest(pixels), "blank": _is_blank(pixels)}
+    return {
+        "sha256": sha256_of(path),
+        "pixel_digest": pixel_digest(pixels),
+        "blank": _is_blank(pixels),
+        "side": max(pixels.shape[:2]),
+    }
 
 
 def _is_blank(pixels: Pixels) -> bool:

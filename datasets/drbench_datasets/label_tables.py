@@ -8,9 +8,9 @@ from drbench_datasets.cards import GRADE_FOLDERS
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import fold
 from drbench_datasets.label_columns import Layout, find_layout
-from drbench_datasets.split_lists import whole_number
+from drbench_datasets.split_lists import require_decoded, whole_number
 
-MAX_GRADES = 1000
+MAX_GRADES = 101
 
 _ABSENT = {"", "-", "–", "—", "?", "#n/a", "n/a", "na", "nan", "null"}
 _UNGRADABLE = {*_ABSENT, "ungradable", "ungradeable", "not gradable"}
@@ -92,6 +92,8 @@ def _require_aligned(cells: list[str], layout: Layout) -> None:
 
 
 def _label(row: Mapping[str, str], scale: Mapping[str, int], origin: str) -> Label:
+    for text in row.values():
+        require_decoded(text)
     grade = scale.get(_key(row["grade"])) if scale else whole_number(row["grade"])
     if grade is None or not 0 <= grade < MAX_GRADES:
         raise ValueError(

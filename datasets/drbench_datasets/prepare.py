@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from drbench_datasets.cards import CARDS, Card
@@ -48,15 +48,17 @@ def prepare(
                 return copy_whole(path, target)
             cropped = crop_file(path)
             save(cropped.pixels, target)
-            return Cropped(path, target, cropped.found_disc)
+            return Cropped(path, target, cropped.found_disc, enlarged=cropped.source_side < 0.8 * CROP_SIDE)
         except DataError as error:
             return f"{entry.origin}: {error}"
 
     outcomes = list(on_all_cores(bring, list(zip(todo, sources, strict=True)), f"Preparing {card.title}", progress))
     if problems := [outcome for outcome in outcomes if isinstance(outcome, str)]:
         raise DataError(*abridged(problems, "unreadable images"))
-    root.register(card, entries)
-    notes = show_crops([outcome for outcome in outcomes if isinstance(outcome, Cropped)], root, card)
+    crops = [outcome for outcome in outcomes if isinstance(outcome, Cropped)]
+    enlarged = sum(crop.enlarged for crop in crops) > len(crops) / 2 or (any(whole) and root.card(card.name).enlarged)
+    root.register(replace(card, enlarged=enlarged), entries)
+    notes = show_crops(crops, root, card)
     if kept := sum(whole):
         notes.append(f"{kept:,} images were there already and were kept. To prepare them afresh, delete {folder}.")
     return Prepared(entries, notes, card.count_differences(entries))

@@ -32,7 +32,7 @@ def assign_roles(dataset: Dataset, protocol: str) -> Roles:
     # The epoch is chosen on nothing that is linked to a trained or a reported image.
     samples = dataset.samples
     groups = [group for group in linked_groups(samples) if all(samples[index].split == "train" for index in group)]
-    held = choose_groups(groups, [sample.grade for sample in samples], HOLDOUT_SHARE, seed=0)
+    held = choose_groups(groups, [samples[index].grade for index in train], HOLDOUT_SHARE, seed=0)
     if not 0 < len(held) < len(train):
         raise DataError(
             f"{dataset.card.title} has too few independent training images to hold some out. Use --protocol paper."

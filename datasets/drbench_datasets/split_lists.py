@@ -1,11 +1,10 @@
 """GDRBench's split lists: lines of `DATASET/grade_folder/file grade`."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-
-from charset_normalizer import from_bytes
 
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import fold, write_text
@@ -63,19 +62,22 @@ def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entr
 
 
 def read_table_text(path: Path) -> str:
-    """A list's or a table's text, in any of the encodings that editors and spreadsheets save."""
     if path.stat().st_size > MAX_BYTES:
         raise DataError(f"{path} is larger than {MAX_BYTES // 10**9} GB, which is the limit.")
     content = path.read_bytes()
     if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS + 1:
         raise DataError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit.")
-    decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if decoded is None:
-        raise DataError(f"{path} is not text in a known encoding. Save it again as UTF-8.")
-    return str(decoded).replace("\r\n", "\n").replace("\r", "\n")
+    # UTF-8, or UTF-16 by its byte-order mark. Other bytes do harm only in a name, and are reported there.
+    return content.decode(json.detect_encoding(content), "replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_decoded(text: str) -> None:
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        raise ValueError(f"'{text[:100]}' is not UTF-8 text. Save the file again as UTF-8 (in Excel, as CSV UTF-8).")
 
 
 def _parse(line: str, num_grades: int) -> tuple[str, int]:
+    require_decoded(line)
     match = _LINE.fullmatch(line)
     grade = whole_number(match["grade"]) if match else None
     if match is None or grade is None:

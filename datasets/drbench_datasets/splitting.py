@@ -38,11 +38,11 @@ def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
 
 
 def choose_groups(groups: Sequence[list[int]], grades: Sequence[int], share: float, seed: int) -> set[int]:
-    """Whole groups that together hold about `share` of each grade.
+    """Whole groups that together hold about `share` of each grade, as counted over all of `grades`.
 
     scikit-learn's splitters change between releases, and a changed split would change results; hence our own.
     """
-    totals = Counter(grades[index] for group in groups for index in group)
+    totals = Counter(grades)
     wanted = {grade: max(round(share * total), min(1, total - 1)) for grade, total in totals.items()}
 
     def turn(group: list[int]) -> tuple[int, bytes]:
@@ -50,12 +50,11 @@ def choose_groups(groups: Sequence[list[int]], grades: Sequence[int], share: flo
         return min(totals[grades[index]] for index in group), hashlib.sha256(f"{seed}:{group[0]}".encode()).digest()
 
     chosen: set[int] = set()
-    for group in sorted(groups, key=turn):
-        counts = Counter(grades[index] for index in group)
-        gain = sum(
-            (wanted[grade] ** 2 - (wanted[grade] - count) ** 2) / totals[grade] for grade, count in counts.items()
-        )
-        if gain > 0:
-            chosen.update(group)
-            wanted.update({grade: wanted[grade] - count for grade, count in counts.items()})
+    ordered = sorted(groups, key=turn)
+    for judge in (min, sum):  # first the groups that bring every grade closer, then those that do so on balance
+        for group in (group for group in ordered if group[0] not in chosen):
+            counts = Counter(grades[index] for index in group)
+            if judge([count * (2 * wanted[grade] - count) / totals[grade] for grade, count in counts.items()]) > 0:
+                chosen.update(group)
+                wanted.update({grade: wanted[grade] - count for grade, count in counts.items()})
     return chosen

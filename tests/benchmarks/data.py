@@ -1,21 +1,18 @@
 """How fast the crop is, and how `add`, `audit` and caching scale. Run with `make benchmark-data`."""
 
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from drbench_datasets.crop import crop_file, crop_fundus
 from drbench_datasets.images import decode, resize, save
 from drbench_datasets.parallel import on_all_cores
 from drbench_datasets.synthetic import draw_fundus
+from support import BENCH, measure
 
-BENCH = Path(sys.executable).with_name("bench")
 CACHE_IMAGES = """
 from pathlib import Path
 from drbench_datasets.dataset import load_dataset
@@ -35,19 +32,6 @@ def crop_speed(folder, photograph=None):
         list(on_all_cores(lambda n, crop=crop: save(crop(photograph).pixels, folder / f"{n}.jpg"), range(100)))
         rates[name] = 100 / (time.perf_counter() - started)
     print(f"crop: {rates['drbench']:.1f} images/s, {rates['drbench'] / rates['full decoding']:.1f} times full decoding")
-
-
-def measure(command, folder):
-    """Seconds, and the peak of private memory in MB."""
-    started, peak = time.perf_counter(), 0
-    environment = {**os.environ, "DRBENCH_CACHE": str(folder / "cache")}
-    process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while process.poll() is None:
-        memory = process.memory_info()
-        peak = max(peak, memory.rss - memory.shared)
-        time.sleep(0.05)
-    assert process.returncode == 0, command
-    return time.perf_counter() - started, peak / 1e6
 
 
 def costs(count, folder):

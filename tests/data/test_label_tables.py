@@ -52,11 +52,10 @@ def test_a_table_reads_back_however_it_was_saved(
     assert (pairs(table), table.num_grades) == (expected, 3)
 
 
-def test_a_table_from_an_older_windows_excel(read):
-    assert pairs(read("image;grade\r\nMüller.jpg;0\r\nRenée.jpg;1\r\n", "cp1252")) == [
-        ("Müller.jpg", 0),
-        ("Renée.jpg", 1),
-    ]
+def test_a_legacy_encoding_matters_only_in_the_cells_that_are_used(read):
+    assert pairs(read("image;grade;note\r\na;0;sévère\r\nb;1;\r\n", "cp1252")) == [("a", 0), ("b", 1)]
+    with pytest.raises(DataError, match=r"line 2: .* is not UTF-8 text\. Save the file again"):
+        read("image;grade\r\nMüller.jpg;0\r\nb;1\r\n", "cp1252")
 
 
 def test_a_workbook_with_a_title_numbers_and_other_sheets(tmp_path):

@@ -64,7 +64,7 @@ def test_a_real_test_split_is_used():
 
 
 def test_a_holdout_run_chooses_on_the_held_out_images_and_never_trains_on_them(places):
-    settings = ("mse", "epochs=12", "batch_size=8", "trainable_blocks=1")
+    settings = ("mse", "epochs=12", "batch_size=8", "lr=3e-3")
     [folder] = train_here(places, *settings, protocol="holdout")
     stored, history = predictions(folder), folder.history()
     assert all("/train-" in name for name in stored["select_image"]) and all(

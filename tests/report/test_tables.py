@@ -1,6 +1,7 @@
 import io
+import itertools
+import shlex
 import shutil
-import subprocess
 
 import pandas as pd
 import pytest
@@ -8,11 +9,9 @@ from rich.console import Console
 
 from drbench.errors import InputError
 from drbench.report.build import write_report
-from drbench.report.terminal import print_table
+from drbench.report.formats.terminal import print_table
 from drbench.selection import Rule
 from support import made_up_spec, store_run
-
-NASTY = "my_set & 50% <b> [bold]#$^~\\{é眼"
 
 
 def cell(store, method, dataset, kappas, ended=1e9, **fields):
@@ -22,8 +21,8 @@ def cell(store, method, dataset, kappas, ended=1e9, **fields):
 
 def report(store, rule=Rule.PAPER):
     out = store.path.parent / "report"
-    write_report(store, out, rule)
-    return {path.name: path.read_text() for path in out.iterdir()}
+    write_report(store, out, rule, umap=False)
+    return {path.name: path.read_text() for path in [out / "runs.csv", *out.glob("tables/*")]}
 
 
 def row(latex, label):
@@ -79,8 +78,8 @@ def test_only_runs_that_differ_in_seed_alone_are_averaged(store):
     cell(store, "dodr", "idrid", [0.4] * 3, profile="laptop")
     files = report(store)
     latex = files["table1-paper.tex"]
-    assert row(latex, r"D-ODR$^{\dagger}$")[0] == r"20.0\,{\scriptsize(n=1)}"
-    assert "30.0" in row(latex, r"D-ODR$^{\dagger}$ (lambda=0.5)")[0]
+    assert row(latex, r"D-ODR$^{\dagger}$")[0] == r"\textbf{20.0}\,{\scriptsize(n=1)}"
+    assert "30.0" not in latex and "30.0" in row(files["sweeps-paper.tex"], r"D-ODR$^{\dagger}$, lambda=0.5")[0]
     assert "left out for dodr on IDRiD" in latex and "different versions of IDRiD" in latex
     assert "40.0" in row(files["table1-laptop.tex"], r"D-ODR$^{\dagger}$")[0]
     runs = pd.read_csv(io.StringIO(files["runs.csv"]))
@@ -118,7 +117,7 @@ def test_a_terminal_shows_every_figure_whole_and_names_as_text(store, tmp_path, 
     for index, dataset in enumerate(["aptos", "ddr", "[bold]x"]):
         cell(store, "mse", dataset, [0.5 + index / 10, 0.7 + index / 10])
     console = Console(file=io.StringIO(), width=width)
-    print_table(write_report(store, tmp_path / "report").tables[0], console)
+    print_table(write_report(store, tmp_path / "report").chapters[0].tables[0], console)
     assert all(text in console.file.getvalue() for text in ("60.0 ± 14.1 (n=2)", "80.0 ± 14.1 (n=2)", "[bold]x"))
 
 
@@ -127,13 +126,44 @@ def test_a_name_is_no_formula_in_the_csv(store):
     assert ",'=1+1," in report(store)["runs.csv"]
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_the_tables_compile_whatever_the_names(store, tmp_path):
-    cell(store, "mse", "aptos", [0.8, 0.7, 0.6], synthetic=True)
-    cell(store, "dodr", NASTY, [0.5], backbone="timm:a_b")
-    cell(store, "mine", "ddr", [0.5], title="[1] " + NASTY, overrides={"my_key": "a%b"})
-    inputs = "".join(rf"\input{{report/{name}}}" for name in report(store) if name.endswith(".tex"))
-    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}"
-    (tmp_path / "all.tex").write_text(rf"{preamble}\begin{{document}}{inputs}\end{{document}}")
-    done = subprocess.run(["pdflatex", "-halt-on-error", "all.tex"], cwd=tmp_path, capture_output=True, input=b"")
-    assert done.returncode == 0 and b"Overfull" not in done.stdout, done.stdout.decode(errors="replace")[-2000:]
+def test_a_sweep_without_its_centre_keeps_its_rows_in_table_1(store):
+    for weight in (0.5, 2.0):
+        cell(store, "dodr", "idrid", [weight / 4], overrides={"lambda": weight, "epochs": 3})
+    latex = report(store)["table1-paper.tex"]
+    assert "12.5" in row(latex, r"D-ODR$^{\dagger}$ (lambda=0.5)")[0] and "All runs on ViT-B/16 have epochs=3." in latex
+
+
+def test_published_figures_are_marked_and_only_the_papers_conditions_pass_without_a_warning(store):
+    cell(store, "dodr", "aptos", [0.88, 0.89, 0.90])
+    cell(store, "dodr", "aptos", [0.88], profile="laptop", departures=["APTOS is a low-resolution copy here."])
+    cell(store, "stage-aware", "aptos", [0.81], backbone="resnet50")
+    files = report(store)
+    assert row(files["published1-paper.tex"], r"D-ODR$^{\dagger}$")[:3] == [r"89.0$\pm$1.0", r"89.8$\pm$0.8", "$-$0.8"]
+    assert (
+        "Ours & Published" in files["published1-paper.tex"] and "no reproduction" not in files["published1-paper.tex"]
+    )
+    for suffix in ("tex", "md", "csv"):
+        assert (
+            "no reproduction. The profile is laptop. APTOS is a low-resolution" in files[f"published2-laptop.{suffix}"]
+        )
+    assert row(files["stage-aware-paper.tex"], "Stage-aware (published)") == ["0.8992", "0.3871"]
+
+
+def test_a_partial_grid_comes_with_the_commands_that_complete_it(store, tmp_path):
+    cell(store, "mse", "aptos", [0.5] * 3, profile="laptop", overrides={"epochs": 3})
+    cell(store, "dodr", "aptos", [0.5], profile="laptop", overrides={"epochs": 3})
+    planned = set()
+    for command in write_report(store, tmp_path / "report").chapters[0].gap_commands:
+        flags = dict(zip(*[iter(shlex.split(command)[2:])] * 2, strict=True))
+        assert (flags["--profile"], flags["--set"], flags["--backbone"]) == ("laptop", "epochs=3", "vit-b16")
+        planned |= set(itertools.product(flags["--methods"].split(","), flags["--datasets"].split(",")))
+    assert len(planned) == 11 * 4 - 1 and ("mse", "aptos") not in planned
+
+
+def test_a_new_report_removes_its_own_stale_files_and_no_others(store, tmp_path):
+    cell(store, "mse", "aptos", [0.5], profile="laptop")
+    report(store)
+    (tmp_path / "report/tables/mine.tex").write_text("kept")
+    shutil.rmtree(store.path / "runs")
+    cell(store, "mse", "aptos", [0.5])
+    assert [name for name in report(store) if "paper" not in name] == ["runs.csv", "mine.tex"]

@@ -35,4 +35,4 @@ def demo(
         generate(root, _DATASET)
     grid = expand(Request(_METHODS, _DATASET, "tiny", profile="smoke"), root)
     require_finished(train_grid(grid, make_slots("cpu", min(cpu_count(), 6)), root.path, results, cache_folder()))
-    report(results, out)
+    report(results, out, no_umap=True)

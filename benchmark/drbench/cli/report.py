@@ -1,5 +1,6 @@
 """`bench report`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -16,16 +17,25 @@ def report(
     results: Results = RESULTS,
     out: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="Where the files go.")] = REPORTS,
     select: Annotated[Rule, typer.Option(help="The rule that chooses each run's epoch.")] = Rule.PAPER,
+    baseline: Annotated[str, typer.Option(metavar="METHOD", help="What the others are tested against.")] = "mse",
+    no_umap: Annotated[bool, typer.Option("--no-umap", help="Skip the slowest panels.")] = False,
 ) -> None:
-    """Write the paper's tables and runs.csv from the finished runs."""
+    """Write the tables, statistics and figures of the finished runs, and one page that holds them all."""
     from drbench.report.build import write_report
-    from drbench.report.terminal import print_table
+    from drbench.report.formats.terminal import print_table
     from drbench.store import Store
 
-    written = write_report(Store(results), out, select)
-    for table in written.tables:
-        print_table(table, output.out)
-    if written.unfinished:
-        states = ", ".join(f"{number:,} {state}" for state, number in written.unfinished.items())
-        output.warn(f"Unfinished runs are left out: {states}. See `bench status`.")
-    output.say(f"The report is in {out.absolute()}: {', '.join(path.name for path in written.files)}")
+    with output.err.status("Writing the report"):
+        written = write_report(Store(results), out, select, baseline, umap=not no_umap)
+    for chapter in written.chapters:
+        for table in chapter.main_tables:
+            print_table(table, output.out)
+        for omission in chapter.omissions:
+            output.note(f"Not shown. {omission}", "dim")
+        if chapter.gap_commands:
+            output.say("With your --data and --results, these fill the empty and short cells:")
+            output.say("\n".join(f"  {command}" for command in chapter.gap_commands))
+    if states := Counter(folder.state() for folder in written.unfinished):
+        listed = ", ".join(f"{number:,} {state}" for state, number in states.items())
+        output.warn(f"Unfinished runs are left out: {listed}. See `bench status`.")
+    output.say(f"The report is in {out.absolute() / 'index.html'}, beside runs.csv, report.tex, tables/ and figures/.")

@@ -1,5 +1,7 @@
 """`bench run`."""
 
+import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -75,9 +77,11 @@ def train_grid(
     from drbench_datasets.audit import leaks
     from drbench_datasets.root import Root
 
-    store = Store(results)
+    store, command = Store(results), shlex.join(["bench", *sys.argv[1:]])
     with output.progress_bars() as progress:
-        runs = check(grid.runs, Places(Root(data), store, cache), keep_weights=keep_weights, progress=progress)
+        runs = check(
+            grid.runs, Places(Root(data), store, cache), keep_weights=keep_weights, command=command, progress=progress
+        )
     datasets = {run.spec.dataset: run.dataset for run in runs}
     if leaking := [f"{name} ({found})" for name, dataset in datasets.items() if (found := leaks(dataset))]:
         output.warn(f"Leaks in {', '.join(leaking)}. `bench data audit` lists them.")

@@ -49,7 +49,7 @@ class RunDisplay:
                     self._remaining.advance(folder, activity.done / activity.total)
                 is_cache = activity.stage not in (TRAINING, "Starting")
                 caching |= is_cache
-                description = f"{slot.name}: {activity.stage if is_cache else folder.label}"
+                description = f"{slot.name}: {activity.stage if is_cache else folder.spec.label}"
                 left = _time_left(self._stage_seconds(folder, activity, now))
                 if folder not in self._tasks:
                     self._tasks[folder] = self.bars.add_task(description, left=left)
@@ -77,7 +77,7 @@ class RunDisplay:
             self._ended.add(folder)
             if folder in self._tasks:
                 self.bars.remove_task(self._tasks.pop(folder))
-            position = f"[{len(self._ended)}/{len(self._remaining.work)}] {folder.label}"
+            position = f"[{len(self._ended)}/{len(self._remaining.work)}] {folder.spec.label}"
             if not folder.is_done():
                 self._remaining.drop(folder)
                 output.note(f"{position} failed: {folder.failure()}\n  Log: {folder.log_file}", "red")

@@ -1,1 +1,1 @@
-"""Tables from logged runs. Imports no torch."""
+"""Tables, statistics, figures and one page, from logged runs. Imports no torch."""

@@ -1,39 +1,81 @@
 """Writes a report from a results folder."""
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
-from drbench.errors import InputError
-from drbench.report import latex
+from drbench.errors import InputError, unknown
 from drbench.report.cells import compare
-from drbench.report.paper_tables import paper_tables
-from drbench.report.runs_csv import runs_frame, to_csv
-from drbench.report.table import Table
+from drbench.report.chapter import Chapter, write_chapter
+from drbench.report.figures.style import method_colours
+from drbench.report.formats import latex, plain
+from drbench.report.formats.page import render_page
+from drbench.report.formats.runs_csv import runs_frame
 from drbench.selection import Rule
-from drbench.store import State, Store
+from drbench.store import RunFolder, Store
 from drbench.tracking import Tracker
-from drbench_datasets.files import write_text
+from drbench_datasets.files import atomic, fold
+
+DEFAULT_BASELINE = "mse"
+
+_MANIFEST = ".written"
 
 
 @dataclass(frozen=True)
 class Report:
-    tables: list[Table]
-    files: list[Path]
-    unfinished: Counter[State]
+    chapters: list[Chapter]
+    unfinished: list[RunFolder]
 
 
-def write_report(store: Store, out: Path, rule: Rule = Rule.PAPER) -> Report:
-    states = Counter(folder.state() for folder in store.require_runs())
+def write_report(
+    store: Store, out: Path, rule: Rule = Rule.PAPER, baseline: str = DEFAULT_BASELINE, *, umap: bool = True
+) -> Report:
+    unfinished = [folder for folder in store.require_runs() if not folder.is_done()]
     tracker = Tracker(store)
     tracker.sync_all()
-    comparisons = compare(tracker.finished_runs())
-    if not comparisons:
+    runs = tracker.finished_runs()
+    if not runs:
         raise InputError(f"No run in {store.path} has finished yet. `bench status` shows how far they are.")
-    tables = [table for comparison in comparisons for table in paper_tables(comparison, rule)]
-    texts = {out / f"{table.name}.tex": latex.render(table) for table in tables}
-    texts[out / "runs.csv"] = to_csv(runs_frame(comparisons, rule))
-    for path, text in texts.items():
-        write_text(path, text)
-    del states[State.DONE]
-    return Report(tables, list(texts), states)
+    methods = {DEFAULT_BASELINE: DEFAULT_BASELINE, **{fold(run.spec.method): run.spec.method for run in runs}}
+    if fold(baseline) not in methods:
+        raise unknown("baseline among the finished runs", baseline, sorted(methods))
+    no_umap = "" if umap else "they were not asked for"
+    if umap and not find_spec("umap"):
+        no_umap = "they need the umap extra (pip install '.[umap]' in drbench's folder)"
+
+    comparisons, colours = compare(runs, rule), method_colours(methods.values())
+    chapters = [write_chapter(each, tracker, methods[fold(baseline)], colours, no_umap) for each in comparisons]
+    parts = [
+        (
+            chapter.title,
+            [table.name for table in chapter.tables],
+            [(p.name, f"{p.title}. {p.caption}") for p in chapter.pictures],
+        )
+        for chapter in chapters
+    ]
+    texts = {
+        "index.html": render_page(chapters, unfinished),
+        "report.tex": latex.document(parts),
+        "runs.csv": plain.to_csv(runs_frame(comparisons, rule)),
+    }
+    formats = {"tex": latex.render, "md": plain.markdown, "csv": plain.table_csv}
+    for table in (table for chapter in chapters for table in chapter.tables):
+        texts |= {f"tables/{table.name}.{suffix}": render(table) for suffix, render in formats.items()}
+    files = {name: text.encode() for name, text in texts.items()}
+    for picture in (picture for chapter in chapters for picture in chapter.pictures):
+        files |= {f"figures/{picture.name}.pdf": picture.pdf, f"figures/{picture.name}.png": picture.png}
+    _replace_files(out, files)
+    return Report(chapters, unfinished)
+
+
+def _replace_files(out: Path, files: Mapping[str, bytes]) -> None:
+    """Remove what an earlier report wrote and this one does not, so that no stale table passes for a current one."""
+    manifest = out / _MANIFEST
+    earlier = set(manifest.read_text().split()) if manifest.exists() else set()
+    for name, content in {**files, _MANIFEST: "\n".join(files).encode()}.items():
+        with atomic(out / name, durable=False) as scratch:
+            scratch.write_bytes(content)
+    for path in [*out.glob("tables/*"), *out.glob("figures/*")]:
+        if path.relative_to(out).as_posix() in earlier - files.keys():
+            path.unlink()

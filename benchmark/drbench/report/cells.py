@@ -1,14 +1,31 @@
-"""Groups finished runs into cells, whose runs differ in seed alone."""
+"""Groups finished runs into cells, whose runs differ in seed alone, and cells into rows."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from drbench.profiles import PROFILES
 from drbench.selection import Rule
-from drbench.settings import Value
+from drbench.settings import Value, describe
 from drbench.spec import RunSpec
 from drbench.tracking import FinishedRun
+from drbench_datasets.cards import PAPER_DATASETS
+
+METRICS = {"qwk": "QWK", "f1": "F1"}
+FULL_SEEDS = 3
+MARKS = {"vit-b16": "†", "retfound": "‡"}
+BASELINES = {
+    "mse": "MSE",
+    "corn": "CORN",
+    "poes": "POEs",
+    "gol": "GOL",
+    "ord2seq": "Ord2Seq",
+    "clipdr": "CLIP-DR",
+    "aordr": "AOR-DR",
+}
+ABLATIONS = {"dodr-no-dir": "w/o Dir.", "dodr-no-fc": "w/o FC", "dodr-no-msd": "w/o MSD"}
 
 Overrides = tuple[tuple[str, Value], ...]
 
@@ -19,8 +36,19 @@ class RowKey:
     backbone: str
     overrides: Overrides = ()
 
+    def order(self) -> tuple[object, ...]:
+        """The paper's: its baselines, then any other method, then the ablations and D-ODR."""
+        methods = [*BASELINES, None, *ABLATIONS, "dodr"]
+        position = methods.index(self.method if self.method in methods else None)
+        values = [(name, isinstance(value, str), value) for name, value in self.overrides]
+        return position, self.method, backbone_order(self.backbone), values
 
-@dataclass(frozen=True)
+
+def backbone_order(name: str) -> tuple[int, str]:
+    return [*MARKS, name].index(name), name
+
+
+@dataclass(frozen=True, eq=False)
 class Cell:
     runs: tuple[FinishedRun, ...]
     """In the order of their seeds."""
@@ -29,43 +57,123 @@ class Cell:
     def spec(self) -> RunSpec:
         return self.runs[0].spec
 
-    @property
+    @cached_property
     def row(self) -> RowKey:
         spec = self.spec
         return RowKey(spec.method, spec.backbone, tuple(sorted(spec.description.overrides.items())))
 
-    def summary(self, metric: str, rule: Rule) -> tuple[float, float | None]:
-        """The mean over seeds, and the sample standard deviation if there are several."""
-        values = [run.chosen(metric, rule) for run in self.runs]
-        return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+    def values(self, metric: str, rule: Rule) -> list[float]:
+        return [run.chosen(metric, rule) for run in self.runs]
+
+    def mean(self, metric: str, rule: Rule) -> float:
+        return statistics.fmean(self.values(metric, rule))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Comparison:
-    """The cells that may share a table."""
+    """The cells that may share a table: one profile, one protocol."""
 
     profile: str
     protocol: str
-    cells: list[Cell]
-    superseded: list[Cell]
+    rule: Rule
+    cells: dict[tuple[RowKey, str], Cell]
+    """By row and dataset."""
+    superseded: list[Cell] = field(default_factory=list)
     """Older generations of the cells, from before a method, its weights or the data changed."""
 
     @property
     def name(self) -> str:
         return self.profile if self.protocol == "paper" else f"{self.profile}-{self.protocol}"
 
+    @cached_property
+    def datasets(self) -> dict[str, str]:
+        """Titles by name, the paper's first."""
+        about = {dataset: cell.spec.description for (_, dataset), cell in self.cells.items()}
+        synthetic = {dataset for (_, dataset), cell in self.cells.items() if cell.spec.description.synthetic}
+        names = (name for name in (*PAPER_DATASETS, *sorted(about)) if name in about)
+        return {name: about[name].dataset_title + " (synthetic)" * (name in synthetic) for name in names}
 
-def compare(runs: Iterable[FinishedRun]) -> list[Comparison]:
+    @cached_property
+    def backbones(self) -> dict[str, str]:
+        titles = {key.backbone: cell.spec.description.backbone_title for (key, _), cell in self.cells.items()}
+        return {name: titles[name] for name in sorted(titles, key=backbone_order)}
+
+    @cached_property
+    def method_titles(self) -> dict[str, str]:
+        stored = {key.method: cell.spec.description.method_title for (key, _), cell in self.cells.items()}
+        return {**stored, **BASELINES, "dodr": "D-ODR", **{name: f"D-ODR {title}" for name, title in ABLATIONS.items()}}
+
+    @cached_property
+    def all_rows(self) -> list[RowKey]:
+        return sorted({key for key, _ in self.cells}, key=RowKey.order)
+
+    @cached_property
+    def rows(self) -> list[RowKey]:
+        """Without the rows that vary one setting of another row on the same datasets: those are a sweep's."""
+        return [key for key in self.all_rows if not self._is_swept(key)]
+
+    @cached_property
+    def shared_overrides(self) -> dict[str, dict[str, Value]]:
+        """For each backbone, the overrides that all of its rows have."""
+        return {
+            name: dict(set.intersection(*(set(key.overrides) for key in self.all_rows if key.backbone == name)))
+            for name in self.backbones
+        }
+
+    def cells_on(self, dataset: str) -> list[Cell]:
+        return [self.cells[key, dataset] for key in self.rows if (key, dataset) in self.cells]
+
+    def detail(self, key: RowKey, *, with_backbone: bool = True) -> str:
+        """What sets a row apart beyond its method and its mark."""
+        own = {name: value for name, value in key.overrides if name not in self.shared_overrides[key.backbone]}
+        unmarked = with_backbone and key.backbone not in MARKS and len(self.backbones) > 1
+        parts = [self.backbones[key.backbone]] * unmarked + [describe(own)] * bool(own)
+        return f" ({', '.join(parts)})" if parts else ""
+
+    def label(self, key: RowKey) -> str:
+        return self.method_titles[key.method] + MARKS.get(key.backbone, "") + self.detail(key)
+
+    @cached_property
+    def conditions(self) -> str:
+        """For every caption."""
+        legend = [f"{MARKS[name]} {title}" if name in MARKS else title for name, title in self.backbones.items()]
+        text = f"Backbone: {', '.join(legend)}. Profile: {self.profile}; protocol: {self.protocol}."
+        if any(cell.spec.description.synthetic for cell in self.cells.values()):
+            text += " Data marked synthetic are generated images, and say nothing about real ones."
+        if self._has_stand_ins:
+            text += " Every pretrained network is a tiny random stand-in, so this is no measurement of the methods."
+        return text
+
+    @property
+    def warning(self) -> str:
+        """What a figure must say even without its caption."""
+        synthetic = any(cell.spec.description.synthetic for cell in self.cells.values())
+        return ", ".join(["synthetic data"] * synthetic + ["random stand-in networks"] * self._has_stand_ins)
+
+    @property
+    def _has_stand_ins(self) -> bool:
+        return self.profile in PROFILES and PROFILES[self.profile].stand_ins
+
+    def _is_swept(self, key: RowKey) -> bool:
+        family = [other for other in self.all_rows if (other.method, other.backbone) == (key.method, key.backbone)]
+        common = set.intersection(*(set(other.overrides) for other in family))
+        centre = RowKey(key.method, key.backbone, tuple(sorted(common)))
+        covered = all((centre, name) in self.cells for name in self.datasets if (key, name) in self.cells)
+        return covered and len(key.overrides) == len(common) + 1
+
+
+def compare(runs: Iterable[FinishedRun], rule: Rule) -> list[Comparison]:
     by_cell = defaultdict(list)
     for run in sorted(runs, key=lambda run: (run.spec.cell_id, run.spec.seed)):
         by_cell[run.spec.cell_id].append(run)
     by_setting = defaultdict(list)
     for cell in map(Cell, map(tuple, by_cell.values())):
         by_setting[cell.spec.profile, cell.spec.protocol].append(cell)
-    return [Comparison(*setting, *_newest(cells)) for setting, cells in sorted(by_setting.items())]
+    settings = sorted(by_setting, key=lambda pair: ([*PROFILES, pair[0]].index(pair[0]), pair[1] != "paper", pair))
+    return [Comparison(*setting, rule, *_newest(by_setting[setting])) for setting in settings]
 
 
-def _newest(cells: Sequence[Cell]) -> tuple[list[Cell], list[Cell]]:
+def _newest(cells: Sequence[Cell]) -> tuple[dict[tuple[RowKey, str], Cell], list[Cell]]:
     by_age = sorted(cells, key=lambda cell: max(run.ended for run in cell.runs))
     newest = {(cell.row, cell.spec.dataset): cell for cell in by_age}
-    return list(newest.values()), [cell for cell in by_age if newest[cell.row, cell.spec.dataset] is not cell]
+    return newest, [cell for cell in by_age if newest[cell.row, cell.spec.dataset] is not cell]

@@ -30,7 +30,9 @@ class Slot:
         visible = "" if self.gpu is None else str(self.gpu)
         if self.gpu is not None and (inherited := split_list(os.environ.get("CUDA_VISIBLE_DEVICES", ""))):
             visible = inherited[self.gpu]
-        return {"OMP_NUM_THREADS": str(self.threads), **os.environ, "CUDA_VISIBLE_DEVICES": visible}
+        # With huge pages, a CPU spends less of each step on page faults for its large tensors.
+        defaults = {"OMP_NUM_THREADS": str(self.threads), "THP_MEM_ALLOC_ENABLE": "1"}
+        return {**defaults, **os.environ, "CUDA_VISIBLE_DEVICES": visible}
 
     def dtype(self, precision: str) -> torch.dtype:
         return Compute.on("cpu" if self.gpu is None else f"cuda:{self.gpu}", precision).dtype

@@ -12,12 +12,15 @@ from drbench.settings import changed_values
 from drbench.spec import WEIGHTS, Description, RunSpec
 from drbench.store import Job, RunFolder, Store
 from drbench.training.pretrained import backbone_files, method_files
-from drbench_datasets.cards import GRADE_FOLDERS, Card
+from drbench_datasets.audit import departures_of, warnings_about
+from drbench_datasets.cards import GRADE_FOLDERS
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.protocols import assign_roles
 from drbench_datasets.root import Root
+
+_MAX_COMMAND_LENGTH = 1000  # a spec must fit into one MLflow tag
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,21 @@ class ReadyRun:
         self.folder.enqueue(self.spec, self.job, source.text if source else None)
 
 
+@dataclass(frozen=True)
+class _Data:
+    dataset: Dataset
+    digest: str
+    warnings: list[str]
+    departures: list[str]
+
+
 def check(
-    runs: Sequence[PlannedRun], places: Places, *, keep_weights: bool = True, progress: Progress = silent
+    runs: Sequence[PlannedRun],
+    places: Places,
+    *,
+    keep_weights: bool = True,
+    command: str = "",
+    progress: Progress = silent,
 ) -> list[ReadyRun]:
     """Raises `InputError` with all problems together. Writes nothing to the results folder."""
     problems = Problems()
@@ -49,12 +65,12 @@ def check(
         if places.store.path.exists() and not places.store.path.is_dir():
             raise InputError(f"{places.store.path} is a file. Give a folder with --results.")
         places.store.folders()
-    datasets, data_digests = {}, {}
+    datasets = {}
     for name, protocol in dict.fromkeys((run.dataset, run.protocol) for run in runs):
         with problems.collect():
             loaded = load_dataset(places.root, name, places.cache, progress)
-            data_digests[name, protocol] = assign_roles(loaded, protocol).digest
-            datasets[name] = loaded
+            data_digest = assign_roles(loaded, protocol).digest
+            datasets[name, protocol] = _Data(loaded, data_digest, warnings_about(loaded), departures_of(loaded))
     files = _locate_files(dict.fromkeys(run.variant for run in runs), problems)
     digest = cache(lambda path: remembered_sha256(path, places.cache))
 
@@ -63,20 +79,13 @@ def check(
     for run in runs:
         if (weights := files.get(run.variant)) is None:
             continue
-        if dataset := datasets.get(run.dataset):
-            spec = _spec(
-                run,
-                dataset.card,
-                data_digests[run.dataset, run.protocol],
-                {key: digest(path) for key, path in weights.items()},
-            )
-            folder = places.store.folder(spec.run_id)
-            ready[spec.run_id] = ReadyRun(
-                run.variant, dataset, spec, _job(run.variant, weights, places, keep_weights), folder
-            )
+        if data := datasets.get((run.dataset, run.protocol)):
+            spec = _spec(run, data, {key: digest(path) for key, path in weights.items()}, command)
+            folder, job = places.store.folder(spec.run_id), _job(run.variant, weights, places, keep_weights)
+            ready[spec.run_id] = ReadyRun(run.variant, data.dataset, spec, job, folder)
             if folder.is_done():
                 continue
-        unproven.append((run.variant, dataset.card.num_grades if dataset else len(GRADE_FOLDERS), weights))
+        unproven.append((run.variant, data.dataset.card.num_grades if data else len(GRADE_FOLDERS), weights))
     if unproven:
         from drbench.schedule.rehearsal import rehearse  # imports timm, which a finished grid need not wait for
 
@@ -116,8 +125,8 @@ def _job(variant: Variant, weights: dict[str, Path], places: Places, keep_weight
     )
 
 
-def _spec(run: PlannedRun, card: Card, data_digest: str, digests: dict[str, str]) -> RunSpec:
-    variant = run.variant
+def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -> RunSpec:
+    variant, card = run.variant, data.dataset.card
     # Pretrained files count by their content, and not by where they are.
     files = {
         key: digests[key][:8] if key in digests else "random" for key in (WEIGHTS, *variant.method.method.pretrained)
@@ -131,6 +140,9 @@ def _spec(run: PlannedRun, card: Card, data_digest: str, digests: dict[str, str]
         synthetic=card.synthetic,
         settings={**variant.settings, **files},
         overrides={key: files.get(key, value) for key, value in overrides.items() if digests or key not in files},
+        command=command[:_MAX_COMMAND_LENGTH],
+        data_warnings=data.warnings,
+        data_departures=data.departures,
     )
     return RunSpec(
         method=variant.name,
@@ -143,6 +155,6 @@ def _spec(run: PlannedRun, card: Card, data_digest: str, digests: dict[str, str]
         config={key: value for key, value in changed_values(variant.config).items() if key not in files},
         method_version=variant.method.version,
         weights=digests,
-        data_digest=data_digest,
+        data_digest=data.digest,
         description=description,
     )

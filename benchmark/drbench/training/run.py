@@ -48,7 +48,7 @@ def train(folder: RunFolder, device: str) -> None:
     trained_parameters = sum(parameter.numel() for parameter in grader.trained_parameters())
     environment = {**describe_environment(compute), "trained_parameters": trained_parameters}
     write_json(folder.environment_file, environment)
-    logger.info("%s: %s", folder.label, environment)
+    logger.info("%s: %s", folder.spec.label, environment)
 
     feed = caches.open(grader.backbone, compute, progress)
     trainer = Trainer(grader, feed, dataset, np.array(roles.train), spec.recipe, spec.seed)

@@ -1,9 +1,11 @@
-"""Tables as LaTeX fragments, which need only the packages booktabs and graphicx."""
+"""Tables as LaTeX fragments, which need only the packages booktabs and graphicx, and one document of them all."""
 
 import unicodedata
+from collections.abc import Iterable, Sequence
 
-from drbench.report.table import METRICS, Figure, Row, Table
+from drbench.report.tables.model import Entry, Table
 
+_ROWS_A_PAGE = 36
 _SPECIAL = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # which a preceding \\ would take for its own
@@ -13,9 +15,11 @@ _SPECIAL = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "–": "--",
+    "−": "$-$",
     "±": r"$\pm$",
-    "†": r"$\dagger$",
-    "‡": r"$\ddagger$",
+    "†": r"$^{\dagger}$",
+    "‡": r"$^{\ddagger}$",
 }
 
 
@@ -33,46 +37,80 @@ def _typeset(character: str) -> str:
 
 
 def render(table: Table) -> str:
-    width = len(METRICS)
-    columns = 1 + width * len(table.datasets)
-    headings = (rf"\multicolumn{{{width}}}{{c}}{{{escape(title)}}}" for title in table.datasets)
-    lines = [
-        r"% Needs \usepackage{booktabs,graphicx}",
-        r"\begin{table}[htbp]",
-        r"\centering",
-        rf"\caption{{{escape(table.caption)}}}",
-        rf"\label{{tab:{table.name}}}",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{l{'c' * (columns - 1)}}}",
-        r"\toprule",
-        _line("Model", *headings),
-        " ".join(rf"\cmidrule(lr){{{first}-{first + width - 1}}}" for first in range(2, columns + 1, width)),
-        _line("", *(list(METRICS.values()) * len(table.datasets))),
-    ]
+    """A table that is too long for a page continues in further ones."""
+    pages: list[list[str]] = [[]]
     for section in table.sections:
-        lines.append(r"\midrule")
-        if section.heading:
-            lines.append(_line(rf"\multicolumn{{{columns}}}{{l}}{{\textit{{{escape(section.heading)}}}}}"))
-        lines += [_line(_label(row), *map(_figure, row.figures)) for row in section.rows]
-    notes = escape(" ".join(table.notes))
-    lines += [r"\bottomrule", r"\end{tabular}}", rf"\par\smallskip{{\footnotesize {notes}\par}}", r"\end{table}"]
+        heading = rf"\multicolumn{{{1 + len(table.columns)}}}{{l}}{{\textit{{{escape(section.heading)}}}}}"
+        for start in range(0, len(section.rows), _ROWS_A_PAGE):
+            rows = section.rows[start : start + _ROWS_A_PAGE]
+            if pages[-1] and len(pages[-1]) + len(rows) > _ROWS_A_PAGE:
+                pages.append([])
+            pages[-1] += [r"\midrule", *[_line(heading)] * bool(section.heading)]
+            pages[-1] += [_line(escape(row.label), *map(_entry, row.entries)) for row in rows]
+    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
+    for index, body in enumerate(pages):
+        lines += _float(table, body, continued=index > 0)
     return "\n".join(lines) + "\n"
+
+
+def document(parts: Iterable[tuple[str, Sequence[str], Sequence[tuple[str, str]]]]) -> str:
+    """Each part is a heading, its tables' names, and its figures' names with their captions."""
+    lines = [
+        r"\documentclass{article}",
+        r"\usepackage[a4paper,margin=2cm]{geometry}",
+        r"\usepackage{booktabs,graphicx}",
+    ]
+    lines.append(r"\begin{document}")
+    for heading, tables, figures in parts:
+        lines.append(rf"\section*{{{escape(heading)}}}")
+        lines += [rf"\input{{tables/{name}}}" for name in tables]
+        lines.append(r"\clearpage")
+        for name, caption in figures:
+            picture = (
+                rf"\includegraphics[width=0.9\linewidth,height=0.6\textheight,keepaspectratio]{{figures/{name}.pdf}}"
+            )
+            lines.append(rf"\begin{{figure}}[!htbp]\centering{picture}\caption{{{escape(caption)}}}\end{{figure}}")
+        lines.append(r"\clearpage")
+    return "\n".join([*lines, r"\end{document}"]) + "\n"
+
+
+def _float(table: Table, body: list[str], continued: bool) -> list[str]:
+    groups, names = table.groups(), [escape(column.name) for column in table.columns]
+    header = [_line("Model", *names)]
+    if any(name for name, _ in groups):
+        header = [
+            _line("Model", *(rf"\multicolumn{{{len(span)}}}{{c}}{{{escape(name)}}}" for name, span in groups)),
+            " ".join(rf"\cmidrule(lr){{{span.start + 2}-{span.stop + 1}}}" for name, span in groups if name),
+            _line("", *names),
+        ]
+    title = (
+        ""
+        if table.title.startswith("Table")
+        else table.title.rstrip("?") + ("? " if table.title.endswith("?") else ". ")
+    )
+    return [
+        r"\begin{table}[!htbp]",
+        r"\centering",
+        rf"\caption{{{'(Continued.) ' * continued}{escape(title + table.caption)}}}",
+        *[rf"\label{{tab:{table.name}}}"] * (not continued),
+        r"\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{l{'c' * len(names)}}}",
+        r"\toprule",
+        *header,
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}}",
+        rf"\par\smallskip{{\footnotesize {escape(' '.join(table.notes))}\par}}",
+        r"\end{table}",
+    ]
 
 
 def _line(*cells: str) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _label(row: Row) -> str:
-    mark = f"$^{{{escape(row.mark).strip('$')}}}$" if row.mark else ""
-    return escape(row.title) + mark + (f" ({escape(row.detail)})" if row.detail else "")
-
-
-def _figure(figure: Figure | None) -> str:
-    if figure is None:
-        return "--"
-    text = f"{figure.mean:.1f}".replace("-", "$-$") + (
-        "" if figure.deviation is None else rf"$\pm${figure.deviation:.1f}"
-    )
-    text = rf"\textbf{{{text}}}" if figure.best else text
-    return rf"{text}\,{{\scriptsize({figure.shortfall})}}" if figure.shortfall else text
+def _entry(entry: Entry) -> str:
+    text = escape(entry.text.replace(" ± ", "±"))
+    text = rf"\textbf{{{text}}}" if entry.bold else text
+    return rf"{text}\,{{\scriptsize({entry.aside})}}" if entry.aside else text

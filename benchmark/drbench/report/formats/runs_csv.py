@@ -28,18 +28,9 @@ def runs_frame(comparisons: Sequence[Comparison], rule: Rule) -> pd.DataFrame:
             "data_digest": run.spec.data_digest,
         }
         for comparison in comparisons
-        for superseded, cells in ((False, comparison.cells), (True, comparison.superseded))
+        for superseded, cells in ((False, comparison.cells.values()), (True, comparison.superseded))
         for cell in cells
         for run in cell.runs
     ]
     order = ["profile", "protocol", "dataset", "backbone", "method", "overrides", "cell_id", "seed"]
     return pd.DataFrame(rows).sort_values(order, ignore_index=True)
-
-
-def to_csv(frame: pd.DataFrame) -> str:
-    return frame.map(_as_text).to_csv(index=False, lineterminator="\n")
-
-
-def _as_text(value: object) -> object:
-    """A spreadsheet would run a name such as =1+1 as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -1,0 +1,1 @@
+"""Each figure, as PDF and PNG."""

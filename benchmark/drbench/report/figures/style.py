@@ -1,0 +1,91 @@
+"""One look for all figures, and one colour for each method."""
+
+import hashlib
+import io
+import itertools
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+# Okabe and Ito's colours for the paper's rows, and Paul Tol's for the rest; both suit colour-blind readers.
+_COLOURS = {
+    "mse": "#3b3b3b",
+    "corn": "#0072b2",
+    "poes": "#009e73",
+    "gol": "#e69f00",
+    "ord2seq": "#56b4e9",
+    "clipdr": "#cc79a7",
+    "aordr": "#332288",
+    "dodr": "#d55e00",
+    "dodr-no-dir": "#882255",
+    "dodr-no-fc": "#999933",
+    "dodr-no-msd": "#44aa99",
+    "stage-aware": "#117733",
+}
+_SPARE = ("#aa4499", "#ddcc77", "#6699cc", "#661100", "#999999")
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    title: str
+    caption: str
+    pdf: bytes
+    png: bytes
+    inches: float
+
+
+def method_colours(methods: Iterable[str]) -> dict[str, str]:
+    return {**_COLOURS, **dict(zip(sorted(set(methods) - _COLOURS.keys()), itertools.cycle(_SPARE)))}
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    style: Any = {
+        **sns.axes_style("whitegrid", {"grid.color": "#e8e8e8", "font.sans-serif": ["DejaVu Sans"]}),
+        **sns.plotting_context("paper", font_scale=0.95),
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "text.parse_math": False,  # a dollar sign in a name stays one
+        "axes.formatter.use_mathtext": False,
+        "pdf.fonttype": 42,
+    }
+    with mpl.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def panels(rows: int, columns: int, size: tuple[float, float] = (2.7, 2.1), **options: Any) -> tuple[Figure, Any]:
+    figure = Figure((max(3.8, size[0] * columns), size[1] * rows + 0.5), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def add_legend(figure: Figure, lines: Mapping[str, Mapping[str, Any]]) -> None:
+    handles = [Line2D([], [], **style) for style in lines.values()]
+    columns = max(1, int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, lines)))))
+    figure.legend(handles, list(lines), loc="outside lower center", ncols=columns, frameon=False)
+
+
+def finish(figure: Figure, name: str, title: str, caption: str, warning: str = "") -> Picture:
+    """`warning` is drawn into the figure, since a figure travels without its caption."""
+    if warning:
+        figure.suptitle(warning, color="#a33", fontsize=8)
+    pdf, png = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=160)
+    figure.set_layout_engine("none")  # the layout is settled, and takes as long as the drawing
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return Picture(name, title, caption, pdf.getvalue(), png.getvalue(), figure.get_figwidth())
+
+
+def slug(name: str) -> str:
+    """A name that is safe for a file and for LaTeX, and that no other name has."""
+    plain = re.sub(r"[^a-z0-9]+", "-", name).strip("-")
+    return plain if plain == name else f"{plain[:30]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("-")

@@ -1,0 +1,1 @@
+"""The report as LaTeX, Markdown, CSV, HTML and terminal text."""

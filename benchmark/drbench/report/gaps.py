@@ -1,0 +1,33 @@
+"""The commands that would fill the tables' empty and short cells."""
+
+import shlex
+from collections import defaultdict
+
+from drbench.report.cells import FULL_SEEDS, Comparison, RowKey
+from drbench.report.tables.paper import table_1_rows, table_2_rows, table_datasets
+from drbench.settings import show
+from drbench.spec import WEIGHTS
+
+
+def commands_for_gaps(comparison: Comparison) -> list[str]:
+    """Without --data and --results, which depend on the machine."""
+    used = sorted({run.spec.seed for cell in comparison.cells.values() for run in cell.runs})
+    seeds = list(dict.fromkeys([*used, *range(FULL_SEEDS)]))[:FULL_SEEDS]
+    methods = defaultdict(list)
+    for row in sorted({*table_1_rows(comparison), *table_2_rows(comparison), *comparison.rows}, key=RowKey.order):
+        cells = {name: comparison.cells.get((row, name)) for name in table_datasets(comparison)}
+        if short := tuple(name for name, cell in cells.items() if cell is None or len(cell.runs) < FULL_SEEDS):
+            overrides = tuple(sorted({**comparison.shared_overrides[row.backbone], **dict(row.overrides)}.items()))
+            is_plugin = any(cell and "+" in cell.spec.method_version for cell in cells.values())
+            methods[row.backbone, overrides, short, is_plugin].append(row.method)
+
+    commands = []
+    for (backbone, overrides, datasets, is_plugin), names in methods.items():
+        words = ["bench", "run", "--methods", ",".join(names), "--backbone", backbone, "--datasets", ",".join(datasets)]
+        words += ["--profile", comparison.profile]
+        words += ["--protocol", comparison.protocol] * (comparison.protocol != "paper")
+        words += ["--seeds", ",".join(map(str, seeds))] * (sorted(seeds) != list(range(FULL_SEEDS)))
+        for key, value in overrides:
+            words += ["--set", f"{key}={'PATH' if key.endswith(WEIGHTS) else show(value)}"]
+        commands.append(shlex.join(words + ["--plugin", "FILE"] * is_plugin))
+    return commands

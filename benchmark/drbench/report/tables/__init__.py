@@ -1,0 +1,1 @@
+"""What each table holds, before it is given a format."""

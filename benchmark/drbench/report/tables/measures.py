@@ -1,0 +1,86 @@
+"""Clinical and ordinal measures, and what each method costs."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from drbench.report.analysis.evidence import Evidence
+from drbench.report.cells import Cell, Comparison
+from drbench.report.tables.model import DASH, Column, Entry, Row, Section, Table, number, over_seeds
+from drbench.report.tables.paper import SPREAD_NOTE, epoch_note
+
+_MEASURES = {
+    "accuracy": Column("Percent", "Accuracy"),
+    "far_errors": Column("Percent", "Off by 2+"),
+    "mae": Column("Grades", "MAE"),
+    "macro_mae": Column("Grades", "Macro MAE"),
+    "mse": Column("Grades", "MSE"),
+    "sensitivity": Column("Referable, percent", "Sensitivity"),
+    "specificity": Column("Referable, percent", "Specificity"),
+    "auc": Column("Referable, percent", "AUC"),
+}
+
+
+def clinical(comparison: Comparison, evidence: Evidence) -> Table:
+    def entries(cell: Cell) -> list[Entry]:
+        return [_measured(cell, evidence, key, in_grades=column.group == "Grades") for key, column in _MEASURES.items()]
+
+    notes = [
+        SPREAD_NOTE,
+        "Macro MAE weighs each true grade alike. Referable is grade 2 or worse of five. MSE and AUC use the continuous "
+        "score; the others use the predicted grade.",
+        epoch_note(comparison),
+    ]
+    caption = f"Errors by their size, and referable disease. {comparison.conditions}"
+    sections = _by_dataset(comparison, entries)
+    return Table(
+        f"measures-{comparison.name}", "Ordinal and clinical measures", caption, [*_MEASURES.values()], sections, notes
+    )
+
+
+def recall(comparison: Comparison, evidence: Evidence) -> Table:
+    grades = range(max(cell.spec.description.num_grades for cell in comparison.cells.values()))
+    sections = _by_dataset(comparison, lambda cell: [_measured(cell, evidence, f"recall_{grade}") for grade in grades])
+    notes = [SPREAD_NOTE]
+    for name, title in comparison.datasets.items():
+        if runs := [run for cell in comparison.cells_on(name) for run in evidence.of(cell)]:
+            notes.append(f"Images of each grade in {title}: {', '.join(map(str, runs[0].confusion.sum(axis=1)))}.")
+    caption = f"The share of each true grade's images that get that grade, in percent. {comparison.conditions}"
+    columns = [Column("", f"Grade {grade}") for grade in grades]
+    return Table(f"recall-{comparison.name}", "Recall by grade", caption, columns, sections, notes)
+
+
+def cost(comparison: Comparison) -> Table:
+    def entries(cell: Cell) -> list[Entry]:
+        def peak(metric: str, scale: float, digits: int) -> Entry:
+            values = [run.metrics[metric] / scale for run in cell.runs if metric in run.metrics]
+            return Entry(number(max(values), digits), numbers={"": max(values)}) if values else DASH
+
+        seconds = statistics.fmean(run.metrics["seconds"] for run in cell.runs)
+        return [
+            Entry(number(seconds, 0), numbers={"": seconds}, cell_id=cell.spec.cell_id),
+            peak("peak_memory", 1e9, 1),
+            peak("peak_gpu_memory", 1e9, 1),
+            peak("trained_parameters", 1e6, 2),
+            Entry("; ".join(sorted({run.environment.get("device", "unknown") for run in cell.runs}))),
+        ]
+
+    names = ("Seconds a run", "Host memory, GB", "GPU memory, GB", "Trained, millions", "Device")
+    notes = [
+        "Seconds are for training and validation, without starting up, caching and saving. Memory is the peak over "
+        "seeds, and the host's includes the mapped caches. Runs that shared a device took longer."
+    ]
+    caption = f"Time, memory and trained parameters. {comparison.conditions}"
+    columns = [Column("", name) for name in names]
+    return Table(f"cost-{comparison.name}", "Cost", caption, columns, _by_dataset(comparison, entries), notes)
+
+
+def _measured(cell: Cell, evidence: Evidence, key: str, *, in_grades: bool = False) -> Entry:
+    values = [run.measures[key] for run in evidence.of(cell) if key in run.measures]
+    return over_seeds(values, cell, scale=1, digits=2) if in_grades else over_seeds(values, cell)
+
+
+def _by_dataset(comparison: Comparison, entries: Callable[[Cell], Sequence[Entry]]) -> list[Section]:
+    return [
+        Section(title, [Row(comparison.label(cell.row), entries(cell)) for cell in comparison.cells_on(name)])
+        for name, title in comparison.datasets.items()
+    ]
