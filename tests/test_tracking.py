@@ -81,3 +81,11 @@ def test_several_processes_can_create_one_database(tmp_path):
     processes = [subprocess.Popen([sys.executable, "-P", "-c", code, tmp_path]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert len(mirrored(store)[1]) == 1
+
+
+@pytest.mark.parametrize("kept", [50, 20_000])
+def test_a_truncated_database_is_rebuilt(store, kept):
+    store_run(store, made_up_spec(), CURVE)
+    database = store.path / "mlflow.db"
+    database.write_bytes(database.read_bytes()[:kept])
+    assert len(mirrored(store)[1]) == 1

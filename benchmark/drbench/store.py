@@ -1,4 +1,4 @@
-"""Run folders, which are the truth that MLflow and the report are rebuilt from. docs/architecture.md gives the format."""
+"""Run folders: the truth that MLflow and the report are rebuilt from. docs/architecture.md gives the format."""
 
 import json
 import time

@@ -4,20 +4,26 @@ import json
 import logging
 import os
 import re
+import sqlite3
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import NoReturn
 from urllib.parse import quote
 
 # MLflow reads these as it is imported.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits minutes for a server that is down
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 
+from drbench.errors import InputError
 from drbench.selection import Rule
 from drbench.settings import show
 from drbench.spec import RunSpec
@@ -53,14 +59,21 @@ class Tracker:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        local = f"sqlite:///{quote((store.path / 'mlflow.db').resolve().as_posix(), safe='/:')}"
+        database = (store.path / "mlflow.db").resolve()
+        local = f"sqlite:///{quote(database.as_posix(), safe='/:')}"
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or local
         self.is_local = self.uri == local
         # Processes that create the database or the experiment at the same time crash.
         self._lock = FileLock(store.path / ".mlflow.lock")
         with self._lock:
-            self._client = MlflowClient(self.uri)
-            self._experiment = self._open_experiment()
+            if self.is_local:
+                _set_aside_if_damaged(database)
+            try:
+                self._client = MlflowClient(self.uri)
+                self._experiment = self._open_experiment()
+            except MlflowException as error:
+                remedy = f"Delete {database} to rebuild it" if self.is_local else "Check or unset MLFLOW_TRACKING_URI"
+                raise InputError(f"MLflow cannot be opened: {error.message.splitlines()[0][:300]}. {remedy}.") from None
 
     def sync_all(self) -> None:
         """Make MLflow agree with the folders. Doing so twice changes nothing."""
@@ -170,6 +183,19 @@ class Tracker:
         dataset = Dataset(folder.spec.dataset, folder.spec.data_digest[:16], "local", "{}")
         self._client.log_inputs(run.info.run_id, [DatasetInput(dataset, [])])
         return run
+
+
+def _set_aside_if_damaged(database: Path) -> None:
+    """The next sync rebuilds it from the folders."""
+    try:
+        with closing(sqlite3.connect(database)) as connection:
+            connection.execute(
+                "SELECT count(*) FROM sqlite_master"
+            )  # fails if the file is shorter than its header says
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise InputError(f"{database} cannot be opened ({error}). Check its permissions.") from None
+        database.replace(database.with_name("mlflow.damaged.db"))
 
 
 def _params(spec: RunSpec) -> list[Param]:

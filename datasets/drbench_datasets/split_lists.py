@@ -13,7 +13,7 @@ MAX_ROWS = 5_000_000
 MAX_BYTES = 1_000_000_000
 
 _LINE = re.compile(r"(?P<name>.*\S)\s+(?P<grade>\S+)")
-_WHOLE_NUMBER = re.compile(r"(?P<integer>[+-]?[0-9]{1,9})([.,]0*)?")
+_NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d*)?([eE][+-]?0?\d)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +28,11 @@ class Entry:
 
 
 def whole_number(text: str) -> int | None:
-    """Read `2`, and also `2.0` as spreadsheets write it."""
-    match = _WHOLE_NUMBER.fullmatch(text.strip())
-    return int(match["integer"]) if match else None
+    """Read `2`, and also `2.0`, `2,0` and `2.00e+00` as spreadsheets and numpy write it."""
+    if not _NUMBER.fullmatch(text := text.strip()):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
 
 
 def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entry], list[str]]:

@@ -33,7 +33,7 @@ def pairs(table):
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     title=st.sampled_from([[], [["Image grades, 2024"]], [["Clinic", "", ""], []], [["sep=;"]]]),
-    grade_format=st.sampled_from(["{}", "{}.0", " {} ", "{},0"]),
+    grade_format=st.sampled_from(["{}", "{}.0", " {} ", "{},0", "{}.000e+00"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     gaps=st.booleans(),
 )
