@@ -89,3 +89,12 @@ def test_a_truncated_database_is_rebuilt(store, kept):
     database = store.path / "mlflow.db"
     database.write_bytes(database.read_bytes()[:kept])
     assert len(mirrored(store)[1]) == 1
+
+
+def test_a_deleted_run_that_is_planned_again_is_not_reported_meanwhile(store):
+    folder = store_run(store, made_up_spec(), CURVE)
+    job = folder.job()
+    mirrored(store)
+    shutil.rmtree(folder.path)
+    folder.enqueue(made_up_spec(), job)
+    assert not mirrored(store)[1]

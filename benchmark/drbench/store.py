@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -168,6 +168,17 @@ class Store:
         return sorted(
             found, key=lambda folder: (folder.spec.profile, folder.spec.dataset, folder.spec.label, folder.run_id)
         )
+
+    def requested(self) -> dict[str, float]:
+        """When each cell was last asked for. After an edit is undone, that makes the older runs current again."""
+        try:
+            return json.loads((self.path / "requested.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def note_requested(self, cell_ids: Iterable[str]) -> None:
+        with FileLock(self.path / ".requested.lock"):
+            write_json(self.path / "requested.json", {**self.requested(), **dict.fromkeys(cell_ids, time.time())})
 
     def require_runs(self) -> list[RunFolder]:
         if folders := self.folders():

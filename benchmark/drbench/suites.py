@@ -31,6 +31,8 @@ class Suite:
         return [cell for cell in cells if not backbones or cell.backbone in backbones] + added
 
 
+DEFAULT_BASELINE = "mse"
+
 SWEEPS: dict[str, tuple[Value, ...]] = {
     "lambda": (0.5, 1.0, 1.5, 2.0),
     "batch_size": (32, 64, 128, 256),

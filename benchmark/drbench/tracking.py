@@ -143,6 +143,8 @@ class Tracker:
     def _mirror(self, folder: RunFolder, run: Run | None) -> None:
         state = folder.state()
         tags = run.data.tags if run else {}
+        if run and state is State.QUEUED and self.is_local:  # its folder was deleted, and it is planned afresh
+            self._client.delete_run(run.info.run_id)
         if state is State.QUEUED or (tags.get(_STATE) == State.DONE and not self.is_local):
             return
         history = folder.history()

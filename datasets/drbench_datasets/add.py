@@ -136,7 +136,9 @@ def _find(name: str, index: ImageIndex) -> Path:
         written = PureWindowsPath(path.relative_to(index.folder.resolve()))
     path = index.only(index.named(written.as_posix()), name)
     # A name with folders must not fall back on a namesake in another folder.
-    if (actual := index.folders_of(path)) and len(written.parts) > 1 and actual[-1] != fold(written.parent.name):
+    if any(
+        ours != fold(theirs) for ours, theirs in zip(index.folders_of(path)[::-1], written.parts[-2::-1], strict=False)
+    ):
         raise DataError(f"there is no image {name} under {index.folder}, only {path}.")
     return path
 

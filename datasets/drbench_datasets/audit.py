@@ -76,16 +76,20 @@ def leaks(dataset: Dataset) -> str | None:
 def warnings_about(dataset: Dataset) -> list[str]:
     """For a report, which may be made where the data are not."""
     found = audit(Scan(dataset, _entries(dataset), [], [], []))
-    counts: dict[str, Sequence[object]] = {
-        "blank images": found.blank,
-        "groups of identical images": found.duplicate_groups,
-        "such groups with different grades": found.conflicting_groups,
-        "such groups on both sides of the split": found.cross_split_groups,
-        "validation images of patients seen in training": found.cross_split_patients,
+    duplicates = (
+        f"groups of identical images: {len(found.duplicate_groups):,}, of which {len(found.conflicting_groups):,} with "
+        f"different grades and {len(found.cross_split_groups):,} on both sides of the split"
+    )
+    rare = ", ".join(f"grade {each.grade} in {each.split} ({each.images})" for each in found.rare_grades[:10])
+    facts = {
+        f"blank images: {len(found.blank):,}": bool(found.blank),
+        duplicates: bool(found.duplicate_groups),
+        f"validation images of patients seen in training: {len(found.cross_split_patients):,}": bool(
+            found.cross_split_patients
+        ),
+        f"too few images to measure: {rare}": bool(rare),
     }
-    facts = [f"{kind}: {len(items):,}" for kind, items in counts.items() if items]
-    facts += [f"images of grade {rare.grade} in {rare.split}: only {rare.images}" for rare in found.rare_grades[:10]]
-    return [f"{dataset.card.title} has {'; '.join(facts)}."] if facts else []
+    return [f"{dataset.card.title}, {fact}." for fact, applies in facts.items() if applies]
 
 
 def departures_of(dataset: Dataset) -> list[str]:
@@ -93,9 +97,10 @@ def departures_of(dataset: Dataset) -> list[str]:
     card = dataset.card
     if card.synthetic or not card.digests:
         return []
-    small = card.enlarged or statistics.median(sample.side for sample in dataset.samples) < CROP_SIDE
+    small = card.preparation == "enlarged" or statistics.median(sample.side for sample in dataset.samples) < CROP_SIDE
     copy = f"{card.title} is a low-resolution copy here, smaller than GDRBench's {CROP_SIDE} pixels."
-    return [copy] * small + card.count_differences(_entries(dataset))
+    uncropped = [f"{card.title} is used without GDRBench's crop."] * (card.preparation == "uncropped")
+    return [copy] * small + uncropped + card.count_differences(_entries(dataset))
 
 
 def _entries(dataset: Dataset) -> list[Entry]:

@@ -20,8 +20,8 @@ class Card:
     title: str
     num_grades: int = len(GRADE_FOLDERS)
     synthetic: bool = False
-    enlarged: bool = False
-    """Whether it was prepared from images that are smaller than GDRBench's."""
+    preparation: str = ""
+    """`enlarged` or `uncropped`, if it was not prepared as GDRBench's was."""
     source: str = ""
     licence: str = ""
     citation: str = ""

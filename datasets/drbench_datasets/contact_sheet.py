@@ -19,7 +19,7 @@ class Cropped:
     source: Path
     result: Path
     found_disc: bool = True
-    enlarged: bool = False
+    preparation: str = ""
 
 
 def write_contact_sheet(crops: Sequence[Cropped], path: Path) -> None:

@@ -11,7 +11,7 @@ from drbench_datasets.crop import CROP_SIDE
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, digest_of, sha256_of
 from drbench_datasets.images import Pixels, decode, pixel_digest
-from drbench_datasets.memo import remembered
+from drbench_datasets.memo import PROBLEM, remembered
 from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.root import REQUIRED_SPLITS, Root, folder_name
 from drbench_datasets.split_lists import Entry
@@ -96,8 +96,8 @@ def scan_dataset(root: Root, name: str, cache: Path, progress: Progress = silent
     facts = remembered(_inspect, [path for _, path in found], memo, f"Checking {card.title}", progress)
     samples, unreadable = [], []
     for (entry, path), fact in zip(found, facts, strict=True):
-        if "problem" in fact:
-            unreadable.append((entry, f"{entry.origin}: {fact['problem']}"))
+        if PROBLEM in fact:
+            unreadable.append((entry, f"{entry.origin}: {fact[PROBLEM]}"))
         else:
             samples.append(Sample(entry.name, path, entry.grade, entry.split, entry.patient, **fact))
     return Scan(Dataset(card, tuple(samples)), entries, bad_lines, missing, unreadable)
@@ -107,7 +107,7 @@ def _inspect(path: Path) -> dict[str, Any]:
     try:
         pixels = decode(path)
     except DataError as error:
-        return {"problem": str(error)}
+        return {PROBLEM: str(error)}
     return {
         "sha256": sha256_of(path),
         "pixel_digest": pixel_digest(pixels),

@@ -1,28 +1,28 @@
 """Finds a label table's header, and which column holds what."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import fold
 from drbench_datasets.sheets import Reading, readings
-from drbench_datasets.split_lists import whole_number
 
 _HEADER_SEARCH_ROWS = 50
 _REQUIRED = ("image", "grade")
 
 # For each role, patterns for its header from the most to the least telling.
+_OTHER_FINDING = r"(?!.*\b(dme|o?edema|macular|maculopathy)\b)"
 _HEADERS = {
     "image": (r"(fundus )?(image|img|file|photo(graph)?|picture)s? ?(file)? ?(name|id|path)?|path|id code", r"id|name"),
     "grade": (
-        r"(?!.*\b(dme|o?edema|macular|maculopathy|quality)\b).*\b(grade|level|label|diagnosis|class|severity|stage)s?\b.*",
-        r"dr|(diabetic )?retinopathy|icdr|target",
+        rf"{_OTHER_FINDING}(?!.*quality).*\b(grade|level|label|diagnosis|class|severity|stage)s?\b.*"
+        r"|dr|(diabetic )?retinopathy|icdr|target",
     ),
     "split": (r"(data )?(split|subset|partition|set)|train (val )?(test )?split",),
     "patient": (r"(patient|subject|person|participant) ?(id|no|number|code|name)?|pid",),
-    "gradable": (r"(?!.*\b(un|not|non)\b).*\bgradable\b.*",),
+    "gradable": (rf"{_OTHER_FINDING}(?!.*\b(un|not|non)\b).*\bgradable\b.*",),
 }
 
 
@@ -36,14 +36,14 @@ class Layout:
     """By role."""
 
 
-def find_layout(path: Path, named: Mapping[str, str], sheet: str | None = None) -> Layout:
+def find_layout(path: Path, named: Mapping[str, str], sheet: str | None, is_grade: Callable[[str], bool]) -> Layout:
     """`named` holds the columns that the user chose, by role, each as a header or as a number from 1."""
     candidates = readings(path)
     if sheet is not None:
         candidates = [reading for reading in candidates if fold(reading.sheet or "") == fold(sheet)]
         if not candidates:
             raise DataError(f"{path} has no sheet '{sheet}'. Correct --sheet.")
-    found = [(reading, *top) for reading in candidates if (top := _header(reading, named))]
+    found = [(reading, *top) for reading in candidates if (top := _header(reading, named, is_grade))]
     if len(sheets := [reading.sheet for reading, *_ in found if reading.sheet]) > 1:
         raise DataError(f"{path} has labels on several sheets: {', '.join(sheets)}. Choose one with --sheet.")
     if not found:
@@ -58,7 +58,7 @@ def find_layout(path: Path, named: Mapping[str, str], sheet: str | None = None) 
     columns = {}
     for role in _HEADERS:
         matches = _matches(role, header, named)
-        if len(matches) > 1 and role != "gradable":
+        if len(matches) > 1:
             choices = " or ".join(f"'{header[index]}' (number {index + 1})" for index in matches)
             raise DataError(f"{path}, line {line}: the {role} could be in {choices}. Choose with --{role}-column.")
         if len(matches) == 1:
@@ -68,11 +68,13 @@ def find_layout(path: Path, named: Mapping[str, str], sheet: str | None = None) 
     return Layout(reading, line, header, columns)
 
 
-def _header(reading: Reading, named: Mapping[str, str]) -> tuple[int, list[str]] | None:
+def _header(
+    reading: Reading, named: Mapping[str, str], is_grade: Callable[[str], bool]
+) -> tuple[int, list[str]] | None:
     for line, cells in reading.head(_HEADER_SEARCH_ROWS):
         images, grades = (_matches(role, cells, named) for role in _REQUIRED)
         if images and grades and images != grades:
-            is_data = named.get("grade", "").isdecimal() and whole_number(cells[grades[0]]) is not None
+            is_data = named.get("grade", "").isdecimal() and is_grade(cells[grades[0]])
             return (0, [f"column {index + 1}" for index in range(len(cells))]) if is_data else (line, cells)
     return None
 

@@ -49,9 +49,10 @@ class LabelTable:
 
 def read_label_table(path: Path, options: TableOptions | None = None) -> LabelTable:
     options = options or TableOptions()
-    layout = find_layout(path, options.columns, options.sheet)
     scale = {_key(name): grade for grade, name in enumerate(options.grades)}
     ungradable = (_UNGRADABLE | set(map(_key, options.ungradable))) - scale.keys()
+    words = ungradable | scale.keys()
+    layout = find_layout(path, options.columns, options.sheet, lambda text: _key(text) in words or _key(text).isdigit())
     labels, problems, left_out = [], [], []
     for line, cells in layout.reading.rows():
         if line <= layout.header_line or cells == layout.header:
@@ -76,6 +77,11 @@ def read_label_table(path: Path, options: TableOptions | None = None) -> LabelTa
         lines = ", ".join(map(str, left_out[:10])) + (", …" if len(left_out) > 10 else "")
         notes.append(f"{len(left_out):,} ungradable or ungraded rows are left out (lines {lines}).")
     num_grades = _count_grades(path, labels, len(scale), notes)
+    if "patient" in layout.columns and (nameless := [label for label in labels if label.patient is None]):
+        raise DataError(
+            f"{nameless[0].origin}: no patient is named here, or in {len(nameless) - 1:,} more rows, so a patient's "
+            "images could be split. Fill in every row (unmerge any cells), or use --patient-column none."
+        )
     if "split" in layout.columns:
         labels = _with_validation_split(path, labels, notes)
     return LabelTable(labels, num_grades, notes)
@@ -117,6 +123,11 @@ def _count_grades(path: Path, labels: Sequence[Label], declared: int, notes: lis
         raise DataError(f"{path} needs images of at least two grades, and has {len(used)}.")
     count = declared or max(used) + 1
     unused = sorted(set(range(count)) - used)
+    if not declared and unused == [0]:
+        raise DataError(
+            f"{path} has no grade 0, so its scale may start at 1. Say which it is, with "
+            f"--grades {','.join(map(str, sorted(used)))} or --grades {','.join(map(str, range(count)))}."
+        )
     # A gap in a long scale is more likely a code such as 9 or 99 than a grade that nobody has.
     if not declared and unused and count > len(GRADE_FOLDERS):
         first = next(label for label in labels if label.grade == max(used))

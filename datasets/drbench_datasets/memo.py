@@ -8,6 +8,9 @@ from typing import Any
 from drbench_datasets.files import digest_of, sha256_of, write_json
 from drbench_datasets.parallel import Progress, on_all_cores, silent
 
+PROBLEM = "problem"
+"""A result with this key is not remembered, since the fault may pass."""
+
 
 def remembered(
     compute: Callable[[Path], dict[str, Any]],
@@ -25,7 +28,7 @@ def remembered(
     new = {key: path for key, path in zip(keys, paths, strict=True) if key not in known}
     if new:
         known.update(zip(new, on_all_cores(compute, list(new.values()), stage, progress), strict=True))
-        write_json(memo, {key: known[key] for key in keys}, durable=False)
+        write_json(memo, {key: known[key] for key in keys if PROBLEM not in known[key]}, durable=False)
     return [known[key] for key in keys]
 
 

@@ -1,6 +1,7 @@
 """Builds a dataset of a GDRBench root from its publisher's files or from GDRBench's bundle."""
 
 import shutil
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -44,11 +45,13 @@ def prepare(
         (entry, damaged), path = job
         target = damaged or folder.joinpath(*PurePosixPath(entry.name).parts[1:])
         try:
-            if not crop or _is_from_bundle(entry, path):
+            if _is_from_bundle(entry, path):
                 return copy_whole(path, target)
+            if not crop:
+                return replace(copy_whole(path, target), preparation="uncropped")
             cropped = crop_file(path)
             save(cropped.pixels, target)
-            return Cropped(path, target, cropped.found_disc, enlarged=cropped.source_side < 0.8 * CROP_SIDE)
+            return Cropped(path, target, cropped.found_disc, "enlarged" * (cropped.source_side < 0.8 * CROP_SIDE))
         except DataError as error:
             return f"{entry.origin}: {error}"
 
@@ -56,8 +59,9 @@ def prepare(
     if problems := [outcome for outcome in outcomes if isinstance(outcome, str)]:
         raise DataError(*abridged(problems, "unreadable images"))
     crops = [outcome for outcome in outcomes if isinstance(outcome, Cropped)]
-    enlarged = sum(crop.enlarged for crop in crops) > len(crops) / 2 or (any(whole) and root.card(card.name).enlarged)
-    root.register(replace(card, enlarged=enlarged), entries)
+    earlier = root.card(card.name).preparation if any(whole) else ""
+    preparation = earlier or statistics.mode([crop.preparation for crop in crops] or [""])
+    root.register(replace(card, preparation=preparation), entries)
     notes = show_crops(crops, root, card)
     if kept := sum(whole):
         notes.append(f"{kept:,} images were there already and were kept. To prepare them afresh, delete {folder}.")

@@ -53,7 +53,7 @@ class Root:
                 title=str(stored["title"]),
                 num_grades=int(stored["num_grades"]),
                 synthetic=bool(stored["synthetic"]),
-                enlarged=bool(stored.get("enlarged")),
+                preparation=str(stored.get("preparation", "")),
             )
         except (KeyError, TypeError, ValueError):
             raise DataError(f"{path} is damaged. It must be JSON with title, num_grades and synthetic.") from None
@@ -80,7 +80,7 @@ class Root:
 
     def register(self, card: Card, entries: Sequence[Entry], patients: Mapping[str, str] | None = None) -> None:
         """Make a dataset whose images are in place visible. The training list goes last, as the sign of a whole one."""
-        stored = {key: getattr(card, key) for key in ("title", "num_grades", "synthetic", "enlarged")}
+        stored = {key: getattr(card, key) for key in ("title", "num_grades", "synthetic", "preparation")}
         write_json(self._card_file(card.name), {**stored, "patients": patients or {}})
         existing = self.split_lists(card.name)
         for split in reversed(SPLITS):

@@ -119,3 +119,9 @@ def test_a_three_grade_spreadsheet_runs_through_to_the_report(add, store, tmp_pa
     assert name in bench("report", cwd=tmp_path).stdout
     assert "chosen on held-out images" in (tmp_path / "reports/tables/table1-smoke-holdout.tex").read_text()
     assert pd.read_csv(tmp_path / "reports/runs.csv")[["dataset", "protocol"]].values.tolist() == [[name, "holdout"]]
+
+
+def test_a_namesake_at_another_site_is_not_taken(add, tmp_path):
+    photograph(tmp_path / "photos/b/left/x.png", 99)
+    with pytest.raises(DataError, match=r"there is no image a/left/x\.png"):
+        add([*ROWS, "a/left/x.png,1,p"])

@@ -159,3 +159,10 @@ def test_the_official_lists_have_the_cards_counts(name):
     assert not faults and not CARDS[name].count_differences(entries)
     lists = find_split_lists(REAL_DATA / "gdrbench-splits", name)
     assert {split: sha256_of(path) for split, path in lists.items()} == CARDS[name].digests
+
+
+def test_a_passing_fault_is_not_remembered(places, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("PIL.Image.open", lambda path: os.read(-1, 1))
+        assert "cannot be decoded" in problems(places)[0]
+    assert len(load(places).samples) == 55

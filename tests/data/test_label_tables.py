@@ -94,11 +94,11 @@ def test_options_name_columns_scales_and_codes(read):
 
 
 def test_splits_and_patients(read):
-    text = "image,grade,Split,Patient ID\na,0,Training,7\nb,1,{},7.0\nc,1,TEST,NA\n"
+    text = "image,grade,Split,Patient ID\na,0,Training,7\nb,1,{},7.0\nc,1,TEST,P8\n"
     assert [(each.split, each.patient) for each in read(text.format("val")).labels] == [
         ("train", "7"),
         ("crossval", "7"),
-        ("test", None),
+        ("test", "p8"),
     ]
     assert [each.split for each in read(text.format("train")).labels] == ["train", "train", "crossval"]
     assert {each.split for each in read(text.format("?"), columns={"split": "none"}).labels} == {None}
@@ -118,6 +118,9 @@ def test_splits_and_patients(read):
         ("image,grade\na,0\nb,1,5\n", "line 3: the row has more cells than the header"),
         ('image,grade,note\na,0,\nb,1,"blurred\nc,1,\n', "line 3: .*quotation mark"),
         ("image,grade,split\na,0,train\nb,1,later\n", "line 3: the split 'later'"),
+        ("image,DR,cataract grade\na,0,1\n", "could be in 'DR' .* or 'cataract grade'"),
+        ("image,grade\na,1\nb,2\nc,3\n", "may start at 1.*--grades 1,2,3 or"),
+        ("image,grade,patient\na,0,7\nb,1,\n", "line 3: no patient is named"),
         ("image,grade\na,2\nb,2\n", "at least two grades"),
     ],
 )
@@ -139,3 +142,16 @@ def test_the_publishers_tables_are_read_as_they_are(pattern, counts, left_out):
     table = read_label_table(next(REAL_DATA.glob(pattern)))
     assert [sum(label.grade == grade for label in table.labels) for grade in range(table.num_grades)] == counts
     assert [note[:12] for note in table.notes[1:]] == [left_out] * bool(left_out)
+
+
+def test_only_the_retinopathys_gradability_counts(read):
+    assert pairs(read("image,grade,dme_gradable,dr_gradable\na,0,0,1\nb,1,1,1\nc,1,1,0\n")) == [("a", 0), ("b", 1)]
+
+
+def test_a_table_without_a_header_keeps_its_first_row(read):
+    options = {"columns": {"image": "1", "grade": "2"}, "grades": ["none", "mild"]}
+    assert (
+        pairs(read("a,mild\nb,none\n", **options))
+        == pairs(read("x,y\na,mild\nb,none\n", **options))
+        == [("a", 1), ("b", 0)]
+    )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from drbench_datasets import downloads, retinamnist
-from drbench_datasets.audit import audit
+from drbench_datasets.audit import audit, departures_of
 from drbench_datasets.cards import CARDS
 from drbench_datasets.crop import crop_file
 from drbench_datasets.dataset import load_dataset, scan_dataset
@@ -189,3 +189,11 @@ def test_every_name_in_the_real_lists_is_matched(tmp_path, root, name, leaks):
     assert root.count_missing(name) == 0
     root.images.rename(root.path / "gone")  # patients are found from the lists alone
     assert len(audit(scan_dataset(root, name, tmp_path / "cache")).cross_split_patients) == leaks
+
+
+@pytest.mark.parametrize(("crop", "departure"), [(True, "low-resolution copy"), (False, "without GDRBench's crop")])
+def test_runs_will_know_how_the_images_differ_from_gdrbenchs(tmp_path, root, crop, departure):
+    publish(tmp_path, "aptos")
+    for _ in range(2):  # also after a second command that finds nothing to do
+        run(tmp_path, root, "aptos", crop=crop)
+        assert departure in " ".join(departures_of(load_dataset(root, "aptos", tmp_path / "cache")))

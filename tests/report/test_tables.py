@@ -11,7 +11,7 @@ from drbench.errors import InputError
 from drbench.report.build import write_report
 from drbench.report.formats.terminal import print_table
 from drbench.selection import Rule
-from support import made_up_spec, store_run
+from support import made_up_spec, simulate_run, store_run
 
 
 def cell(store, method, dataset, kappas, ended=1e9, **fields):
@@ -74,13 +74,13 @@ def test_table_2_holds_the_ablations_and_shares_the_other_cells(store):
 def test_only_runs_that_differ_in_seed_alone_are_averaged(store):
     cell(store, "dodr", "idrid", [0.1] * 3, data_digest="old")
     cell(store, "dodr", "idrid", [0.2], ended=2e9)
-    cell(store, "dodr", "idrid", [0.3] * 3, overrides={"lambda": 0.5}, data_digest="old")
+    cell(store, "dodr", "idrid", [0.3] * 3, overrides={"lambda": 0.5})
     cell(store, "dodr", "idrid", [0.4] * 3, profile="laptop")
     files = report(store)
     latex = files["table1-paper.tex"]
     assert row(latex, r"D-ODR$^{\dagger}$")[0] == r"\textbf{20.0}\,{\scriptsize(n=1)}"
     assert "30.0" not in latex and "30.0" in row(files["sweeps-paper.tex"], r"D-ODR$^{\dagger}$, lambda=0.5")[0]
-    assert "left out for dodr on IDRiD" in latex and "different versions of IDRiD" in latex
+    assert "left out for dodr on IDRiD" in latex
     assert "40.0" in row(files["table1-laptop.tex"], r"D-ODR$^{\dagger}$")[0]
     runs = pd.read_csv(io.StringIO(files["runs.csv"]))
     assert len(runs) == 10 and set(runs[runs.superseded].qwk) == {0.1}
@@ -167,3 +167,31 @@ def test_a_new_report_removes_its_own_stale_files_and_no_others(store, tmp_path)
     shutil.rmtree(store.path / "runs")
     cell(store, "mse", "aptos", [0.5])
     assert [name for name in report(store) if "paper" not in name] == ["runs.csv", "mine.tex"]
+
+
+@pytest.mark.parametrize("old", [{"method_version": "0"}, {"weights": {"weights": "old"}}, {"pipeline_version": 0}])
+def test_generations_never_share_a_table_and_the_last_one_asked_for_is_shown(store, old):
+    for dataset in ("aptos", "ddr"):
+        cell(store, "dodr", dataset, [0.11], **old)
+    cell(store, "dodr", "ddr", [0.22], ended=1.1e9, overrides={"k": 5})
+    assert shown_kappas(store) == {22}
+    store.note_requested([made_up_spec("dodr", "ddr", **old).cell_id])
+    assert shown_kappas(store) == {11}
+
+
+def shown_kappas(store):
+    table = pd.read_csv(io.StringIO(report(store)["table1-paper.csv"]))
+    return set(table[["APTOS QWK", "DDR QWK"]].apply(pd.to_numeric).stack().dropna().round())
+
+
+def test_methods_on_different_versions_of_a_dataset_are_not_compared(store):
+    cell(store, "mse", "ddr", [0.11], data_digest="old")
+    cell(store, "dodr", "ddr", [0.22], ended=2e9)
+    assert shown_kappas(store) == {22}
+
+
+def test_the_baseline_with_the_same_settings_is_the_one_compared(store):
+    for method, noise, overrides in [("mse", 2, {}), ("mse", 0.5, {"epochs": 200}), ("dodr", 0.5, {"epochs": 200})]:
+        simulate_run(store, made_up_spec(method, overrides=overrides), noise=noise)
+    [line] = pd.read_csv(io.StringIO(report(store)["differences-paper.csv"])).to_dict("records")
+    assert line["model"] == "D-ODR† (epochs=200) vs MSE† (epochs=200)" and abs(line["QWK Difference"]) < 3

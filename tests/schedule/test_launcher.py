@@ -55,10 +55,14 @@ def test_slots():
         make_slots("cuda", 1, gpu_count=2)
 
 
-def test_the_time_left_follows_the_pace_and_ignores_resumed_work():
-    remaining = Remaining({"small": 100, "large": 300})
-    remaining.advance("small", 0.5)
+def test_the_time_left_follows_each_kinds_pace_and_ignores_resumed_work():
+    remaining = Remaining({"a": ("fast", 100), "b": ("fast", 300), "c": ("slow", 100)}, slots=1)
+    remaining.advance("a", 0.5)
     assert remaining.seconds is None
-    remaining.spend(10)
-    remaining.advance("small", 1)
-    assert (remaining.share_done, remaining.seconds) == (0.25, 60)
+    remaining.spend("a", 10)
+    remaining.advance("a", 1)
+    assert remaining.seconds == pytest.approx(60 + 20)
+    remaining.advance("c", 0)
+    remaining.spend("c", 100)
+    remaining.advance("c", 0.1)
+    assert remaining.seconds == pytest.approx(60 + 900)

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pandas as pd
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from drbench.errors import InputError
 from drbench.training.plugins import all_methods
 from drbench.training.worker import work
-from support import REPOSITORY, bench, plan
+from support import REPOSITORY, bench, plan, predictions
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / "own-method.md").read_text(), re.DOTALL)[1]
 LOSS = 'return {"huber": nn.functional.huber_loss(scores, grades.float(), delta=self.config.delta)}'
@@ -72,6 +73,7 @@ def test_a_worker_refuses_a_file_that_changed_after_planning(planned, tmp_path):
         ("delta: float = 1.0", "delta: float", 13, "no plain default"),
         ("delta: float = 1.0", "delta: tuple = (1,)", 13, "bool, int, float or str"),
         ("delta: float = 1.0", "lr: float = 1.0", 13, "lr is a setting of the harness"),
+        ('"mine"', '"mine"; profiles = {"smoke": {"detla": 2}}', 8, "Did you mean 'delta'"),
         ("task.dim", "task.dims", 19, "AttributeError"),
         ("task.dim", "7", 22, "loss raised RuntimeError"),
         (LOSS, "return scores.mean()", 21, "dict of named scalar tensors"),
@@ -104,3 +106,16 @@ def test_a_faulty_plugin_is_refused_with_its_file_line_and_cause(planned, places
 def test_a_file_without_a_method_is_refused(planned):
     with pytest.raises(InputError, match="defines no method"):
         planned("from drbench_methods.mse import Mse")
+
+
+def test_a_plugin_that_draws_from_numpy_or_python_is_repeatable(planned):
+    text = "import random, numpy\n" + EXAMPLE.replace(
+        "grades.float()", "grades + numpy.random.rand() + random.random()"
+    )
+    scores = []
+    for _ in range(2):
+        folder = planned(text).folder
+        assert work(folder, "cpu")
+        scores.append(predictions(folder)["score"].tolist())
+        shutil.rmtree(folder.path)
+    assert scores[0] == scores[1]

@@ -17,7 +17,7 @@ from drbench.training.backbones import build_backbone, outline_backbone
 from drbench.training.caches import Caches
 from drbench.training.device import Compute
 from drbench.training.journal import Journal
-from drbench.training.trainer import epoch_order, seed_torch
+from drbench.training.trainer import epoch_order, seed_generators
 from drbench.training.worker import work
 from drbench_datasets.dataset import load_dataset
 from drbench_methods.dodr import odr_loss
@@ -50,7 +50,7 @@ def test_a_whole_run_equals_the_plain_loop(places, blocks):
     if blocks != "all":
         model.requires_grad_(False)
         torch.nn.ModuleList([*model.blocks[3 - blocks :], model.norm]).requires_grad_()
-    seed_torch(0, 0)
+    seed_generators(0, 0)
     head = torch.nn.Linear(48, 1)
     trained = [each for each in (*model.parameters(), *head.parameters()) if each.requires_grad]
     groups = [

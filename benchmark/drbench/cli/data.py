@@ -82,6 +82,7 @@ def add(
     grade_column: Column = None,
     split_column: Column = None,
     patient_column: Column = None,
+    gradable_column: Column = None,
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")] = None,
     grades: Annotated[str, typer.Option(metavar="LIST", help="The scale in order, such as none,mild,severe.")] = "",
     ungradable: Annotated[str, typer.Option(metavar="LIST", help="Grades that mean ungradable, such as 5.")] = "",
@@ -98,6 +99,7 @@ def add(
     from drbench_datasets.label_tables import TableOptions, read_label_table
 
     named = {"image": image_column, "grade": grade_column, "split": split_column, "patient": patient_column}
+    named["gradable"] = gradable_column
     columns = {role: column for role, column in named.items() if column is not None}
     table = read_label_table(labels, TableOptions(columns, sheet, split_list(grades), split_list(ungradable)))
     options = AddOptions(not no_crop, validation_share, seed, replace)

@@ -9,6 +9,7 @@ import typer
 from drbench.cli import output
 from drbench.cli.options import RESULTS, Results, expand_home
 from drbench.selection import Rule
+from drbench.suites import DEFAULT_BASELINE
 
 REPORTS = Path("reports")
 
@@ -17,7 +18,9 @@ def report(
     results: Results = RESULTS,
     out: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="Where the files go.")] = REPORTS,
     select: Annotated[Rule, typer.Option(help="The rule that chooses each run's epoch.")] = Rule.PAPER,
-    baseline: Annotated[str, typer.Option(metavar="METHOD", help="What the others are tested against.")] = "mse",
+    baseline: Annotated[
+        str, typer.Option(metavar="METHOD", help="What the others are tested against.")
+    ] = DEFAULT_BASELINE,
     no_umap: Annotated[bool, typer.Option("--no-umap", help="Skip the slowest panels.")] = False,
 ) -> None:
     """Write the tables, statistics and figures of the finished runs, and one page that holds them all."""

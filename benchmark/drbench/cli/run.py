@@ -73,6 +73,7 @@ def train_grid(
     from drbench.cli.run_display import RunDisplay
     from drbench.schedule.execution import execute
     from drbench.schedule.preflight import Places, check
+    from drbench.schedule.remaining import Remaining
     from drbench.store import Store
     from drbench_datasets.audit import leaks
     from drbench_datasets.root import Root
@@ -96,7 +97,9 @@ def train_grid(
             output.note(f"Caching {array.title} will take {decimal(array.nbytes)} in {array.folder.parent}.")
     for run in pending:
         run.enqueue()
-    display = RunDisplay({run.folder: len(run.dataset.samples) * run.spec.recipe.epochs for run in pending})
+    store.note_requested(run.spec.cell_id for run in runs)
+    sizes = {run.folder: (run.variant, len(run.dataset.samples)) for run in pending}
+    display = RunDisplay(Remaining(sizes, len(slots)))
     try:
         with display.bars:
             execute([run.folder for run in pending], slots, store, display)

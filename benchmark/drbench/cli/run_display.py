@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Mapping
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
@@ -17,8 +16,8 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class RunDisplay:
-    def __init__(self, work: Mapping[RunFolder, float]) -> None:
-        self._remaining = Remaining(work)
+    def __init__(self, remaining: Remaining) -> None:
+        self._remaining = remaining
         self._ended: set[RunFolder] = set()
         self._guard = threading.Lock()
         self._last_poll = self._last_line = time.monotonic()
@@ -40,7 +39,7 @@ class RunDisplay:
     def show(self, active: dict[RunFolder, tuple[Slot, Activity | None]]) -> None:
         with self._guard:
             now = time.monotonic()
-            lines, caching = [], False
+            lines = []
             for folder, (slot, reported) in active.items():
                 if folder in self._ended:
                     continue
@@ -48,7 +47,7 @@ class RunDisplay:
                 if activity.stage == TRAINING:
                     self._remaining.advance(folder, activity.done / activity.total)
                 is_cache = activity.stage not in (TRAINING, "Starting")
-                caching |= is_cache
+                self._remaining.spend(folder, 0 if is_cache else now - self._last_poll)
                 description = f"{slot.name}: {activity.stage if is_cache else folder.spec.label}"
                 left = _time_left(self._stage_seconds(folder, activity, now))
                 if folder not in self._tasks:
@@ -61,10 +60,9 @@ class RunDisplay:
                     left=left,
                 )
                 lines.append(f"{description}, {activity.done / activity.total:.0%}, {left}")
-            self._remaining.spend(0 if caching else now - self._last_poll)
             self._last_poll = now
             overall, left = (
-                f"{len(self._ended)} of {len(self._remaining.work)} runs",
+                f"{len(self._ended)} of {len(self._remaining.runs)} runs",
                 _time_left(self._remaining.seconds),
             )
             self.bars.update(self._overall, description=overall, completed=self._remaining.share_done, left=left)
@@ -77,16 +75,15 @@ class RunDisplay:
             self._ended.add(folder)
             if folder in self._tasks:
                 self.bars.remove_task(self._tasks.pop(folder))
-            position = f"[{len(self._ended)}/{len(self._remaining.work)}] {folder.spec.label}"
+            position = f"[{len(self._ended)}/{len(self._remaining.runs)}] {folder.spec.label}"
             if not folder.is_done():
                 self._remaining.drop(folder)
                 output.note(f"{position} failed: {folder.failure()}\n  Log: {folder.log_file}", "red")
                 return
-            self._remaining.done.setdefault(folder, 0)
             self._remaining.advance(folder, 1)
             chosen = chosen_epoch(folder.history())
             figures = f"QWK {chosen.metrics['qwk']:.3f}, F1 {chosen.metrics['f1']:.3f} at epoch {chosen.epoch}"
-            more = len(self._ended) < len(self._remaining.work)
+            more = len(self._ended) < len(self._remaining.runs)
             output.note(f"{position}: {figures}" + (f" ({_time_left(self._remaining.seconds)})" if more else ""))
 
     def warn(self, message: str) -> None:

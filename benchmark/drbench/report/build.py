@@ -14,10 +14,9 @@ from drbench.report.formats.page import render_page
 from drbench.report.formats.runs_csv import runs_frame
 from drbench.selection import Rule
 from drbench.store import RunFolder, Store
+from drbench.suites import DEFAULT_BASELINE
 from drbench.tracking import Tracker
 from drbench_datasets.files import atomic, fold
-
-DEFAULT_BASELINE = "mse"
 
 _MANIFEST = ".written"
 
@@ -44,7 +43,7 @@ def write_report(
     if umap and not find_spec("umap"):
         no_umap = "they need the umap extra (pip install '.[umap]' in drbench's folder)"
 
-    comparisons, colours = compare(runs, rule), method_colours(methods.values())
+    comparisons, colours = compare(runs, rule, store.requested()), method_colours(methods.values())
     chapters = [write_chapter(each, tracker, methods[fold(baseline)], colours, no_umap) for each in comparisons]
     parts = [
         (

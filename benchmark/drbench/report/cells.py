@@ -2,14 +2,14 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from drbench.profiles import PROFILES
 from drbench.selection import Rule
 from drbench.settings import Value, describe
-from drbench.spec import RunSpec
+from drbench.spec import WEIGHTS, RunSpec
 from drbench.tracking import FinishedRun
 from drbench_datasets.cards import PAPER_DATASETS
 
@@ -136,8 +136,10 @@ class Comparison:
     @cached_property
     def conditions(self) -> str:
         """For every caption."""
-        legend = [f"{MARKS[name]} {title}" if name in MARKS else title for name, title in self.backbones.items()]
+        legend = [f"{title} ({MARKS[name]})" if name in MARKS else title for name, title in self.backbones.items()]
         text = f"Backbone: {', '.join(legend)}. Profile: {self.profile}; protocol: {self.protocol}."
+        for backbone, shared in self.shared_overrides.items():
+            text += f" All runs on {self.backbones[backbone]} have {describe(shared)}." * bool(shared)
         if any(cell.spec.description.synthetic for cell in self.cells.values()):
             text += " Data marked synthetic are generated images, and say nothing about real ones."
         if self._has_stand_ins:
@@ -162,7 +164,8 @@ class Comparison:
         return covered and len(key.overrides) == len(common) + 1
 
 
-def compare(runs: Iterable[FinishedRun], rule: Rule) -> list[Comparison]:
+def compare(runs: Iterable[FinishedRun], rule: Rule, requested: Mapping[str, float]) -> list[Comparison]:
+    """`requested` has the time at which each cell was last asked for."""
     by_cell = defaultdict(list)
     for run in sorted(runs, key=lambda run: (run.spec.cell_id, run.spec.seed)):
         by_cell[run.spec.cell_id].append(run)
@@ -170,10 +173,29 @@ def compare(runs: Iterable[FinishedRun], rule: Rule) -> list[Comparison]:
     for cell in map(Cell, map(tuple, by_cell.values())):
         by_setting[cell.spec.profile, cell.spec.protocol].append(cell)
     settings = sorted(by_setting, key=lambda pair: ([*PROFILES, pair[0]].index(pair[0]), pair[1] != "paper", pair))
-    return [Comparison(*setting, rule, *_newest(by_setting[setting])) for setting in settings]
+    return [Comparison(*setting, rule, *_newest(by_setting[setting], requested)) for setting in settings]
 
 
-def _newest(cells: Sequence[Cell]) -> tuple[dict[tuple[RowKey, str], Cell], list[Cell]]:
-    by_age = sorted(cells, key=lambda cell: max(run.ended for run in cell.runs))
-    newest = {(cell.row, cell.spec.dataset): cell for cell in by_age}
-    return newest, [cell for cell in by_age if newest[cell.row, cell.spec.dataset] is not cell]
+def _newest(cells: Sequence[Cell], requested: Mapping[str, float]) -> tuple[dict[tuple[RowKey, str], Cell], list[Cell]]:
+    """Keep one generation of each method's code, each backbone's weights and each dataset: the last one asked for."""
+
+    def recency(cell: Cell) -> float:
+        return requested.get(cell.spec.cell_id) or max(run.ended for run in cell.runs)
+
+    current: dict[object, object] = {}
+    newest, superseded = {}, []
+    for cell in sorted(cells, key=recency, reverse=True):
+        spec = cell.spec
+        generation = {
+            ("cell", cell.row, spec.dataset): spec.cell_id,
+            ("code", spec.method): spec.method_version,
+            ("weights", spec.backbone, spec.description.overrides.get(WEIGHTS)): spec.weights.get(WEIGHTS),
+            ("data", spec.dataset): spec.data_digest,
+            ("pipeline",): spec.pipeline_version,
+        }
+        if all(current.get(part, version) == version for part, version in generation.items()):
+            current.update(generation.items())
+            newest[cell.row, spec.dataset] = cell
+        else:
+            superseded.append(cell)
+    return newest, superseded

@@ -41,7 +41,7 @@ class Chapter:
 def write_chapter(
     comparison: Comparison, tracker: Tracker, baseline: str, colours: Mapping[str, str], no_umap: str
 ) -> Chapter:
-    evidence = gather(comparison, tracker.store)
+    evidence = gather(comparison, tracker.store, baseline)
     compared, swept = contrasts(comparison, evidence, baseline), sweeps(comparison)
     main = [paper.table_1(comparison), paper.table_2(comparison), differences.headline(comparison, compared, evidence)]
     beside = [published.beside_published(comparison, 1), published.beside_published(comparison, 2)]

@@ -40,8 +40,12 @@ def _verdicts(comparison: Comparison, contrasts: Sequence[Contrast], metric: str
         return f"{comparison.label(contrast.row)} {with_interval(contrast.overall(metric), 3).text}"
 
     parts = [
-        f"{word.capitalize()}: {'; '.join(map(sized, having(word)))}." for word in ("better", "worse") if having(word)
+        f"{word.capitalize()} than {baseline}: {'; '.join(map(sized, having(word)))}."
+        for word in ("better", "worse")
+        if having(word)
     ]
     if unsure := having("cannot tell"):
-        parts.append(f"Cannot tell: {', '.join(comparison.label(each.row) for each in unsure)}.")
-    return f"{METRICS[metric]} against {baseline}. {' '.join(parts)}"
+        parts.append(
+            f"We cannot tell these from {baseline}: {', '.join(comparison.label(each.row) for each in unsure)}."
+        )
+    return f"{METRICS[metric]}. {' '.join(parts)}"

@@ -1,37 +1,45 @@
 """The time that a grid has left, from the pace so far."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 
-@dataclass
 class Remaining:
-    work: Mapping[Any, float]
-    """Each run's size, in any unit that is proportional to its time."""
-    done: dict[Hashable, float] = field(default_factory=dict)
-    """The finished share of each run that has begun."""
-    _timed_work: float = 0.0
-    _timed_seconds: float = 0.0
+    def __init__(self, runs: Mapping[Any, tuple[Hashable, float]], slots: int) -> None:
+        """Each run has a kind and a size. Within a kind, time is proportional to size."""
+        self.runs = runs
+        self._slots = slots
+        self._shares: dict[Hashable, float] = {}
+        self._timed_size: dict[Hashable, float] = defaultdict(float)
+        self._timed_seconds: dict[Hashable, float] = defaultdict(float)
 
     def advance(self, run: Hashable, share: float) -> None:
         """A run's first report does not count towards the pace: it may have been resumed."""
-        before = self.done.setdefault(run, share)
-        self.done[run] = max(before, share)
-        self._timed_work += (self.done[run] - before) * self.work[run]
+        kind, size = self.runs[run]
+        before = self._shares.get(run, share)
+        self._shares[run] = max(before, share)
+        self._timed_size[kind] += (self._shares[run] - before) * size
 
     def drop(self, run: Hashable) -> None:
-        self.done[run] = 1.0
+        self._shares[run] = 1.0
 
-    def spend(self, seconds: float) -> None:
-        """Count time in which runs started or trained. Building caches is not repeated, so it is left out."""
-        self._timed_seconds += seconds
+    def spend(self, run: Hashable, seconds: float) -> None:
+        """Count time in which the run started or trained. Building caches is not repeated, so it is left out."""
+        self._timed_seconds[self.runs[run][0]] += seconds
 
     @property
     def share_done(self) -> float:
-        return sum(share * self.work[run] for run, share in self.done.items()) / sum(self.work.values())
+        return sum(self._shares.values()) / (len(self.runs) or 1)
 
     @property
     def seconds(self) -> float | None:
-        left = (1 - self.share_done) * sum(self.work.values())
-        return left * self._timed_seconds / self._timed_work if self._timed_work else None
+        """A kind that has not been timed yet gets the mean pace of the others."""
+        paces = {kind: self._timed_seconds[kind] / size for kind, size in self._timed_size.items() if size}
+        if not paces:
+            return None
+        usual = sum(paces.values()) / len(paces)
+        left = [
+            (1 - self._shares.get(run, 0)) * size * paces.get(kind, usual) for run, (kind, size) in self.runs.items()
+        ]
+        return max(*left, sum(left) / self._slots)

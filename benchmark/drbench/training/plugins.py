@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from drbench.backbones import BACKBONES
-from drbench.errors import InputError, Problems
+from drbench.errors import InputError, Problems, unknown
 from drbench.settings import build, field_names, values_of
 from drbench.spec import SHARED_KEYS
 from drbench_datasets.files import fold, read_text
@@ -134,3 +134,7 @@ def _check_declaration(registered: Registered, known: dict[str, Registered]) -> 
         raise InputError(
             f"{blame(registered, part='Config')}: {taken[0]} is a setting of the harness. Rename the field."
         )
+    keys = [*SHARED_KEYS, *field_names(config)]
+    for settings in (registered.preset.settings, *registered.method.profiles.values()):
+        if strays := [key for key in settings if key not in keys]:
+            raise InputError(f"{blame(registered)}: {unknown('setting of a preset or profile', strays[0], keys)}")

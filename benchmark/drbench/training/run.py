@@ -20,7 +20,7 @@ from drbench.training.environment import describe_environment, peak_memory
 from drbench.training.grader import Grader, task_for
 from drbench.training.journal import Journal
 from drbench.training.plugins import all_methods
-from drbench.training.trainer import Trainer, seed_torch
+from drbench.training.trainer import Trainer, seed_generators
 from drbench_datasets.array_cache import Array
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.files import fold, write_json
@@ -101,7 +101,7 @@ def _assemble(folder: RunFolder, job: Job, dataset: Dataset, compute: Compute) -
     backbone = build_backbone(card, recipe, files.get(WEIGHTS), needs_tokens=kind.needs_tokens)
     task = task_for(outline, recipe, dataset.card.num_grades)
     task = replace(task, seed=spec.seed, backbone=spec.backbone, weights=files, stand_ins=stand_ins)
-    seed_torch(spec.seed, epoch=0)
+    seed_generators(spec.seed, epoch=0)
     method = kind(task, build(kind.Config, spec.config))
     caches = Caches.plan(dataset, card, spec.weights.get(WEIGHTS, ""), recipe, outline, compute.dtype, Path(job.cache))
     return Grader(backbone, method, recipe.dropout, compute), caches

@@ -1,6 +1,7 @@
 """One epoch of training, and one validation."""
 
 import math
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -38,9 +39,11 @@ def epoch_order(seed: int, epoch: int, count: int) -> tuple[Indices, Flips]:
     return rng.permutation(count), rng.random(count) < 0.5
 
 
-def seed_torch(seed: int, epoch: int) -> None:
+def seed_generators(seed: int, epoch: int) -> None:
     """Each epoch starts from its own seed, so a resumed run draws what an undisturbed one would."""
-    torch.manual_seed(int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1)[0]))
+    state = int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1)[0])
+    for seed_generator in (torch.manual_seed, np.random.seed, random.seed):  # a plugin may draw from any of them
+        seed_generator(state)
 
 
 class Trainer:
@@ -58,7 +61,7 @@ class Trainer:
     def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """The mean of each loss term over the epoch's images."""
         grader = self.grader.train()
-        seed_torch(self._seed, epoch)
+        seed_generators(self._seed, epoch)
         grader.method.start_epoch(epoch)
         order, flips = epoch_order(self._seed, epoch, len(self._train))
         images = self._train[order]

@@ -67,7 +67,7 @@ def _baseline_of(row: RowKey, comparison: Comparison, baseline: str) -> RowKey |
         differing = set(row.overrides) ^ set(other.overrides)
         return sum(name in SHARED_KEYS for name, _ in differing), len(differing)
 
-    rows = [other for other in comparison.rows if (other.method, other.backbone) == (baseline, row.backbone)]
+    rows = [other for other in comparison.all_rows if (other.method, other.backbone) == (baseline, row.backbone)]
     return min(rows, key=distance, default=None)
 
 
@@ -78,7 +78,7 @@ def _paired(
     pairs = [
         (run, theirs[run.spec.seed]) for run in cell.runs if run.run_id in evidence.runs and run.spec.seed in theirs
     ]
-    if not pairs or cell.spec.data_digest != other.spec.data_digest:
+    if not pairs:
         return None
     resampled = np.mean(
         [evidence.runs[a.run_id].resampled - evidence.runs[b.run_id].resampled for a, b in pairs], axis=0

@@ -25,7 +25,6 @@ class RunEvidence:
     resampled: Floats
     """[QWK and F1, resamples], on resamples that all runs on the same data share."""
     optimism: Floats | None
-    by_patient: bool
 
 
 @dataclass
@@ -33,28 +32,31 @@ class Evidence:
     runs: dict[str, RunEvidence] = field(default_factory=dict)
     absent: list[str] = field(default_factory=list)
     """Runs whose folder is not here, or whose predictions cannot be read."""
+    knows_patients: bool = False
 
     def of(self, cell: Cell) -> list[RunEvidence]:
         return [self.runs[run.run_id] for run in cell.runs if run.run_id in self.runs]
 
 
-def gather(comparison: Comparison, store: Store) -> Evidence:
+def gather(comparison: Comparison, store: Store, baseline: str) -> Evidence:
+    """For the main rows, and for every row of the baseline, since any may be another row's match."""
     evidence = Evidence()
     flatters = comparison.protocol == "paper" and comparison.rule is not Rule.LAST
+    rows = [row for row in comparison.all_rows if row in comparison.rows or row.method == baseline]
     for dataset in comparison.datasets:
-        weights: dict[str, tuple[Floats, Floats | None, bool]] = {}
-        for run in (run for cell in comparison.cells_on(dataset) for run in cell.runs):
+        resamples = halves = None
+        for run in (run for row in rows if (cell := comparison.cells.get((row, dataset))) for run in cell.runs):
             try:
                 with np.load(store.folder(run.run_id).predictions_file) as stored:
                     truth, patients, grades, scores = (stored[key] for key in ("truth", "patient", "grade", "score"))
             except (EOFError, KeyError, OSError, ValueError, zipfile.BadZipFile):
                 evidence.absent.append(run.run_id)
                 continue
-            if run.spec.data_digest not in weights:
+            if resamples is None:
                 clusters = statistics.clusters_of(patients.tolist())
+                resamples = statistics.bootstrap_weights(clusters)
                 halves = statistics.halving_weights(clusters) if flatters and clusters.any() else None
-                weights[run.spec.data_digest] = (statistics.bootstrap_weights(clusters), halves, any(patients))
-            resamples, halves, by_patient = weights[run.spec.data_digest]
+                evidence.knows_patients |= any(patients)
             epoch, num_grades = int(run.chosen("epoch", comparison.rule)) - 1, run.spec.description.num_grades
             optimism = None
             if halves is not None:
@@ -66,6 +68,5 @@ def gather(comparison: Comparison, store: Store) -> Evidence:
                 measures(truth, grades[epoch], scores[epoch], num_grades),
                 statistics.weighted_metrics(truth, grades[epoch, None], resamples, num_grades)[:, 0],
                 optimism,
-                by_patient,
             )
     return evidence

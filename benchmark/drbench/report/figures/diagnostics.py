@@ -24,7 +24,7 @@ def confusion_matrices(comparison: Comparison, evidence: Evidence, colours: Mapp
         if not (cells := [cell for cell in comparison.cells_on(dataset) if evidence.of(cell)]):
             continue
         columns = min(len(cells), 3 if len(cells) in (5, 6, 9) else 4)
-        figure, axes = panels(math.ceil(len(cells) / columns), columns, (2.3, 2.3))
+        figure, axes = panels(math.ceil(len(cells) / columns), columns, (2.3, 2.5))
         for cell, axis in itertools.zip_longest(cells, axes.flat):
             if cell is None:
                 axis.remove()
@@ -44,7 +44,9 @@ def _draw_confusion(axis: Any, counts: Any, colour: str) -> None:
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     axis.pcolormesh(shares, cmap=sns.blend_palette(["white", colour], as_cmap=True), vmin=0, vmax=1)
     grades = range(0, len(counts), math.ceil(len(counts) / _MAX_ANNOTATED_GRADES))
-    axis.set(aspect=1, ylim=(len(counts), 0), frame_on=False)
+    axis.set(aspect=1, ylim=(len(counts), 0))
+    axis.spines[:].set_visible(True)
+    axis.tick_params(labelcolor="#777777", pad=0)
     for each in (axis.xaxis, axis.yaxis):
         each.set_ticks(np.add(grades, 0.5), map(str, grades))
     axis.grid(False)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import itertools
+import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -71,6 +72,7 @@ def panels(rows: int, columns: int, size: tuple[float, float] = (2.7, 2.1), **op
 def add_legend(figure: Figure, lines: Mapping[str, Mapping[str, Any]]) -> None:
     handles = [Line2D([], [], **style) for style in lines.values()]
     columns = max(1, int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, lines)))))
+    columns = math.ceil(len(lines) / math.ceil(len(lines) / columns))  # evenly filled rows
     figure.legend(handles, list(lines), loc="outside lower center", ncols=columns, frameon=False)
 
 

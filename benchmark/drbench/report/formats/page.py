@@ -7,7 +7,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from drbench.report.chapter import Chapter
-from drbench.report.tables.model import Table
 from drbench.store import RunFolder
 
 
@@ -20,7 +19,6 @@ def render_page(chapters: Sequence[Chapter], unfinished: Sequence[RunFolder]) ->
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    environment.tests["table"] = lambda item: isinstance(item, Table)
     return environment.get_template("page.html").render(
         chapters=chapters, unfinished=unfinished, **_provenance(chapters)
     )

@@ -24,7 +24,7 @@ def markdown(table: Table) -> str:
 
 
 def table_csv(table: Table) -> str:
-    """Numbers at full precision, each in a column of its own. The caption is kept, since it holds the caveats."""
+    """Numbers at full precision, each in a column of its own. The caption keeps the caveats with them."""
     rows = [(section.heading, row) for section in table.sections for row in section.rows]
     columns: dict[str, list[object]] = {"section": [name for name, _ in rows], "model": [row.label for _, row in rows]}
     for index, heading in enumerate(_headings(table)):
@@ -34,7 +34,7 @@ def table_csv(table: Table) -> str:
             columns[f"{heading} {suffix}".strip()] = [entry.numbers.get(suffix) for entry in entries]
         if not suffixes:
             columns[heading] = [None if entry is DASH else entry.text for entry in entries]
-    return to_csv(pd.DataFrame({**columns, "caption": table.caption}, dtype=object))
+    return to_csv(pd.DataFrame({**columns, "caption": " ".join([table.caption, *table.notes])}, dtype=object))
 
 
 def to_csv(frame: pd.DataFrame) -> str:

@@ -116,8 +116,7 @@ def _versus(comparison: Comparison, contrast: Contrast) -> str:
 
 
 def _interval_note(evidence: Evidence) -> str:
-    by_patient = any(run.by_patient for run in evidence.runs.values())
-    unit = "by patient where that is known" if by_patient else "one by one, since no patients are known"
+    unit = "by patient where that is known" if evidence.knows_patients else "one by one, since no patients are known"
     return (
         f"Points, with a 95% interval that covers seed noise and the sampling of validation images ({unit}). "
         "n marks fewer than three paired seeds; one seed gives no interval."

@@ -8,7 +8,7 @@ from drbench.report.analysis.sweeps import Sweep
 from drbench.report.cells import ABLATIONS, METRICS, Comparison, RowKey
 from drbench.report.tables.model import DASH, Column, Entry, Row, Section, Table, over_seeds
 from drbench.selection import DESCRIPTIONS, Rule
-from drbench.settings import describe, show
+from drbench.settings import show
 from drbench.suites import SUITES
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 
@@ -104,17 +104,9 @@ def _with_best(comparison: Comparison, keys: Sequence[RowKey]) -> list[list[Entr
 
 def _table(comparison: Comparison, name: str, title: str, caption: str, sections: Sequence[Section]) -> Table:
     notes = [f"Percent. {SPREAD_NOTE} Bold: the best mean for a backbone.", epoch_note(comparison)]
-    for backbone, shared in comparison.shared_overrides.items():
-        if shared:
-            notes.append(f"All runs on {comparison.backbones[backbone]} have {describe(shared)}.")
-    for dataset, dataset_title in comparison.datasets.items():
-        if len({cell.spec.data_digest for (_, each), cell in comparison.cells.items() if each == dataset}) > 1:
-            notes.append(f"The rows were trained on different versions of {dataset_title}, and cannot be compared.")
-        notes += sorted(
-            {note for cell in comparison.cells_on(dataset) for note in cell.spec.description.data_departures}
-        )
+    notes += sorted({note for cell in comparison.cells.values() for note in cell.spec.description.data_departures})
     if older := sorted({f"{c.spec.method} on {c.spec.description.dataset_title}" for c in comparison.superseded}):
-        notes.append(f"Runs from before a change of code, weights or data are left out for {', '.join(older)}.")
+        notes.append(f"Runs with another version of the code, weights or data are left out for {', '.join(older)}.")
     columns = [
         Column(dataset, metric) for dataset in table_datasets(comparison).values() for metric in METRICS.values()
     ]
