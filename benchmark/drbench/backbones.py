@@ -99,8 +99,10 @@ def backbone_card(name: str) -> BackboneCard:
     return BACKBONES[name.casefold()]
 
 
-def stand_in(card: BackboneCard) -> BackboneCard:
-    """A tiny random network under the card's name."""
+def network_of(card: BackboneCard, stand_ins: bool) -> BackboneCard:
+    """The card itself or, with `stand_ins`, a tiny random network under its name."""
+    if not stand_ins:
+        return card
     return replace(
         _TINY_RESNET if card.convolutional else _TINY,
         name=card.name,

@@ -67,6 +67,9 @@ class Description:
     """What the audit found."""
     data_departures: list[str] = field(default_factory=list)
     """How the data differ from the official dataset of that name."""
+    preparation: str = ""
+    """As on the dataset's card. With `suffixes`, it says how to make a photograph like the training images."""
+    suffixes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,7 @@ class RunFolder:
         self.log_file = path / "log.txt"
         self.work = path / "work"
         self.activity_file = self.work / "activity.json"
+        self.short_of_memory_file = self.work / "short-of-memory"
         self.lock = FileLock(path / ".lock")
 
     @cached_property

@@ -46,7 +46,7 @@ def add_dataset(
     title: str, table: LabelTable, images: Path, root: Root, options: AddOptions, progress: Progress = silent
 ) -> Prepared:
     """The root changes only once every image has been read."""
-    card = Card(fold(title), title, table.num_grades)
+    card = Card(fold(title), title, table.num_grades, preparation="unenlarged" if options.crop else "uncropped")
     folder = FileFinder(root.images).find(card.name) or root.images / card.name
     _require_free(card, root, folder, images, options.replace)
     index = ImageIndex(images, "--images", skip=root.images)

@@ -21,7 +21,7 @@ class Card:
     num_grades: int = len(GRADE_FOLDERS)
     synthetic: bool = False
     preparation: str = ""
-    """`enlarged` or `uncropped`, if it was not prepared as GDRBench's was."""
+    """`uncropped`, `unenlarged` (never scaled up) or `enlarged` (from small images), if not as in GDRBench."""
     source: str = ""
     licence: str = ""
     citation: str = ""

@@ -1,6 +1,7 @@
 """A dataset read from a root, with every image checked and identified by its content."""
 
 import shlex
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +44,11 @@ class Dataset:
     def digest(self) -> str:
         """Changes with any image, grade or split, and with no name or location."""
         return digest_of([self.card.num_grades, [(s.split, s.grade, s.sha256) for s in self.samples]])
+
+    @cached_property
+    def suffixes(self) -> list[str]:
+        """Of its files, the most common first."""
+        return [suffix for suffix, _ in Counter(s.path.suffix.lower() for s in self.samples).most_common()]
 
     def indices(self, split: str) -> list[int]:
         return [index for index, sample in enumerate(self.samples) if sample.split == split]

@@ -3,6 +3,7 @@
 import hashlib
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ def prepare_retinamnist(source: Path | None, root: Root, cache: Path, progress: 
     pictures, images = _read(path), root.images
     list(on_all_cores(lambda pair: save(pair[1], images / pair[0].name), pictures, f"Writing {CARD.title}", progress))
     entries = [entry for entry, _ in pictures]
-    root.register(CARD, entries)
+    root.register(replace(CARD, preparation="uncropped"), entries)
     warnings = CARD.count_differences(entries)
     if hashlib.md5(path.read_bytes()).hexdigest() != MD5:
         warnings.append(f"{path} is not the official 28-pixel file: its checksum differs.")

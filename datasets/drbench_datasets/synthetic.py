@@ -23,7 +23,7 @@ def generate(root: Root, name: str, *, train: int = 400, crossval: int = 150) ->
     folder = folder_name(name)
     if not card.synthetic and (root.split_lists(name) or (root.images / folder).exists()):
         raise DataError(f"{root.path} already holds a real {name}. Choose another root with --data.")
-    card = replace(card, synthetic=True)
+    card = replace(card, synthetic=True, preparation="uncropped")
     root.register(card, [])  # marked first, so that an interrupted run leaves nothing that looks real
     entries = []
     for split, count in {"train": train, "crossval": crossval}.items():

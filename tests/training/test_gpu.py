@@ -1,12 +1,15 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from drbench import backbones
+from drbench.schedule import rehearsal
 from drbench.schedule.devices import make_slots
 from drbench.schedule.launcher import Launcher
-from drbench.training import caches, device
+from drbench.training import caches, compilation, device
 from drbench.training.feed import Rows
 from drbench.training.trainer import Trainer
 from drbench_methods.registry import registry
@@ -70,3 +73,28 @@ def test_no_method_makes_the_host_wait_inside_an_epoch(places, monkeypatch, name
     settings = ("precision=mixed", f"trainable_blocks={blocks}", "batch_size=13", "smoothing=true")
     [folder] = train_here(places, name, *settings, device="cuda")
     assert predictions(folder)["grade"].shape == (2, 15)
+
+
+def test_a_compiled_run_follows_the_uncompiled_run(places, monkeypatch):
+    scores = []
+    for threshold in (float("inf"), 0):
+        monkeypatch.setattr(compilation, "_WORTHWHILE_FLOPS", threshold)
+        [folder] = train_here(places, "dodr", "batch_size=16", device="cuda")
+        assert folder.read(folder.environment_file)["compiled"] == (threshold == 0)
+        scores.append(predictions(folder)["score"])
+        shutil.rmtree(folder.path)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    np.testing.assert_allclose(*scores, atol=0.01)
+
+
+def test_a_run_that_overflows_the_gpu_finishes_with_checkpointing(places, monkeypatch):
+    deep = replace(backbones.BACKBONES["tiny"], options={"embed_dim": 384, "depth": 12, "num_heads": 6}, patch_grid=32)
+    monkeypatch.setattr(backbones, "_TINY", deep)
+    monkeypatch.setattr(rehearsal, "_outlines", {})
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(4e9 / torch.cuda.mem_get_info()[1])
+    try:
+        [folder] = train_here(places, "dodr", "image_size=64", device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert folder.read(folder.environment_file)["activation_checkpointing"] and len(folder.history()) == 2

@@ -22,6 +22,7 @@ Results = Annotated[
     Path, typer.Option("--results", metavar="DIR", callback=expand_home, help="Holds the run folders and mlflow.db.")
 ]
 Plugins = Annotated[list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A file with your own methods.")]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|N", help="auto is the first GPU, or else the CPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 

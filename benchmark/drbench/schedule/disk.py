@@ -12,7 +12,7 @@ from drbench.errors import InputError, Problems
 from drbench.schedule.devices import Slot
 from drbench.schedule.grid import PlannedRun, Variant
 from drbench.schedule.preflight import ReadyRun
-from drbench.schedule.rehearsal import method_of, network_of, outline_of
+from drbench.schedule.rehearsal import method_of, outline_of
 from drbench.spec import WEIGHTS
 from drbench.training.caches import Caches, hidden_columns
 from drbench_datasets.array_cache import ArrayCache
@@ -32,9 +32,7 @@ def caches_to_write(runs: Sequence[ReadyRun], slots: Sequence[Slot], folder: Pat
     for run in {run.spec.cell_id: run for run in runs}.values():
         variant, digest = run.variant, run.spec.weights.get(WEIGHTS, "")
         for dtype in {slot.dtype(variant.recipe.precision) for slot in slots}:
-            plan = Caches.plan(
-                run.dataset, network_of(variant), digest, variant.recipe, outline_of(variant), dtype, folder
-            )
+            plan = Caches.plan(run.dataset, variant.network, digest, variant.recipe, outline_of(variant), dtype, folder)
             needed.update({cache.folder: cache for cache in plan.to_write()})
     size, free = sum(cache.bytes_to_write() for cache in needed.values()), shutil.disk_usage(folder).free
     if size > free:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from drbench.backbones import DEFAULT_BACKBONE, BackboneCard, backbone_card
+from drbench.backbones import DEFAULT_BACKBONE, BackboneCard, backbone_card, network_of
 from drbench.errors import InputError, Problems, unknown
 from drbench.profiles import PROFILES, Profile
 from drbench.schedule.assignments import Assignment, parse_assignment
@@ -56,6 +56,10 @@ class Variant:
     @property
     def name(self) -> str:
         return self.method.preset.name
+
+    @property
+    def network(self) -> BackboneCard:
+        return network_of(self.backbone, self.profile.stand_ins)
 
     @property
     def settings(self) -> dict[str, Value]:

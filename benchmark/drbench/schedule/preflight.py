@@ -143,6 +143,8 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         command=command[:_MAX_COMMAND_LENGTH],
         data_warnings=data.warnings,
         data_departures=data.departures,
+        preparation=card.preparation,
+        suffixes=data.dataset.suffixes,
     )
     return RunSpec(
         method=variant.name,

@@ -6,7 +6,6 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
-from drbench.backbones import BackboneCard, stand_in
 from drbench.errors import InputError, Problems
 from drbench.schedule.grid import Variant
 from drbench.spec import WEIGHTS
@@ -20,15 +19,11 @@ from drbench_methods import Method, Task
 _outlines: dict[object, Backbone] = {}
 
 
-def network_of(variant: Variant) -> BackboneCard:
-    return stand_in(variant.backbone) if variant.profile.stand_ins else variant.backbone
-
-
 def outline_of(variant: Variant) -> Backbone:
     recipe, needs_tokens = variant.recipe, variant.method.method.needs_tokens
     key = (variant.backbone.name, variant.profile.stand_ins, recipe.image_size, recipe.trainable_blocks, needs_tokens)
     if key not in _outlines:
-        _outlines[key] = outline_backbone(network_of(variant), recipe, needs_tokens=needs_tokens)
+        _outlines[key] = outline_backbone(variant.network, recipe, needs_tokens=needs_tokens)
     return _outlines[key]
 
 

@@ -17,7 +17,7 @@ from drbench_datasets.files import digest_of
 from drbench_datasets.image_cache import ImageCache
 from drbench_datasets.parallel import Progress, silent
 
-_CHUNK_ROWS = {"cpu": 8, "cuda": 128}  # a CPU is fastest while a batch stays in its own cache
+CHUNK_ROWS = {"cpu": 8, "cuda": 128}  # a CPU is fastest while a batch stays in its own cache
 _RESIDENT_SHARE = 0.4  # of a GPU's free memory; the rest is for training
 
 
@@ -28,6 +28,13 @@ def hidden_columns(outline: Backbone, image_size: int, dtype: torch.dtype) -> tu
     return tuple(
         Column(tuple(part.shape[1:]), as_array(torch.zeros(1, dtype=part.dtype)).dtype.name) for part in hidden
     )
+
+
+@torch.no_grad()
+def run_frozen(backbone: Backbone, images: torch.Tensor, compute: Compute) -> Hidden:
+    """What the trained part receives, just as a cache would hold it."""
+    with compute.autocast():
+        return _narrow(backbone.run_frozen(images), compute.dtype) if backbone.has_frozen_part else (images,)
 
 
 def _narrow(hidden: Hidden, dtype: torch.dtype) -> Hidden:
@@ -69,25 +76,23 @@ class Caches:
             return []
         return [cache for cache in (self.images.array, self.prefix) if cache and not cache.is_whole()]
 
-    def open(self, backbone: Backbone, compute: Compute, progress: Progress = silent) -> Feed:
-        """Build whatever is missing, with `backbone` on the device."""
+    def open(self, backbone: Backbone, compute: Compute, progress: Progress = silent, *, resident: bool = True) -> Feed:
+        """Build whatever is missing, with `backbone` on the device. If `resident`, a GPU keeps what fits."""
         if self.prefix is None:
-            return ImageFeed(_rows([self.images.open(progress)], compute))
+            return ImageFeed(_rows([self.images.open(progress)], compute, resident))
         num_images = len(self.images.dataset.samples)
         source = ImageFeed(Rows([self.images.open(progress)], compute.device)) if self.to_write() else None
 
-        @torch.no_grad()
-        def run_frozen(rows: range) -> list[Array]:
+        def fill(rows: range) -> list[Array]:
             assert source is not None
             flips, images = np.divmod(np.array(rows), num_images)
             [(batch,)] = source.batches(images, flips.astype(bool), len(rows))
-            return [as_array(part) for part in _narrow(backbone.run_frozen(batch), compute.dtype)]
+            return [as_array(part) for part in run_frozen(backbone, batch, compute)]
 
-        with compute.autocast():
-            arrays = self.prefix.open(run_frozen, _CHUNK_ROWS[compute.device.type], progress)
-        return PrefixFeed(_rows(list(arrays), compute), num_images)
+        arrays = self.prefix.open(fill, CHUNK_ROWS[compute.device.type], progress)
+        return PrefixFeed(_rows(list(arrays), compute, resident), num_images)
 
 
-def _rows(arrays: list[Array], compute: Compute) -> Rows:
-    free = torch.cuda.mem_get_info(compute.device)[0] if compute.is_gpu else 0
+def _rows(arrays: list[Array], compute: Compute, resident: bool) -> Rows:
+    free = torch.cuda.mem_get_info(compute.device)[0] if compute.is_gpu and resident else 0
     return Rows(arrays, compute.device, int(_RESIDENT_SHARE * free))

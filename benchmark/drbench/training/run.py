@@ -1,34 +1,29 @@
 """One run, from its folder's spec to its folder's result."""
 
+import gc
 import logging
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from drbench.backbones import backbone_card, stand_in
 from drbench.errors import InputError
-from drbench.profiles import PROFILES
-from drbench.settings import build
-from drbench.spec import WEIGHTS, RunSpec
-from drbench.store import SELECT, TRAINING, Activity, Epoch, Job, RunFolder
-from drbench.training.backbones import build_backbone, outline_backbone
-from drbench.training.caches import Caches
+from drbench.store import SELECT, TRAINING, Activity, Epoch, RunFolder
+from drbench.training.assembly import Assembly, method_class
+from drbench.training.compilation import compile_if_worthwhile
 from drbench.training.device import Compute
 from drbench.training.environment import describe_environment, peak_memory
-from drbench.training.grader import Grader, task_for
 from drbench.training.journal import Journal
-from drbench.training.plugins import all_methods
-from drbench.training.trainer import Trainer, seed_generators
+from drbench.training.memory import is_out_of_memory, recompute_activations
+from drbench.training.trainer import Trainer
 from drbench_datasets.array_cache import Array
 from drbench_datasets.dataset import Dataset, load_dataset
-from drbench_datasets.files import fold, write_json
+from drbench_datasets.files import write_json
 from drbench_datasets.memo import remembered_sha256
-from drbench_datasets.parallel import Progress
+from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.protocols import Roles, assign_roles
 from drbench_datasets.root import Root
-from drbench_methods import Method
 
 logger = logging.getLogger(__name__)
 
@@ -37,20 +32,51 @@ _SECONDS_BETWEEN_UPDATES = 0.5
 
 def train(folder: RunFolder, device: str) -> None:
     """Train the run, or what is left of it. The caller holds the folder's lock."""
+    while True:
+        try:
+            return _train(folder, device)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if folder.short_of_memory_file.exists():
+                raise InputError(
+                    "memory ran out, even with activation checkpointing; use a larger device or fewer --jobs-per-device"
+                ) from error
+        logger.warning("Out of memory. Going on with activation checkpointing, and with the data left on the host.")
+        folder.short_of_memory_file.touch()
+        gc.collect()  # outside the handler, whose traceback holds the tensors
+
+
+def build_caches(folder: RunFolder, device: str) -> None:
+    """What the run would otherwise build as it starts."""
+    assembly, dataset, _ = _inputs(folder, device, silent)
+    caches = assembly.caches(dataset, Path(folder.job().cache))
+    if caches.to_write():
+        caches.open(assembly.grader().backbone, assembly.compute, resident=False)
+
+
+def _train(folder: RunFolder, device: str) -> None:
     spec, job = folder.spec, folder.job()
-    compute = Compute.on(device, spec.recipe.precision)
     progress = _activity_writer(folder)
     progress("Starting", 0, 1)
-    dataset = load_dataset(Root(Path(job.data)), spec.dataset, Path(job.cache), progress)
-    roles = assign_roles(dataset, spec.protocol)
-    _require_unchanged(spec, job, roles)
-    grader, caches = _assemble(folder, job, dataset, compute)
+    assembly, dataset, roles = _inputs(folder, device, progress)
+    grader, compute = assembly.grader(), assembly.compute
+    if is_frugal := folder.short_of_memory_file.exists():
+        recompute_activations(grader.backbone)
+    is_compiled = not is_frugal and compile_if_worthwhile(
+        grader.backbone, assembly.outline, spec.recipe, len(roles.train), compute
+    )
     trained_parameters = sum(parameter.numel() for parameter in grader.trained_parameters())
-    environment = {**describe_environment(compute), "trained_parameters": trained_parameters}
+    environment = {
+        **describe_environment(compute),
+        "trained_parameters": trained_parameters,
+        "compiled": is_compiled,
+        "activation_checkpointing": is_frugal,
+    }
     write_json(folder.environment_file, environment)
-    logger.info("%s: %s", folder.spec.label, environment)
+    logger.info("%s: %s", spec.label, environment)
 
-    feed = caches.open(grader.backbone, compute, progress)
+    feed = assembly.caches(dataset, Path(job.cache)).open(grader.backbone, compute, progress, resident=not is_frugal)
     trainer = Trainer(grader, feed, dataset, np.array(roles.train), spec.recipe, spec.seed)
     validated = {
         prefix: np.array(images) for prefix, images in {"": roles.report, SELECT: roles.select}.items() if images
@@ -83,35 +109,21 @@ def train(folder: RunFolder, device: str) -> None:
     journal.finish(columns, {**costs, **peak_memory(compute)})
 
 
-def _require_unchanged(spec: RunSpec, job: Job, roles: Roles) -> None:
+def _inputs(folder: RunFolder, device: str, progress: Progress) -> tuple[Assembly, Dataset, Roles]:
+    """Raises `InputError` unless they are still those that the run's id stands for."""
+    spec, job = folder.spec, folder.job()
+    dataset = load_dataset(Root(Path(job.data)), spec.dataset, Path(job.cache), progress)
+    roles = assign_roles(dataset, spec.protocol)
     if roles.digest != spec.data_digest:
         raise _changed(f"the dataset {spec.dataset}")
-    for key, path in job.weights.items():
-        if remembered_sha256(Path(path), Path(job.cache)) != spec.weights[key]:
-            raise _changed(path)
-
-
-def _assemble(folder: RunFolder, job: Job, dataset: Dataset, compute: Compute) -> tuple[Grader, Caches]:
-    spec, recipe = folder.spec, folder.spec.recipe
-    kind = _method_class(spec, job)
-    stand_ins = PROFILES[spec.profile].stand_ins
-    card = stand_in(backbone_card(spec.backbone)) if stand_ins else backbone_card(spec.backbone)
-    outline = outline_backbone(card, recipe, needs_tokens=kind.needs_tokens)
     files = {key: Path(path) for key, path in job.weights.items()}
-    backbone = build_backbone(card, recipe, files.get(WEIGHTS), needs_tokens=kind.needs_tokens)
-    task = task_for(outline, recipe, dataset.card.num_grades)
-    task = replace(task, seed=spec.seed, backbone=spec.backbone, weights=files, stand_ins=stand_ins)
-    seed_generators(spec.seed, epoch=0)
-    method = kind(task, build(kind.Config, spec.config))
-    caches = Caches.plan(dataset, card, spec.weights.get(WEIGHTS, ""), recipe, outline, compute.dtype, Path(job.cache))
-    return Grader(backbone, method, recipe.dropout, compute), caches
-
-
-def _method_class(spec: RunSpec, job: Job) -> type[Method]:
-    registered = all_methods([Path(job.plugin)] if job.plugin else []).get(fold(spec.method))
-    if registered is None or registered.version != spec.method_version:
+    for key, path in files.items():
+        if remembered_sha256(path, Path(job.cache)) != spec.weights[key]:
+            raise _changed(str(path))
+    kind = method_class(spec, [Path(job.plugin)] if job.plugin else [])
+    if kind is None:
         raise _changed(job.plugin or f"the method {spec.method}")
-    return registered.method
+    return Assembly(spec, kind, files, Compute.on(device, spec.recipe.precision)), dataset, roles
 
 
 def _changed(what: str) -> InputError:

@@ -1,6 +1,6 @@
 """What the trainer needs from a backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -37,6 +37,10 @@ class Backbone(nn.Module):
         """The pooled feature and, if `needs_tokens`, the patch tokens."""
         raise NotImplementedError
 
+    def trained_blocks(self) -> list[nn.Module]:
+        """The repeated units that train, such as a ViT's blocks or a ResNet's bottlenecks."""
+        return list(_trained_blocks(self.model))
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self._frozen:
@@ -54,3 +58,12 @@ class Backbone(nn.Module):
         self._frozen = tuple(modules)
         for module in modules:
             module.requires_grad_(False).eval()
+
+
+def _trained_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    lists = nn.Sequential | nn.ModuleList
+    for child in module.children():
+        if isinstance(module, lists) and not isinstance(child, lists) and list(child.children()):
+            yield from [child] * any(parameter.requires_grad for parameter in child.parameters())
+        else:
+            yield from _trained_blocks(child)

@@ -1,0 +1,1 @@
+"""`bench speed`: our training beside a plain loop."""

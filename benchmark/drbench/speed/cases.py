@@ -1,0 +1,89 @@
+"""What is timed, and at which scale."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from drbench.backbones import BACKBONES, BackboneCard
+from drbench.profiles import PROFILES
+from drbench.schedule.grid import resolve
+from drbench.spec import Recipe
+from drbench.training.backbones import Backbone, build_backbone, outline_backbone
+from drbench.training.grader import task_for
+from drbench_datasets.cards import GRADE_FOLDERS, Card
+from drbench_datasets.crop import CROP_SIDE
+from drbench_datasets.dataset import Dataset, load_dataset
+from drbench_datasets.images import resize, save
+from drbench_datasets.parallel import on_all_cores
+from drbench_datasets.root import Root
+from drbench_datasets.split_lists import Entry
+from drbench_datasets.synthetic import draw_fundus
+from drbench_methods import Method
+from drbench_methods.registry import registry
+
+_CPU_BATCH_SIZE = 8
+_GPU_IMAGES = 2921  # as many as APTOS trains on
+
+
+@dataclass(frozen=True)
+class Case:
+    method: str
+    backbone: str
+    cpu_images: int
+
+
+CASES = {
+    "retfound": Case("dodr", "retfound", cpu_images=8),
+    "vit-b16": Case("dodr", "vit-b16", cpu_images=8),
+    "stage-aware": Case("stage-aware", "resnet50", cpu_images=32),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that the two sides share."""
+
+    kind: type[Method]
+    network: BackboneCard
+    recipe: Recipe
+    dataset: Dataset
+    device: str
+    cache: Path
+
+    def backbone(self) -> Backbone:
+        return build_backbone(self.network, self.recipe, None)
+
+    def outline(self) -> Backbone:
+        return outline_backbone(self.network, self.recipe)
+
+    def method(self) -> Method:
+        return self.kind(task_for(self.outline(), self.recipe, len(GRADE_FOLDERS)))
+
+
+def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False) -> Trial:
+    """The paper's recipe on generated files, with random weights, which time the same as pretrained ones."""
+    flags = {"batch_size": _CPU_BATCH_SIZE} if device == "cpu" else {}
+    profile = PROFILES["smoke" if stand_ins else "paper"]
+    variant = resolve(registry()[case.method], BACKBONES[case.backbone], profile, flags)
+    dataset = _photographs(case.cpu_images if device == "cpu" or stand_ins else _GPU_IMAGES, folder)
+    network = replace(variant.network, repository=None)
+    return Trial(variant.method.method, network, variant.recipe, dataset, device, folder / "cache" / case.backbone)
+
+
+def _photographs(count: int, folder: Path) -> Dataset:
+    """JPEG files of GDRBench's size. PNG files would slow the plain loop more."""
+    root, name = Root(folder / "data"), f"speed-{count}"
+    entries = [
+        Entry(f"{name}/{index}.jpg", index % len(GRADE_FOLDERS), "train" if index else "crossval")
+        for index in range(count + 1)
+    ]
+
+    def draw(index: int) -> None:
+        pixels = draw_fundus(entries[index].grade, np.random.default_rng(index))
+        save(resize(pixels, CROP_SIDE), root.images / entries[index].name)
+
+    if not root.has(name):
+        list(on_all_cores(draw, range(len(entries))))
+        root.register(Card(name, name, synthetic=True), entries)
+    return load_dataset(root, name, folder / "cache")
