@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint benchmark-data benchmark-report
+.PHONY: install demo test test-slurm lint benchmark-data benchmark-report
 
 install: $(INSTALLED)
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-slurm: install
+	tests/slurm/with-cluster $(BIN)/pytest tests/slurm
 
 lint: install
 	$(BIN)/ruff check .

@@ -24,6 +24,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the test processes already fill the c
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slurm") and "DRBENCH_TEST_SLURM" not in os.environ:
+        pytest.skip("needs the cluster of `make test-slurm`")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -31,6 +31,8 @@ REPOSITORY = Path(__file__).parents[1]
 BENCH = str(Path(sys.executable).with_name("bench"))
 REAL_DATA = Path(os.environ.get("DRBENCH_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 
+SMALL = ("--profile", "smoke", "--seeds", "0", "--devices", "cpu")
+
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="no real images; set DRBENCH_TEST_DATA")
 
 
@@ -63,11 +65,11 @@ def photograph(path, seed, grade=1):
     return path
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause)
     return found
 
 
@@ -111,6 +113,20 @@ def train_here(places, methods="mse", *assignments, device="cpu", **flags):
 
 def predictions(folder):
     return dict(np.load(folder.predictions_file))
+
+
+def mirrored(store, condition=""):
+    """MLflow's client and the matching runs, after a sync."""
+    from drbench.tracking import EXPERIMENT, MlflowClient, Tracker  # the GPU tests run without MLflow
+
+    tracker = Tracker(store)
+    tracker.sync_all()
+    client = MlflowClient(tracker.uri)
+    return client, client.search_runs([client.get_experiment_by_name(EXPERIMENT).experiment_id], condition)
+
+
+def curve_of(client, run):
+    return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "val_qwk"))
 
 
 def made_up_spec(method="mse", dataset="aptos", seed=0, *, backbone="vit-b16", overrides=None, title=None, **fields):

@@ -4,23 +4,13 @@ import sys
 
 import pytest
 
+from drbench.schedule.execution import Mirror
 from drbench.selection import Rule
 from drbench.store import Store
-from drbench.tracking import EXPERIMENT, MlflowClient, Tracker
-from support import made_up_spec, store_run
+from drbench.tracking import Tracker
+from support import curve_of, made_up_spec, mirrored, store_run, wait_until
 
 CURVE = [(0.80, 0.62), (0.90, 0.55), (0.81, 0.40)]
-
-
-def mirrored(store, condition=""):
-    tracker = Tracker(store)
-    tracker.sync_all()
-    client = MlflowClient(tracker.uri)
-    return client, client.search_runs([client.get_experiment_by_name(EXPERIMENT).experiment_id], condition)
-
-
-def curve_of(client, run):
-    return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "val_qwk"))
 
 
 def test_runs_can_be_found_by_their_settings_and_show_the_chosen_epoch(store):
@@ -83,7 +73,7 @@ def test_several_processes_can_create_one_database(tmp_path):
     assert len(mirrored(store)[1]) == 1
 
 
-@pytest.mark.parametrize("kept", [50, 20_000])
+@pytest.mark.parametrize("kept", [0, 50, 20_000])
 def test_a_truncated_database_is_rebuilt(store, kept):
     store_run(store, made_up_spec(), CURVE)
     database = store.path / "mlflow.db"
@@ -98,3 +88,27 @@ def test_a_deleted_run_that_is_planned_again_is_not_reported_meanwhile(store):
     shutil.rmtree(folder.path)
     folder.enqueue(made_up_spec(), job)
     assert not mirrored(store)[1]
+
+
+def test_a_database_whose_creator_was_killed_is_rebuilt(tmp_path):
+    store = Store(tmp_path)
+    store_run(store, made_up_spec(), CURVE)
+    database = tmp_path / "mlflow.db"
+    code = "import sys, pathlib; from drbench.tracking import *; Tracker(Store(pathlib.Path(sys.argv[1])))"
+    with subprocess.Popen([sys.executable, "-P", "-c", code, tmp_path]) as process:
+        wait_until(lambda: database.exists() and database.stat().st_size > 100_000, pause=0.002)
+        process.kill()
+    assert len(mirrored(store)[1]) == 1
+
+
+def test_a_mirror_that_failed_catches_up_on_every_run(store):
+    warnings = []
+    mirror = Mirror(store, warnings.append)
+    first, second = (store_run(store, made_up_spec(seed=seed), CURVE) for seed in (0, 1))
+    whole = first.history_file.read_bytes()
+    first.history_file.write_text("{")
+    for _ in range(2):
+        mirror.sync([first])
+    first.history_file.write_bytes(whole)
+    mirror.sync([second])
+    assert len(warnings) == 1 and len(Tracker(store).finished_runs()) == 2

@@ -1,8 +1,10 @@
 """Run folders: the truth that MLflow and the report are rebuilt from. docs/architecture.md gives the format."""
 
 import json
+import shutil
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -61,6 +63,21 @@ class Job:
     plugin: str | None = None
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """A finished run's weights, scored on a dataset's reported images."""
+
+    dataset: str
+    title: str
+    synthetic: bool
+    data_digest: str
+    data_departures: list[str]
+    images: int
+    qwk: float
+    f1: float
+    ended: float
+
+
 def chosen_epoch(history: Sequence[Epoch], rule: Rule = Rule.PAPER) -> Epoch:
     return history[choose_epoch(*selection_curves(history), rule) - 1]
 
@@ -86,6 +103,8 @@ class RunFolder:
         self.weights_file = path / "weights.safetensors"
         self.source_file = path / "method.py.txt"  # a record; nothing in a run folder is ever executed
         self.log_file = path / "log.txt"
+        self.evaluations_file = path / "evaluations.json"
+        self.slurm_file = path / "slurm.json"
         self.work = path / "work"
         self.activity_file = self.work / "activity.json"
         self.short_of_memory_file = self.work / "short-of-memory"
@@ -112,7 +131,7 @@ class RunFolder:
         return self.result_file.exists()
 
     def state(self) -> State:
-        if not self.is_done() and self.work.exists() and self._is_locked():
+        if not self.is_done() and self.work.exists() and self.is_locked():
             return State.RUNNING
         if self.is_done():  # asked again, since the worker may have finished in between
             return State.DONE
@@ -126,6 +145,15 @@ class RunFolder:
     def write_history(self, history: Sequence[Epoch]) -> None:
         write_json(self.history_file, [asdict(epoch) for epoch in history])
 
+    def evaluations(self) -> list[Evaluation]:
+        return [Evaluation(**row) for row in self.read(self.evaluations_file) or []]
+
+    def add_evaluation(self, new: Evaluation) -> None:
+        """It replaces an earlier one on a dataset of that name."""
+        with self.lock:
+            kept = [each for each in self.evaluations() if each.dataset != new.dataset]
+            write_json(self.evaluations_file, [asdict(each) for each in (*kept, new)])
+
     def activity(self) -> Activity | None:
         try:
             return Activity(**json.loads(self.activity_file.read_bytes()))
@@ -136,7 +164,13 @@ class RunFolder:
         return (self.read(self.failure_file) or {}).get("cause")
 
     def fail(self, cause: str) -> None:
-        write_json(self.failure_file, {"cause": cause, "time": time.time()})
+        with suppress(OSError):  # a full disk must not hide the cause that it was to record
+            write_json(self.failure_file, {"cause": cause, "time": time.time()})
+
+    def tidy(self) -> None:
+        """Remove what only an unfinished run needs."""
+        if self.is_done():
+            shutil.rmtree(self.work, ignore_errors=True)
 
     def read(self, file: Path) -> Any:
         """The content of one of the folder's JSON files, or None if it has not been written."""
@@ -147,7 +181,7 @@ class RunFolder:
         except ValueError:
             raise InputError(f"{file} is damaged. Restore it, or delete {self.path} to train the run again.") from None
 
-    def _is_locked(self) -> bool:
+    def is_locked(self) -> bool:
         try:
             with FileLock(self.lock.lock_file, blocking=False):
                 return False
@@ -169,6 +203,18 @@ class Store:
         return sorted(
             found, key=lambda folder: (folder.spec.profile, folder.spec.dataset, folder.spec.label, folder.run_id)
         )
+
+    def find(self, prefix: str) -> RunFolder:
+        """The run whose id begins so."""
+        prefix = prefix.strip().lower()
+        paths = sorted(spec.parent for spec in (self.path / "runs").glob("*/spec.json"))
+        found = [RunFolder(path) for path in paths if prefix and path.name.startswith(prefix)]
+        if not found:
+            raise InputError(f"No run in {self.path} has an id that begins with '{prefix}'. `bench status` lists them.")
+        if len(found) > 1:
+            examples = " or ".join(f"{folder.run_id} ({folder.spec.label})" for folder in found[:2])
+            raise InputError(f"{len(found):,} run ids begin with '{prefix}', such as {examples}. Give more of it.")
+        return found[0]
 
     def requested(self) -> dict[str, float]:
         """When each cell was last asked for. After an edit is undone, that makes the older runs current again."""

@@ -17,6 +17,7 @@ from urllib.parse import quote
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits minutes for a server that is down
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
 
 from filelock import FileLock
 from mlflow import MlflowClient
@@ -27,7 +28,8 @@ from drbench.errors import InputError
 from drbench.selection import Rule
 from drbench.settings import show
 from drbench.spec import RunSpec
-from drbench.store import Epoch, RunFolder, State, Store, chosen_epoch
+from drbench.store import Epoch, Evaluation, RunFolder, State, Store, chosen_epoch
+from drbench_datasets.files import digest_of
 
 logging.getLogger("mlflow").setLevel(logging.WARNING)
 
@@ -36,6 +38,7 @@ EXPERIMENT = "drbench"
 _RUN_ID = "drbench.run_id"
 _SPEC = "drbench.spec"
 _STATE = "drbench.state"
+_EVALUATION = "drbench.evaluation."
 _EPOCHS = "drbench.epochs"
 _FIRST_EPOCH_ENDED = "drbench.first_epoch_ended"
 _STATUS = {State.RUNNING: "RUNNING", State.INTERRUPTED: "KILLED", State.FAILED: "FAILED", State.DONE: "FINISHED"}
@@ -49,6 +52,10 @@ class FinishedRun:
     ended: float
     environment: dict[str, str]
     mlflow_id: str
+
+    @property
+    def evaluations(self) -> list[Evaluation]:
+        return [Evaluation(**json.loads(text)) for key, text in self.environment.items() if key.startswith(_EVALUATION)]
 
     def chosen(self, metric: str, rule: Rule) -> float:
         return self.metrics[_chosen_key(metric, rule)]
@@ -66,14 +73,21 @@ class Tracker:
         # Processes that create the database or the experiment at the same time crash.
         self._lock = FileLock(store.path / ".mlflow.lock")
         with self._lock:
+            unfinished = store.path / ".mlflow.creating"  # MLflow cannot open a database that it has half created
             if self.is_local:
                 _set_aside_if_damaged(database)
+                if unfinished.exists() or not (database.exists() and database.stat().st_size):
+                    unfinished.touch()
+                    for path in (database, database.with_name(f"{database.name}-journal")):
+                        path.unlink(missing_ok=True)
             try:
                 self._client = MlflowClient(self.uri)
                 self._experiment = self._open_experiment()
             except MlflowException as error:
                 remedy = f"Delete {database} to rebuild it" if self.is_local else "Check or unset MLFLOW_TRACKING_URI"
                 raise InputError(f"MLflow cannot be opened: {error.message.splitlines()[0][:300]}. {remedy}.") from None
+            if self.is_local:
+                unfinished.unlink(missing_ok=True)
 
     def sync_all(self) -> None:
         """Make MLflow agree with the folders. Doing so twice changes nothing."""
@@ -88,7 +102,7 @@ class Tracker:
     def sync(self, folders: Iterable[RunFolder]) -> None:
         with self._lock:
             for folder in folders:
-                self._mirror(folder, next(self._search(f"tags.`{_RUN_ID}` = '{folder.spec.run_id}'"), None))
+                self._mirror(folder, self._find(folder))
 
     def finished_runs(self) -> list[FinishedRun]:
         found = {}
@@ -141,6 +155,22 @@ class Tracker:
                 return
 
     def _mirror(self, folder: RunFolder, run: Run | None) -> None:
+        self._mirror_training(folder, run)
+        if folder.evaluations_file.exists() and (run := self._find(folder)):
+            self._mirror_evaluations(folder.evaluations(), run)
+
+    def _mirror_evaluations(self, evaluations: Sequence[Evaluation], run: Run) -> None:
+        for each in evaluations:
+            tag = RunTag(_EVALUATION + digest_of(each.dataset)[:8], json.dumps(asdict(each)))
+            if run.data.tags.get(tag.key) != tag.value:
+                figures = {f"eval_{each.dataset}_qwk": each.qwk, f"eval_{each.dataset}_f1": each.f1}
+                metrics = [Metric(_legal(key), value, _milliseconds(each.ended), 0) for key, value in figures.items()]
+                self._client.log_batch(run.info.run_id, metrics, tags=[tag])
+
+    def _find(self, folder: RunFolder) -> Run | None:
+        return next(self._search(f"tags.`{_RUN_ID}` = '{folder.spec.run_id}'"), None)
+
+    def _mirror_training(self, folder: RunFolder, run: Run | None) -> None:
         state = folder.state()
         tags = run.data.tags if run else {}
         if run and state is State.QUEUED and self.is_local:  # its folder was deleted, and it is planned afresh
@@ -187,13 +217,22 @@ class Tracker:
         return run
 
 
+def synced_runs(store: Store) -> tuple[Tracker, list[FinishedRun]]:
+    """Raises `InputError` unless a run has finished."""
+    store.require_runs()
+    tracker = Tracker(store)
+    tracker.sync_all()
+    if runs := tracker.finished_runs():
+        return tracker, runs
+    raise InputError(f"No run in {store.path} has finished yet. `bench status` shows how far they are.")
+
+
 def _set_aside_if_damaged(database: Path) -> None:
     """The next sync rebuilds it from the folders."""
     try:
         with closing(sqlite3.connect(database)) as connection:
-            connection.execute(
-                "SELECT count(*) FROM sqlite_master"
-            )  # fails if the file is shorter than its header says
+            # This fails if the file is shorter than its header says.
+            connection.execute("SELECT count(*) FROM sqlite_master")
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             raise InputError(f"{database} cannot be opened ({error}). Check its permissions.") from None

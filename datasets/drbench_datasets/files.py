@@ -33,6 +33,17 @@ def write_text(path: Path, text: str, *, durable: bool = True) -> None:
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def remove_scratch_files(folder: Path) -> None:
+    """Those of writers that were killed. No other process may be writing there."""
+    for path in folder.glob(".partial-*"):
+        path.unlink()
+
+
 def write_json(path: Path, content: object, *, durable: bool = True) -> None:
     write_text(path, json.dumps(content, indent=1) + "\n", durable=durable)
 

@@ -8,9 +8,9 @@ import numpy as np
 from drbench_datasets.array_cache import Array, ArrayCache, Column
 from drbench_datasets.dataset import Dataset, Sample
 from drbench_datasets.files import digest_of
-from drbench_datasets.images import Pixels, decode, resize
+from drbench_datasets.images import Pixels, decode
 from drbench_datasets.parallel import Progress, on_all_cores, silent
-from drbench_datasets.preprocess import PREPROCESSORS
+from drbench_datasets.preprocess import network_input
 
 _CHUNK_BYTES = 32 << 20
 
@@ -45,4 +45,4 @@ class ImageCache:
         return array.open(compute, max(8, _CHUNK_BYTES // array.columns[0].nbytes), progress)[0]
 
     def _load(self, sample: Sample) -> Pixels:
-        return resize(PREPROCESSORS[self.preprocess](decode(sample.path)), self.size)
+        return network_input(decode(sample.path), self.preprocess, self.size)

@@ -2,12 +2,27 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import fold, sha256_of
 from drbench_datasets.images import IMAGE_SUFFIXES
+
+
+def images_under(
+    folder: Path, *, skip: Path | None = None, on_error: Callable[[OSError], None] | None = None
+) -> Iterator[Path]:
+    """In a fixed order, following links, and without hidden files."""
+    seen = {skip.resolve()} - {folder.resolve()} if skip else set()
+    for parent, children, files in os.walk(folder, onerror=on_error, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # also ends a loop of links
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(child for child in children if not child.startswith((".", "__MACOSX")))
+        paths = (Path(parent, file) for file in sorted(files) if not file.startswith("."))
+        yield from (path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES)
 
 
 class ImageIndex:
@@ -16,16 +31,7 @@ class ImageIndex:
         if not folder.is_dir():
             raise DataError(f"{folder} is not a folder. Point {flag} at the unpacked images.")
         self.folder = folder
-        self.paths: list[Path] = []
-        seen = {skip.resolve()} - {folder.resolve()} if skip else set()
-        for parent, children, files in os.walk(folder, followlinks=True):
-            if (real := Path(parent).resolve()) in seen:  # also ends a loop of links
-                children.clear()
-                continue
-            seen.add(real)
-            children[:] = sorted(child for child in children if not child.startswith((".", "__MACOSX")))
-            paths = (Path(parent, file) for file in sorted(files) if not file.startswith("."))
-            self.paths += [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
+        self.paths = list(images_under(folder, skip=skip))
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         for path in self.paths:
             self._by_stem[_without_leading_zeros(fold(path.stem))].append(path)

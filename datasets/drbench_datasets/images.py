@@ -1,6 +1,7 @@
 """The one image decoder. Every picture that drbench reads passes through it."""
 
 import hashlib
+import io
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ MAX_MEGAPIXELS = 200
 Image.MAX_IMAGE_PIXELS = MAX_MEGAPIXELS * 1_000_000  # Pillow warns above this, and refuses only above twice as many
 
 
-def decode(path: Path, *, min_side: int | None = None) -> Pixels:
+def decode(path: Path | io.BytesIO, *, min_side: int | None = None) -> Pixels:
     """Decode the whole file, upright. With `min_side`, a JPEG may come out reduced, but no smaller than that."""
     try:
         with Image.open(path) as image:
@@ -59,6 +60,13 @@ def resize(pixels: Pixels, side: int) -> Pixels:
 
 
 def save(pixels: Pixels, path: Path) -> None:
-    """Write in the format that the suffix names; a JPEG keeps its full colour resolution."""
+    """Write in the format that the suffix names."""
     with atomic(path, durable=False) as scratch:
-        Image.fromarray(pixels).save(scratch, quality=95, subsampling=0, compress_level=1)
+        scratch.write_bytes(encode(pixels, path.suffix))
+
+
+def encode(pixels: Pixels, suffix: str) -> bytes:
+    """A JPEG keeps its full colour resolution."""
+    buffer, kind = io.BytesIO(), Image.registered_extensions()[suffix.lower()]
+    Image.fromarray(pixels).save(buffer, kind, quality=95, subsampling=0, compress_level=1)
+    return buffer.getvalue()

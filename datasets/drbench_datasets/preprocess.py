@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from drbench_datasets.crop import isolate_fundus
-from drbench_datasets.images import Pixels
+from drbench_datasets.images import Pixels, resize
 
 
 def green_clahe(pixels: Pixels) -> Pixels:
@@ -17,3 +17,7 @@ def green_clahe(pixels: Pixels) -> Pixels:
 
 
 PREPROCESSORS: dict[str, Callable[[Pixels], Pixels]] = {"none": lambda pixels: pixels, "green-clahe": green_clahe}
+
+
+def network_input(pixels: Pixels, preprocess: str, size: int) -> Pixels:
+    return resize(PREPROCESSORS[preprocess](pixels), size)

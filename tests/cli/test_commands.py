@@ -13,9 +13,7 @@ import pytest
 
 from drbench.store import State, Store
 from drbench.tracking import MlflowClient, Tracker
-from support import BENCH, bench, made_up_spec, snapshot, store_run, wait_until
-
-SMALL = ("--profile", "smoke", "--seeds", "0", "--devices", "cpu")
+from support import BENCH, SMALL, bench, made_up_spec, snapshot, store_run, wait_until
 
 
 def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(generated, tmp_path):

@@ -2,13 +2,15 @@ import json
 import sys
 
 import pytest
+from filelock import FileLock
 
 from drbench.errors import InputError
 from drbench.schedule.devices import make_slots
-from drbench.schedule.launcher import Launcher
+from drbench.schedule.launcher import Launcher, Task
 from drbench.schedule.remaining import Remaining
+from drbench.schedule.workload import Workload
 from drbench.store import State, Store
-from support import made_up_spec, store_run
+from support import made_up_spec, plan, store_run, wait_until
 
 # Stands in for training, which needs real GPUs. It can only finish once four workers have started.
 MEETING = """
@@ -27,12 +29,12 @@ facts = {"gpu": os.environ["CUDA_VISIBLE_DEVICES"], "device": sys.argv[2], "span
 
 @pytest.mark.parametrize("visible", [None, "4,5,6,7", "GPU-a,GPU-b,GPU-c,GPU-d"])
 def test_four_gpus_take_four_runs_at_once_and_a_crash_stops_no_other(tmp_path, monkeypatch, visible):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible) if visible else monkeypatch.delenv(
-        "CUDA_VISIBLE_DEVICES", False
-    )
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(9)]
     (folders[5].path / "crash").touch()
-    list(Launcher(make_slots("auto", 1, gpu_count=4), [sys.executable, "-c", MEETING]).run(folders))
+    list(Launcher(make_slots("auto", 1, gpu_count=4), [sys.executable, "-c", MEETING]).run([*map(Task, folders)]))
 
     crashed = folders.pop(5)
     assert crashed.state() is State.FAILED and "signal 9" in crashed.failure()
@@ -43,6 +45,66 @@ def test_four_gpus_take_four_runs_at_once_and_a_crash_stops_no_other(tmp_path, m
     assert max(fact["span"][0] for fact in facts[:4]) < min(fact["span"][1] for fact in facts[:4])
     spans = sorted((fact["gpu"], *fact["span"]) for fact in facts)
     assert all(a[0] != b[0] or a[2] <= b[1] for a, b in zip(spans, spans[1:], strict=False))  # noqa: RUF007
+
+
+@pytest.mark.parametrize(("devices", "used"), [("auto", {"2", "GPU-f00"}), ("1", {"GPU-f00"}), ("cpu", {""})])
+def test_workers_see_only_the_visible_devices(tmp_path, monkeypatch, devices, used):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-f00")
+    folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(4)]
+    slots = make_slots(devices, 4 // len(used), gpu_count=2)
+    list(Launcher(slots, [sys.executable, "-c", MEETING]).run([*map(Task, folders)]))
+    assert {json.loads(folder.result_file.read_text())["gpu"] for folder in folders} == used
+
+
+# Each run lasts until the test lets it go, so the order of events is the test's and no clock's.
+HELD = """
+import pathlib, sys, time
+folder = pathlib.Path(sys.argv[1])
+while not (folder / "go").exists():
+    time.sleep(0.01)
+(folder / "result.json").write_text("{}")
+"""
+
+
+def test_no_slot_idles_while_a_run_could_start(tmp_path):
+    """Runs 0 to 2 need one cache, and another `bench run` has run 3."""
+    folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(9)]
+    cache = tmp_path / "cache"
+    tasks = [Task(folder, lambda slot: set() if cache.exists() else {cache}) for folder in folders[:3]]
+    launcher = Launcher(make_slots("cpu", 4), [sys.executable, "-c", HELD])
+
+    def finish(*numbers, then):
+        for number in numbers:
+            (folders[number].path / "go").touch()
+        wait_until(lambda: set(launcher.active()) == {folders[number] for number in then}, 30)
+
+    other = FileLock(folders[3].lock.lock_file)
+    other.acquire()
+    outcomes = launcher.run([*tasks, *map(Task, folders[3:])])
+    try:
+        finish(then=[0, 4, 5, 6])
+        finish(5, then=[0, 4, 6, 7])
+        cache.touch()
+        finish(6, then=[0, 1, 4, 7])
+        finish(4, 7, then=[0, 1, 2, 8])
+        finish(1, 2, 8, then=[0])
+        other.release()
+        finish(then=[0, 3])
+        finish(0, 3, then=[])
+        assert [outcome.failure for outcome in outcomes] == [None] * 9
+    finally:
+        launcher.stop()
+
+
+def test_the_longest_runs_come_first_and_share_their_caches(places):
+    runs = plan(places, "mse,ord2seq", "epochs=2,50", "trainable_blocks=1,2")
+    workload = Workload(runs)
+    order = [(run.spec.method, run.spec.recipe.epochs, run.spec.recipe.trainable_blocks) for run in workload.runs]
+    assert order[0] == ("ord2seq", 50, 2) and order[-1] == ("mse", 2, 1)
+    assert order.index(("mse", 50, 2)) < order.index(("mse", 50, 1))
+    assert order.index(("ord2seq", 2, 1)) < order.index(("mse", 2, 1))
+    missing = [task.missing_caches(make_slots("cpu", 1)[0]) for task in workload.tasks()]
+    assert len(set.union(*missing)) == 3 and len(set.intersection(*missing)) == 1
 
 
 def test_slots():

@@ -8,7 +8,7 @@ import torch
 from drbench import backbones
 from drbench.schedule import rehearsal
 from drbench.schedule.devices import make_slots
-from drbench.schedule.launcher import Launcher
+from drbench.schedule.launcher import Launcher, Task
 from drbench.training import caches, compilation, device
 from drbench.training.feed import Rows
 from drbench.training.trainer import Trainer
@@ -51,7 +51,7 @@ def test_mixed_precision_learns(places, monkeypatch, dtype):
 
 def test_workers_train_on_the_gpu(places):
     folders = [run.folder for run in plan(places, "mse,corn,dodr", "trainable_blocks=1", "precision=mixed")]
-    list(Launcher(make_slots("auto", 3)).run(folders))
+    list(Launcher(make_slots("auto", 3)).run([*map(Task, folders)]))
     assert all(folder.read(folder.result_file)["peak_gpu_memory"] > 0 for folder in folders)
 
 

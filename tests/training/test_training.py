@@ -13,6 +13,7 @@ from torchvision import transforms
 from drbench.backbones import BACKBONES
 from drbench.spec import Recipe
 from drbench.store import State, chosen_epoch
+from drbench.training import journal
 from drbench.training.backbones import build_backbone, outline_backbone
 from drbench.training.caches import Caches
 from drbench.training.device import Compute
@@ -137,8 +138,8 @@ def test_no_weights_keeps_all_else(places):
 def interrupt_after(epoch, folder, monkeypatch):
     record = Journal.record
 
-    def record_then_stop(journal, row, validation):
-        record(journal, row, validation)
+    def record_then_stop(self, row, validation):
+        record(self, row, validation)
         if row.epoch == epoch:
             raise KeyboardInterrupt
 
@@ -147,7 +148,9 @@ def interrupt_after(epoch, folder, monkeypatch):
         work(folder, "cpu")
 
 
-@pytest.mark.parametrize(("stop", "damaged"), [(2, False), (4, False), (2, True)])
+@pytest.mark.parametrize(
+    ("stop", "damaged"), [(2, ""), (4, ""), (2, "resume.pt"), (2, "weights-*"), (2, "predictions-1*"), (2, "gone")]
+)
 def test_a_resumed_run_equals_an_undisturbed_one_bit_for_bit(places, monkeypatch, stop, damaged):
     settings = ("dodr", "epochs=4", "dropout=0.2")
     [folder] = train_here(places, *settings)
@@ -158,10 +161,26 @@ def test_a_resumed_run_equals_an_undisturbed_one_bit_for_bit(places, monkeypatch
     interrupt_after(stop, folder, monkeypatch)
     before = folder.history()
     assert folder.state() is State.INTERRUPTED and len(before) == stop
-    if damaged:
-        (folder.work / "resume.pt").write_bytes((folder.work / "resume.pt").read_bytes()[:1000])
+    if damaged == "gone":
+        (folder.work / "resume.pt").unlink()
+    elif damaged:
+        path = next(folder.work.glob(damaged))
+        path.write_bytes(path.read_bytes()[:100])
     assert work(folder, "cpu")
-    assert (folder.history()[:stop] == before) != damaged  # the same times show that they were not trained again
+    assert (folder.history()[:stop] == before) != bool(damaged)  # the same times: not trained again
+    assert np.array_equal(predictions(folder)["score"], expected) and folder.weights_file.read_bytes() == weights
+
+
+def test_a_state_that_is_slow_to_write_is_saved_less_often_and_still_resumes(places, monkeypatch):
+    [folder] = train_here(places, "dodr", "epochs=5")
+    expected, weights = predictions(folder)["score"], folder.weights_file.read_bytes()
+    shutil.rmtree(folder.path)
+    monkeypatch.setattr(journal, "_QUICK_SAVE_SECONDS", 0)
+    monkeypatch.setattr(journal, "_WORK_PER_SAVE", 1e9)
+    plan(places, "dodr", "epochs=5")
+    interrupt_after(4, folder, monkeypatch)
+    assert len(folder.history()) == 1
+    assert work(folder, "cpu") and len(folder.history()) == 5
     assert np.array_equal(predictions(folder)["score"], expected) and folder.weights_file.read_bytes() == weights
 
 

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from drbench.cli import data, demo, listing, report, run, speed, status, ui
+from drbench.cli import data, demo, inference, listing, report, run, speed, status, ui
 from drbench.cli.output import complain
 from drbench.errors import InputError
 from drbench_datasets.errors import DataError
@@ -25,6 +25,8 @@ app.command("run")(run.run)
 app.command("status")(status.status)
 app.command("report")(report.report)
 app.command("ui")(ui.ui)
+app.command("predict")(inference.predict)
+app.command("eval")(inference.evaluate)
 app.command("speed")(speed.speed)
 app.add_typer(data.app, name="data")
 

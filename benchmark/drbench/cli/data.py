@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import DATA, Data, Json, cache_folder, expand_home
+from drbench.cli.options import Data, Json, expand_home
 from drbench.errors import InputError, unknown
+from drbench.locations import DATA, cache_folder
 from drbench.settings import split_list
 from drbench_datasets.cards import CARDS, PAPER_DATASETS, Card
 from drbench_datasets.files import fold

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import RESULTS, Results, cache_folder, expand_home
+from drbench.cli.executors import require_finished, train_grid
+from drbench.cli.options import Results, expand_home
 from drbench.cli.report import REPORTS, report
-from drbench.cli.run import require_finished, train_grid
+from drbench.locations import RESULTS, cache_folder
 
 _DATASET = "demo"
 _METHODS = "mse,corn,dodr,dodr-no-dir,dodr-no-fc,dodr-no-msd"
@@ -25,6 +26,8 @@ def demo(
 
     from drbench.schedule.devices import make_slots
     from drbench.schedule.grid import Request, expand
+    from drbench.schedule.preflight import Places
+    from drbench.store import Store
     from drbench_datasets.root import Root
     from drbench_datasets.synthetic import generate
 
@@ -34,5 +37,6 @@ def demo(
         output.note(f"Drawing synthetic fundus images into {root.path}.")
         generate(root, _DATASET)
     grid = expand(Request(_METHODS, _DATASET, "tiny", profile="smoke"), root)
-    require_finished(train_grid(grid, make_slots("cpu", min(cpu_count(), 6)), root.path, results, cache_folder()))
+    places = Places(root, Store(results), cache_folder())
+    require_finished(train_grid(grid, make_slots("cpu", min(cpu_count(), 6)), places))
     report(results, out, no_umap=True)

@@ -1,7 +1,8 @@
 """`bench list`."""
 
 from drbench.cli import output
-from drbench.cli.options import DATA, Data, Plugins
+from drbench.cli.options import Data, Plugins
+from drbench.locations import DATA
 from drbench.settings import describe, values_of
 from drbench_datasets.cards import CARDS, Card
 from drbench_datasets.root import Root

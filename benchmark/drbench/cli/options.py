@@ -1,13 +1,9 @@
 """Options that several commands share."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-DATA = Path("data")
-RESULTS = Path("results")
 
 
 def expand_home(path: Path | None) -> Path | None:
@@ -24,8 +20,3 @@ Results = Annotated[
 Plugins = Annotated[list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A file with your own methods.")]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|N", help="auto is the first GPU, or else the CPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "drbench"
-    return Path(os.environ.get("DRBENCH_CACHE") or default).expanduser()

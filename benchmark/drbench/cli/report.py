@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import RESULTS, Results, expand_home
+from drbench.cli.options import Results, expand_home
+from drbench.locations import RESULTS
 from drbench.selection import Rule
 from drbench.suites import DEFAULT_BASELINE
 

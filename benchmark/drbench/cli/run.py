@@ -1,22 +1,26 @@
 """`bench run`."""
 
-import shlex
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import DATA, RESULTS, Data, Json, Plugins, Results, cache_folder
-from drbench.cli.status import run_record
+from drbench.cli.executors import require_finished, submit_grid, train_grid
+from drbench.cli.options import Data, Json, Plugins, Results
+from drbench.cli.status import run_records
+from drbench.errors import InputError
+from drbench.locations import DATA, RESULTS, cache_folder
+from drbench.schedule.slurm.cluster import SlurmRequest, connect
 from drbench.settings import describe
 
 if TYPE_CHECKING:
-    from drbench.schedule.devices import Slot
     from drbench.schedule.grid import Grid
-    from drbench.schedule.preflight import ReadyRun
+
+
+def _slurm(metavar: str, text: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="With --executor slurm", **limits)
 
 
 def run(
@@ -45,12 +49,30 @@ def run(
     no_weights: Annotated[bool, typer.Option("--no-weights", help="Keep no trained weights, to save disk.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and estimate the disk.")] = False,
     json: Json = False,
+    executor: Annotated[
+        Literal["local", "slurm"], typer.Option(case_sensitive=False, help="slurm submits a job array, and returns.")
+    ] = "local",
+    partition: Annotated[str | None, _slurm("NAME", "The default is the cluster's.")] = None,
+    account: Annotated[str | None, _slurm("NAME", "The account to charge.")] = None,
+    time: Annotated[str, _slurm("H:MM:SS", "A job's limit. At the limit it is requeued.")] = SlurmRequest.time,
+    memory: Annotated[str | None, _slurm("SIZE", "A job's memory, such as 32G.")] = None,
+    cpus: Annotated[int, _slurm("N", "A job's CPU cores.", min=1)] = SlurmRequest.cpus,
+    max_jobs: Annotated[int, _slurm("N", "Jobs that run at once.", min=1)] = SlurmRequest.max_jobs,
+    sbatch: Annotated[list[str] | None, _slurm("KEY=VALUE", "Any other option of sbatch, such as qos=high.")] = None,
 ) -> None:
     """Train a grid of methods, datasets and seeds. Finished runs are skipped, and interrupted ones resume."""
     from drbench.schedule.devices import make_slots
     from drbench.schedule.grid import Request, expand
+    from drbench.schedule.preflight import Places
+    from drbench.store import Store
     from drbench_datasets.root import Root
 
+    slurm = SlurmRequest(partition, account, time, memory, cpus, max_jobs, tuple(sbatch or ()))
+    if executor == "local" and slurm != SlurmRequest():
+        raise InputError("Options for Slurm were given without --executor slurm. Add that, or leave them out.")
+    if executor == "slurm" and jobs_per_device > 1:
+        raise InputError("On Slurm each run has a job of its own. Use --max-jobs instead of --jobs-per-device.")
+    cluster = connect(slurm, devices, results) if executor == "slurm" and not dry_run else None
     grid = expand(
         Request(methods, datasets, backbone, seeds, profile, assignments or (), suite, plugins or (), protocol),
         Root(data),
@@ -60,59 +82,16 @@ def run(
     if dry_run:
         _show_plan(grid, data, not no_weights, json)
         return
-    runs = train_grid(grid, make_slots(devices, jobs_per_device), data, results, cache_folder(), not no_weights)
+    places = Places(Root(data), Store(results), cache_folder())
+    if cluster:
+        runs = submit_grid(grid, cluster, places, not no_weights)
+    else:
+        runs = train_grid(grid, make_slots(devices, jobs_per_device), places, not no_weights)
     if json:
-        output.print_json([run_record(run.folder) for run in runs])
-    require_finished(runs)
-    output.note("`bench report` makes the tables, and `bench ui` opens MLflow.")
-
-
-def train_grid(
-    grid: "Grid", slots: "list[Slot]", data: Path, results: Path, cache: Path, keep_weights: bool = True
-) -> "list[ReadyRun]":
-    from drbench.cli.run_display import RunDisplay
-    from drbench.schedule.execution import execute
-    from drbench.schedule.preflight import Places, check
-    from drbench.schedule.remaining import Remaining
-    from drbench.store import Store
-    from drbench_datasets.audit import leaks
-    from drbench_datasets.root import Root
-
-    store, command = Store(results), shlex.join(["bench", *sys.argv[1:]])
-    with output.progress_bars() as progress:
-        runs = check(
-            grid.runs, Places(Root(data), store, cache), keep_weights=keep_weights, command=command, progress=progress
-        )
-    datasets = {run.spec.dataset: run.dataset for run in runs}
-    if leaking := [f"{name} ({found})" for name, dataset in datasets.items() if (found := leaks(dataset))]:
-        output.warn(f"Leaks in {', '.join(leaking)}. `bench data audit` lists them.")
-    pending = [run for run in runs if not run.folder.is_done()]
-    where = ", ".join(dict.fromkeys(slot.name for slot in slots))
-    todo = f"{len(pending):,} to train on {where}" if pending else "nothing to train"
-    output.note(f"{output.count(len(runs), 'run')}: {len(runs) - len(pending):,} finished earlier, {todo}.")
-    if pending:
-        from drbench.schedule.disk import caches_to_write
-
-        for array in caches_to_write(pending, slots, cache):
-            output.note(f"Caching {array.title} will take {decimal(array.nbytes)} in {array.folder.parent}.")
-    for run in pending:
-        run.enqueue()
-    store.note_requested(run.spec.cell_id for run in runs)
-    sizes = {run.folder: (run.variant, len(run.dataset.samples)) for run in pending}
-    display = RunDisplay(Remaining(sizes, len(slots)))
-    try:
-        with display.bars:
-            execute([run.folder for run in pending], slots, store, display)
-    except KeyboardInterrupt:
-        output.note("Stopped. The same command resumes each run from its last epoch.")
-        raise typer.Exit(130) from None
-    return runs
-
-
-def require_finished(runs: "list[ReadyRun]") -> None:
-    if failed := sum(not run.folder.is_done() for run in runs):
-        output.note(f"{failed:,} of {output.count(len(runs), 'run')} failed. The same command retries them.", "red")
-        raise typer.Exit(1)
+        output.print_json(run_records([run.folder for run in runs]))
+    if not cluster:
+        require_finished(runs)
+        output.note("`bench report` makes the tables, and `bench ui` opens MLflow.")
 
 
 def _show_plan(grid: "Grid", data: Path, keep_weights: bool, json: bool) -> None:

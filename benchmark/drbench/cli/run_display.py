@@ -9,6 +9,7 @@ from rich.table import Column
 
 from drbench.cli import output
 from drbench.schedule.devices import Slot
+from drbench.schedule.launcher import Outcome
 from drbench.schedule.remaining import Remaining
 from drbench.store import TRAINING, Activity, RunFolder, chosen_epoch
 
@@ -70,7 +71,8 @@ class RunDisplay:
                 output.note(" | ".join([f"{overall}, {left}", *lines]))
                 self._last_line = now
 
-    def ended(self, folder: RunFolder) -> None:
+    def ended(self, outcome: Outcome) -> None:
+        folder = outcome.folder
         with self._guard:
             self._ended.add(folder)
             if folder in self._tasks:
@@ -78,7 +80,7 @@ class RunDisplay:
             position = f"[{len(self._ended)}/{len(self._remaining.runs)}] {folder.spec.label}"
             if not folder.is_done():
                 self._remaining.drop(folder)
-                output.note(f"{position} failed: {folder.failure()}\n  Log: {folder.log_file}", "red")
+                output.note(f"{position} failed: {outcome.failure}\n  Log: {folder.log_file}", "red")
                 return
             self._remaining.advance(folder, 1)
             chosen = chosen_epoch(folder.history())

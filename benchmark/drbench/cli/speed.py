@@ -6,8 +6,9 @@ import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import Device, Json, cache_folder
+from drbench.cli.options import Device, Json
 from drbench.errors import unknown
+from drbench.locations import cache_folder
 from drbench.settings import split_list
 
 _HEADINGS = ["case", "ratio (range)", "per epoch", "images/s", "plain", "memory", "plain", "caching", "compiling"]

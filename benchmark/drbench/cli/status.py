@@ -4,7 +4,10 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from drbench.cli import output
-from drbench.cli.options import RESULTS, Json, Results
+from drbench.cli.options import Json, Results
+from drbench.errors import InputError
+from drbench.locations import RESULTS
+from drbench.schedule.slurm.queue import SlurmJob, in_queue
 from drbench.settings import describe
 
 if TYPE_CHECKING:
@@ -15,7 +18,7 @@ def status(results: Results = RESULTS, json: Json = False) -> None:
     """Show which runs are queued, running, interrupted, failed or done."""
     from drbench.store import Store
 
-    records = [run_record(folder) for folder in Store(results).folders()]
+    records = run_records(Store(results).folders())
     if json:
         output.print_json(records)
         return
@@ -30,10 +33,21 @@ def status(results: Results = RESULTS, json: Json = False) -> None:
     output.say(", ".join(f"{number:,} {state}" for state, number in states.items()))
 
 
-def run_record(folder: "RunFolder") -> dict[str, Any]:
+def run_records(folders: "list[RunFolder]") -> list[dict[str, Any]]:
+    try:
+        queued = in_queue(folders)
+    except InputError as error:
+        output.warn(f"Runs that wait in Slurm's queue may show as interrupted. {error}")
+        queued = set()
+    return [_record(folder, folder in queued) for folder in folders]
+
+
+def _record(folder: "RunFolder", is_queued: bool) -> dict[str, Any]:
     from drbench.store import State, chosen_epoch
 
-    spec, state, history = folder.spec, folder.state(), folder.history()
+    spec, state, history, job = folder.spec, folder.state(), folder.history(), SlurmJob.of(folder)
+    if is_queued and state is State.INTERRUPTED:
+        state = State.QUEUED
     chosen = chosen_epoch(history).metrics if state is State.DONE else {}
     return {
         "run_id": folder.run_id,
@@ -46,6 +60,7 @@ def run_record(folder: "RunFolder") -> dict[str, Any]:
         "f1": chosen.get("f1"),
         "failure": folder.failure() if state is State.FAILED else None,
         "log": str(folder.log_file),
+        "slurm_job": job and job.id,
     }
 
 
@@ -55,7 +70,8 @@ def _row(record: dict[str, Any]) -> list[object]:
     return [
         record["run_id"],
         f"{record['method']} ({details})" if details else record["method"],
-        *(record[key] for key in ("backbone", "dataset", "seed", "state")),
+        *(record[key] for key in ("backbone", "dataset", "seed")),
+        record["state"] + f" (job {record['slurm_job']})" * bool(record["slurm_job"] and record["state"] != "done"),
         f"{record['epochs_done']}/{record['epochs']}",
         "" if record["qwk"] is None else f"{record['qwk']:.3f}",
     ]

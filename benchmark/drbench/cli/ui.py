@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import RESULTS, Results
+from drbench.cli.options import Results
 from drbench.errors import InputError
+from drbench.locations import RESULTS
 
 HOST = "127.0.0.1"
 

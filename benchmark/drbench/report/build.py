@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from drbench.errors import InputError, unknown
+from drbench.errors import unknown
 from drbench.report.cells import compare
 from drbench.report.chapter import Chapter, write_chapter
 from drbench.report.figures.style import method_colours
@@ -15,7 +15,7 @@ from drbench.report.formats.runs_csv import runs_frame
 from drbench.selection import Rule
 from drbench.store import RunFolder, Store
 from drbench.suites import DEFAULT_BASELINE
-from drbench.tracking import Tracker
+from drbench.tracking import synced_runs
 from drbench_datasets.files import atomic, fold
 
 _MANIFEST = ".written"
@@ -30,12 +30,8 @@ class Report:
 def write_report(
     store: Store, out: Path, rule: Rule = Rule.PAPER, baseline: str = DEFAULT_BASELINE, *, umap: bool = True
 ) -> Report:
-    unfinished = [folder for folder in store.require_runs() if not folder.is_done()]
-    tracker = Tracker(store)
-    tracker.sync_all()
-    runs = tracker.finished_runs()
-    if not runs:
-        raise InputError(f"No run in {store.path} has finished yet. `bench status` shows how far they are.")
+    tracker, runs = synced_runs(store)
+    unfinished = [folder for folder in store.folders() if not folder.is_done()]
     methods = {DEFAULT_BASELINE: DEFAULT_BASELINE, **{fold(run.spec.method): run.spec.method for run in runs}}
     if fold(baseline) not in methods:
         raise unknown("baseline among the finished runs", baseline, sorted(methods))

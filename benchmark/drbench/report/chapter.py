@@ -13,7 +13,7 @@ from drbench.report.figures.sensitivity import sensitivity
 from drbench.report.figures.style import Picture, house_style
 from drbench.report.findings import findings
 from drbench.report.gaps import commands_for_gaps
-from drbench.report.tables import differences, measures, paper, published
+from drbench.report.tables import differences, measures, paper, published, transfer
 from drbench.report.tables.model import Table
 from drbench.tracking import Tracker
 
@@ -51,6 +51,7 @@ def write_chapter(
         differences.optimism(comparison, evidence),
         *beside,
         published.stage_aware(comparison, evidence),
+        transfer.transfer(comparison),
         paper.sweep_table(comparison, swept),
         measures.clinical(comparison, evidence),
         measures.recall(comparison, evidence),

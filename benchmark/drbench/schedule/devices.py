@@ -3,12 +3,10 @@
 import os
 from dataclasses import dataclass
 
-import torch
 from joblib import cpu_count
 
 from drbench.errors import InputError
 from drbench.settings import split_list
-from drbench.training.device import Compute
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,11 @@ class Slot:
         """As the worker sees it."""
         return "cpu" if self.gpu is None else "cuda"
 
+    @property
+    def own_device(self) -> str:
+        """As this process sees it."""
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
     def environment(self) -> dict[str, str]:
         visible = "" if self.gpu is None else str(self.gpu)
         if self.gpu is not None and (inherited := split_list(os.environ.get("CUDA_VISIBLE_DEVICES", ""))):
@@ -34,12 +37,11 @@ class Slot:
         defaults = {"OMP_NUM_THREADS": str(self.threads), "THP_MEM_ALLOC_ENABLE": "1"}
         return {**defaults, **os.environ, "CUDA_VISIBLE_DEVICES": visible}
 
-    def dtype(self, precision: str) -> torch.dtype:
-        return Compute.on("cpu" if self.gpu is None else f"cuda:{self.gpu}", precision).dtype
-
 
 def make_slots(devices: str, jobs_per_device: int, gpu_count: int | None = None) -> list[Slot]:
     """`devices` is `auto`, `cpu` or GPU numbers. Every device gets its first run before any gets a second."""
+    import torch  # a Slurm job uses slots too, and need not wait for this
+
     gpus = _gpus(devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count)
     threads = max(1, cpu_count() // (len(gpus) * jobs_per_device))
     return [Slot(gpu, threads) for _ in range(jobs_per_device) for gpu in gpus]

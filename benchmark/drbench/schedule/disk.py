@@ -1,7 +1,7 @@
 """How much disk a grid will take."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,10 +11,9 @@ from rich.filesize import decimal
 from drbench.errors import InputError, Problems
 from drbench.schedule.devices import Slot
 from drbench.schedule.grid import PlannedRun, Variant
-from drbench.schedule.preflight import ReadyRun
 from drbench.schedule.rehearsal import method_of, outline_of
-from drbench.spec import WEIGHTS
 from drbench.training.caches import Caches, hidden_columns
+from drbench.training.device import Compute
 from drbench_datasets.array_cache import ArrayCache
 from drbench_datasets.root import Root
 from drbench_datasets.split_lists import read_table_text
@@ -26,14 +25,9 @@ class Estimate:
     results: int
 
 
-def caches_to_write(runs: Sequence[ReadyRun], slots: Sequence[Slot], folder: Path) -> list[ArrayCache]:
+def caches_to_write(plans: Iterable[Caches], folder: Path) -> list[ArrayCache]:
     """Raises `InputError` if they would not fit."""
-    needed = {}
-    for run in {run.spec.cell_id: run for run in runs}.values():
-        variant, digest = run.variant, run.spec.weights.get(WEIGHTS, "")
-        for dtype in {slot.dtype(variant.recipe.precision) for slot in slots}:
-            plan = Caches.plan(run.dataset, variant.network, digest, variant.recipe, outline_of(variant), dtype, folder)
-            needed.update({cache.folder: cache for cache in plan.to_write()})
+    needed = {cache.folder: cache for plan in plans for cache in plan.to_write()}
     size, free = sum(cache.bytes_to_write() for cache in needed.values()), shutil.disk_usage(folder).free
     if size > free:
         raise InputError(
@@ -73,9 +67,8 @@ def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int
     outline, recipe = outline_of(variant), variant.recipe
     method = method_of(variant, num_grades, files=None)
     trained = sum(each.numel() for each in (*outline.parameters(), *method.parameters()) if each.requires_grad)
-    columns = (
-        hidden_columns(outline, recipe.image_size, slot.dtype(recipe.precision)) if outline.has_frozen_part else ()
-    )
+    dtype = Compute.on(slot.own_device, recipe.precision).dtype
+    columns = hidden_columns(outline, recipe.image_size, dtype) if outline.has_frozen_part else ()
     return trained, method.task.dim, sum(column.nbytes for column in columns)
 
 

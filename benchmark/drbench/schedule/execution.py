@@ -1,11 +1,11 @@
 """Trains a checked grid on this machine, while a second thread keeps the display and MLflow up to date."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from drbench.schedule.devices import Slot
-from drbench.schedule.launcher import Launcher
+from drbench.schedule.launcher import Launcher, Outcome, Task
 from drbench.store import Activity, RunFolder, Store
 from drbench.tracking import Tracker
 
@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_SYNCS = 5.0
 class Display(Protocol):
     def show(self, active: dict[RunFolder, tuple[Slot, Activity | None]]) -> None: ...
 
-    def ended(self, folder: RunFolder) -> None: ...
+    def ended(self, outcome: Outcome) -> None: ...
 
     def warn(self, message: str) -> None: ...
 
@@ -24,9 +24,9 @@ class Display(Protocol):
 class Mirror:
     """Keeps MLflow in step. Its faults never stop training, since the folders hold everything."""
 
-    def __init__(self, store: Store, display: Display) -> None:
+    def __init__(self, store: Store, warn: Callable[[str], None]) -> None:
         self._store = store
-        self._display = display
+        self._warn = warn
         self._tracker: Tracker | None = None
         self._warned = False
 
@@ -39,16 +39,16 @@ class Mirror:
                 tracker.sync_all()
             else:
                 tracker.sync(folders)
-            self._tracker = tracker
+            self._tracker, self._warned = tracker, False
         except Exception as error:
             if not self._warned:
                 cause = str(error).partition("\n")[0]
-                self._display.warn(f"MLflow cannot be updated for now, and will catch up later: {cause}")
+                self._warn(f"MLflow cannot be updated for now, and will catch up later: {cause}")
             self._warned = True
 
 
-def execute(folders: Sequence[RunFolder], slots: Sequence[Slot], store: Store, display: Display) -> None:
-    launcher, mirror = Launcher(slots), Mirror(store, display)
+def execute(tasks: Sequence[Task], slots: Sequence[Slot], store: Store, display: Display) -> None:
+    launcher, mirror = Launcher(slots), Mirror(store, display.warn)
     over = threading.Event()
     touched: set[RunFolder] = set()
 
@@ -66,9 +66,9 @@ def execute(folders: Sequence[RunFolder], slots: Sequence[Slot], store: Store, d
     for thread in threads:
         thread.start()
     try:
-        for folder in launcher.run(folders):
-            touched.add(folder)
-            display.ended(folder)
+        for outcome in launcher.run(tasks):
+            touched.add(outcome.folder)
+            display.ended(outcome)
     finally:
         launcher.stop()
         over.set()

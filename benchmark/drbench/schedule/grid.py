@@ -124,6 +124,21 @@ def expand(request: Request, root: Root) -> Grid:
     )
 
 
+def dataset_names(text: str, root: Root) -> list[str]:
+    """What `--datasets` names."""
+    names, known = _listed("--datasets", text, PAPER_DATASETS), dict.fromkeys([*CARDS, *root.names()])
+    if strays := [name for name in names if fold(name) not in known]:
+        raise InputError(*(str(unknown("dataset", name, known)) for name in strays))
+    return list(dict.fromkeys(map(fold, names)))
+
+
+def _listed(flag: str, text: str, everything: Iterable[str]) -> list[str]:
+    if not split_list(text):
+        raise InputError(f"{flag} is empty. Give one or more, separated by commas.")
+    groups = (list(everything) or [item] if fold(item) == "all" else [item] for item in split_list(text))
+    return list(itertools.chain.from_iterable(groups))
+
+
 def _look_up(request: Request, root: Root) -> _Choices:
     known, problems = all_methods(request.plugins), Problems()
 
@@ -135,18 +150,18 @@ def _look_up(request: Request, root: Root) -> _Choices:
         return parsed
 
     def listed(flag: str, text: str | None, everything: Iterable[str] = ()) -> list[str]:
-        if text is not None and not split_list(text):
-            problems.add(f"{flag} is empty. Give one or more, separated by commas.")
-        groups = (list(everything) or [item] if fold(item) == "all" else [item] for item in split_list(text or ""))
-        return list(itertools.chain.from_iterable(groups))
+        with problems.collect():
+            return [] if text is None else _listed(flag, text, everything)
+        return []
 
     if request.methods is None and request.suite is None:
         problems.add(
             "Say what to train, such as --methods dodr,corn or --suite table1. `bench list` shows the choices."
         )
-    dataset_names = {name: name for name in (*CARDS, *root.names())}
     methods = each(listed("--methods", request.methods, known), _chooser("method", known))
-    datasets = each(listed("--datasets", request.datasets, PAPER_DATASETS), _chooser("dataset", dataset_names))
+    datasets = []
+    with problems.collect():
+        datasets = [] if request.datasets is None else dataset_names(request.datasets, root)
     backbones = [card.name for card in each(listed("--backbone", request.backbones), backbone_card)]
     seeds = each(listed("--seeds", request.seeds), _seed)
     profiles = each([request.profile], _chooser("profile", PROFILES))
@@ -156,7 +171,7 @@ def _look_up(request: Request, root: Root) -> _Choices:
     assignments = each(request.assignments, lambda text: parse_assignment(text, known))
     problems.raise_any()
     suite = suites[0] if suites else None
-    datasets = list(dict.fromkeys(datasets or (suite.datasets if suite else PAPER_DATASETS)))
+    datasets = datasets or list(suite.datasets if suite else PAPER_DATASETS)
     return _Choices(known, methods, backbones, datasets, list(dict.fromkeys(seeds)), profiles[0], suite, assignments)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from torch import Tensor
+
 from drbench.backbones import BackboneCard, backbone_card, network_of
 from drbench.profiles import PROFILES
 from drbench.settings import build
@@ -42,14 +44,19 @@ class Assembly:
     def outline(self) -> Backbone:
         return outline_backbone(self.card, self.spec.recipe, needs_tokens=self.kind.needs_tokens)
 
-    def grader(self) -> Grader:
-        """As it is before the first step."""
+    def grader(self, trained: Mapping[str, Tensor] | None = None) -> Grader:
+        """With the tensors that a run trained, or else as it is before the first step."""
         spec, recipe = self.spec, self.spec.recipe
-        backbone = build_backbone(self.card, recipe, self.files.get(WEIGHTS), needs_tokens=self.kind.needs_tokens)
+        is_all_trained = trained is not None and not self.outline.has_frozen_part
+        card = replace(self.card, repository=None) if is_all_trained else self.card
+        backbone = build_backbone(card, recipe, self.files.get(WEIGHTS), needs_tokens=self.kind.needs_tokens)
         task = task_for(self.outline, recipe, spec.description.num_grades)
         task = replace(task, seed=spec.seed, backbone=spec.backbone, weights=self.files, stand_ins=self._stand_ins)
         seed_generators(spec.seed, epoch=0)
-        return Grader(backbone, self.kind(task, build(self.kind.Config, spec.config)), recipe.dropout, self.compute)
+        grader = Grader(backbone, self.kind(task, build(self.kind.Config, spec.config)), recipe.dropout, self.compute)
+        if trained is not None:
+            grader.load_trained_state(dict(trained))
+        return grader
 
     def caches(self, dataset: Dataset, folder: Path) -> Caches:
         digest = self.spec.weights.get(WEIGHTS, "")

@@ -1,6 +1,7 @@
 """What a run records about where it ran. None of it enters the run's id."""
 
 import json
+import os
 import platform
 import resource
 import subprocess
@@ -18,6 +19,8 @@ _CHECKOUT = Path(__file__).resolve().parents[3]
 
 def describe_environment(compute: Compute) -> dict[str, str]:
     facts = {"device": compute.device_name, "number_type": compute.dtype_name, "git_commit": _git_commit()}
+    if job := os.environ.get("SLURM_JOB_ID"):
+        facts |= {"slurm_job_id": job, "slurm_restarts": os.environ.get("SLURM_RESTART_COUNT", "0")}
     facts["version.python"] = platform.python_version()
     for package in ("drbench", "torch", "timm", "numpy", "pillow"):
         with suppress(metadata.PackageNotFoundError):  # drbench may run from a checkout that is not installed

@@ -13,7 +13,7 @@ from drbench.spec import WEIGHTS
 _CONFIG = "config.json"
 
 
-def backbone_files(card: BackboneCard, own: str | None) -> dict[str, Path]:
+def backbone_files(card: BackboneCard, own: str | None, instead: str = "") -> dict[str, Path]:
     """By the key that a run's id holds its digest under. Empty for a backbone with random weights."""
     if own:
         path = Path(own).expanduser().absolute()
@@ -24,16 +24,16 @@ def backbone_files(card: BackboneCard, own: str | None) -> dict[str, Path]:
         return {WEIGHTS: path}
     if card.repository is None:
         return {}
-    instead = f"download {card.file} yourself and give it with --set {card.name}.{WEIGHTS}=FILE"
+    instead = instead or f"download {card.file} yourself and give it with --set {card.name}.{WEIGHTS}=FILE"
     return {WEIGHTS: _from_hub(card.repository, [card.file], card.name, instead, gated=card.gated)}
 
 
-def method_files(method: str, setting: str, source: str, names: Sequence[str]) -> dict[str, Path]:
+def method_files(method: str, setting: str, source: str, names: Sequence[str], instead: str = "") -> dict[str, Path]:
     """A model in the transformers format, from a folder or by its name on the hub: one of `names`, and its config."""
     folder = Path(source).expanduser().absolute()
     wanted = f"{_CONFIG} and {' or '.join(names)}"
     if not folder.exists():
-        instead = f"put {wanted} in a folder and give it with --set {method}.{setting}=DIR"
+        instead = instead or f"put {wanted} in a folder and give it with --set {method}.{setting}=DIR"
         tensors, config = (_from_hub(source, each, method, instead) for each in (names, [_CONFIG]))
         return {setting: tensors, f"{setting}_config": config}
     found = [folder / name for name in names if (folder / name).is_file()]

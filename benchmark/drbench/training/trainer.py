@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,11 @@ def epoch_order(seed: int, epoch: int, count: int) -> tuple[Indices, Flips]:
     return rng.permutation(count), rng.random(count) < 0.5
 
 
+def image_keys(digests: Iterable[str]) -> Indices:
+    """From the SHA-256 of each image's file."""
+    return np.array([int(digest[:15], 16) for digest in digests])
+
+
 def seed_generators(seed: int, epoch: int) -> None:
     """Each epoch starts from its own seed, so a resumed run draws what an undisturbed one would."""
     state = int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1)[0])
@@ -52,7 +57,7 @@ class Trainer:
         self.steps_per_epoch = math.ceil(len(train) / recipe.batch_size)
         self.optimiser = Optimiser(grader, recipe, recipe.epochs * self.steps_per_epoch, grader.compute)
         self.grades = np.array([sample.grade for sample in dataset.samples])
-        self._keys = np.array([int(sample.sha256[:15], 16) for sample in dataset.samples])
+        self._keys = image_keys(sample.sha256 for sample in dataset.samples)
         self._feed = feed
         self._train = train
         self._batch_size = recipe.batch_size

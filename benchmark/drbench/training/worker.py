@@ -1,10 +1,12 @@
 """The process that trains one run: `python -P -m drbench.training.worker FOLDER DEVICE`."""
 
+import errno
 import gc
 import logging
 import os
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from drbench.errors import InputError
@@ -14,14 +16,31 @@ from drbench_datasets.errors import DataError
 logger = logging.getLogger(__name__)
 
 
+DISK_FULL = errno.ENOSPC
+"""An exit status, since a full disk may leave no other way to say so."""
+
+
 def work(folder: RunFolder, device: str) -> bool:
     """Whether the run is now finished. If not, the folder holds the cause."""
+    return _work(folder, device) == 0
+
+
+def disk_full(folder: RunFolder) -> str:
+    return f"the disk of {folder.path.parents[1]} or of the caches is full; free some space, and the run will resume"
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    is_cause = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return is_cause or (error is not None and is_disk_full(error.__context__))
+
+
+def _work(folder: RunFolder, device: str) -> int:
     with folder.lock:  # waits while another `bench run` trains the same run
         if folder.is_done():
-            return True
-        folder.work.mkdir(exist_ok=True)
-        folder.failure_file.unlink(missing_ok=True)
+            return 0
         try:
+            folder.work.mkdir(exist_ok=True)
+            folder.failure_file.unlink(missing_ok=True)
             gc.disable()  # collecting among the objects that imports make costs a second, and frees nothing
             from drbench.training.run import train  # after the lock, so that the run shows as running meanwhile
 
@@ -30,10 +49,13 @@ def work(folder: RunFolder, device: str) -> bool:
             train(folder, device)
         except Exception as error:
             logger.exception("The run failed")
+            if is_disk_full(error):
+                folder.fail(disk_full(folder))
+                return DISK_FULL
             is_explained = isinstance(error, InputError | DataError)
             folder.fail(str(error) if is_explained else f"{type(error).__name__}: {error}")
-            return False
-    return True
+            return 1
+    return 0
 
 
 def _exit_with_parent() -> None:
@@ -46,7 +68,10 @@ def main() -> None:
     path, device = sys.argv[1:]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    sys.exit(0 if work(RunFolder(Path(path)), device) else 1)
+    status = _work(RunFolder(Path(path)), device)
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)  # an orderly exit takes a second, and changes the status if the log cannot be written
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Using a finished run: on new photographs, and on other datasets."""

@@ -1,0 +1,74 @@
+"""Rebuilds a finished run's model from its folder and the pretrained files."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from drbench.backbones import backbone_card
+from drbench.errors import InputError
+from drbench.inference.model import TrainedModel
+from drbench.locations import cache_folder
+from drbench.spec import PIPELINE_VERSION, WEIGHTS
+from drbench.store import RunFolder
+from drbench.training.assembly import Assembly, method_class
+from drbench.training.device import Compute
+from drbench.training.pretrained import backbone_files, method_files
+from drbench_datasets.memo import remembered_sha256
+from drbench_methods import Method
+
+
+def load_model(folder: RunFolder, device: str, plugins: Sequence[Path], weights: Sequence[Path]) -> TrainedModel:
+    """`weights` are pretrained files, or folders of them, that are no longer where the run found them."""
+    spec, who = folder.spec, f"The run {folder.run_id}"
+    if not folder.is_done():
+        raise InputError(f"{who} is {folder.state()}. Finish it with `bench run` first.")
+    if not folder.weights_file.exists():
+        raise InputError(f"{who} has no weights. Delete {folder.path}, and train it again without --no-weights.")
+    kind = method_class(spec, plugins)
+    if kind is None and folder.source_file.exists():
+        raise InputError(
+            f"{who} needs the method {spec.method} as it was then. Give that file with --plugin. "
+            f"{folder.source_file} is a copy of it, which drbench never runs unasked."
+        )
+    if kind is None or spec.pipeline_version != PIPELINE_VERSION:
+        version = (folder.read(folder.environment_file) or {}).get("version.drbench", "that trained it")
+        raise InputError(f"{who} needs another version of {spec.method} or of the pipeline. Use drbench {version}.")
+    try:
+        trained = load_file(folder.weights_file)
+    except SafetensorError:
+        raise InputError(
+            f"{folder.weights_file} is damaged. Restore it, or delete the folder and train again."
+        ) from None
+    keys = [key for key in spec.weights if key != WEIGHTS or spec.recipe.trainable_blocks != "all"]
+    files = {key: _pretrained_file(folder, kind, key, weights) for key in keys}
+    assembly = Assembly(spec, kind, files, Compute.on(device, spec.recipe.precision))
+    with torch.random.fork_rng(devices=[]):  # building a model seeds the generator, which is the caller's
+        return TrainedModel(assembly, assembly.grader(trained))
+
+
+def _pretrained_file(folder: RunFolder, kind: type[Method], key: str, given: Sequence[Path]) -> Path:
+    def candidates() -> Iterator[Path]:
+        for path in given:
+            yield from sorted(path.iterdir()) if path.is_dir() else [path]
+        yield Path(folder.job().weights[key])
+        setting = key.removesuffix("_config")
+        if setting not in folder.spec.description.overrides:
+            yield _from_hub(folder, kind, setting)[key]
+
+    for path in candidates():
+        if path.is_file() and remembered_sha256(path, cache_folder()) == folder.spec.weights[key]:
+            return path
+    raise InputError(
+        f"The run {folder.run_id} needs the pretrained file that was at {folder.job().weights[key]}, whose SHA-256 "
+        f"begins with {folder.spec.weights[key][:12]}. Give it with --weights."
+    )
+
+
+def _from_hub(folder: RunFolder, kind: type[Method], setting: str) -> dict[str, Path]:
+    remedy = "give the file with --weights"
+    if setting == WEIGHTS:
+        return backbone_files(backbone_card(folder.spec.backbone), None, remedy)
+    return method_files(folder.spec.method, setting, getattr(kind.Config(), setting), kind.pretrained[setting], remedy)

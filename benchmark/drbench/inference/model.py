@@ -1,0 +1,86 @@
+"""A trained model that grades photographs. A research tool, not for diagnosis."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from drbench.training.assembly import Assembly
+from drbench.training.backbones import Hidden
+from drbench.training.caches import CHUNK_ROWS, run_frozen
+from drbench.training.feed import ImageFeed, Rows
+from drbench.training.grader import Grader
+from drbench.training.trainer import image_keys
+from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.images import Pixels
+from drbench_datasets.parallel import on_all_cores
+from drbench_datasets.photographs import as_prepared, find_photographs
+from drbench_datasets.preprocess import network_input
+
+
+@dataclass(frozen=True)
+class Graded:
+    path: Path
+    grade: int
+    score: float
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    path: Path
+    pixels: Pixels
+    sha256: str
+
+
+class TrainedModel:
+    def __init__(self, assembly: Assembly, grader: Grader) -> None:
+        self.spec = assembly.spec
+        self.assembly = assembly
+        self.grader = grader.eval()
+        self._batch_size = CHUNK_ROWS[assembly.compute.device.type]
+
+    def predict(self, paths: str | PathLike[str] | Iterable[str | PathLike[str]], *, crop: bool = True) -> pd.DataFrame:
+        """`path`, `grade` and `score` for photographs or folders of them. Raises `DataError` if one is unreadable."""
+        results = list(self.stream([paths] if isinstance(paths, str | PathLike) else paths, crop=crop))
+        if problems := [str(result) for result in results if isinstance(result, DataError)]:
+            raise DataError(*abridged(problems, "unreadable images"))
+        rows = [(str(each.path), each.grade, each.score) for each in results if isinstance(each, Graded)]
+        return pd.DataFrame(rows, columns=["path", "grade", "score"])
+
+    def stream(self, paths: Iterable[str | PathLike[str]], *, crop: bool = True) -> Iterator[Graded | DataError]:
+        """One batch is in memory at a time. Without `crop`, the images are taken as already prepared."""
+        about, recipe = self.spec.description, self.spec.recipe
+
+        def load(path: Path | DataError) -> _Loaded | DataError:
+            if isinstance(path, DataError):
+                return path
+            try:
+                pixels, sha256 = as_prepared(path, about.preparation if crop else "uncropped", about.suffixes)
+            except DataError as error:
+                return error
+            return _Loaded(path, network_input(pixels, recipe.preprocess, recipe.image_size), sha256)
+
+        found = find_photographs(Path(path).expanduser() for path in paths)
+        while batch := list(on_all_cores(load, list(itertools.islice(found, self._batch_size)))):
+            yield from (each for each in batch if isinstance(each, DataError))
+            if images := [each for each in batch if isinstance(each, _Loaded)]:
+                hidden = self._hidden([image.pixels for image in images])
+                grades, scores = self.grade_hidden(hidden, [image.sha256 for image in images])
+                yield from map(Graded, (image.path for image in images), grades, scores)
+
+    @torch.no_grad()
+    def grade_hidden(self, hidden: Hidden, digests: Sequence[str]) -> tuple[list[int], list[float]]:
+        """Grades and scores from what a cache holds for the images, and from their files' SHA-256."""
+        prediction = self.grader.predict(self.grader.features(hidden, torch.from_numpy(image_keys(digests))))
+        return prediction.grade.tolist(), prediction.score.tolist()
+
+    def _hidden(self, images: Sequence[Pixels]) -> Hidden:
+        count, compute = len(images), self.assembly.compute
+        feed = ImageFeed(Rows([np.stack(images)], compute.device))
+        [(batch,)] = feed.batches(np.arange(count), np.zeros(count, bool), count)
+        return run_frozen(self.grader.backbone, batch, compute)

@@ -1,0 +1,1 @@
+"""`--executor slurm`: the grid as a job array."""

@@ -1,0 +1,57 @@
+import json
+from dataclasses import replace
+
+import pytest
+from sklearn.metrics import cohen_kappa_score
+
+from drbench.api import load_run
+from drbench.errors import InputError
+from drbench.inference.evaluation import evaluate, require_same_scale
+from drbench.report.cells import compare
+from drbench.report.tables.transfer import transfer
+from drbench.selection import Rule
+from drbench.store import Evaluation
+from drbench.tracking import synced_runs
+from drbench_datasets.cards import Card
+from drbench_datasets.dataset import load_dataset
+from support import bench, made_up_spec, mirrored, store_run, train_here
+
+
+def test_the_score_is_that_of_the_predictions_with_or_without_a_cache(places):
+    settings = ("corn", "trainable_blocks=1", "epochs=10", "batch_size=8", "lr=0.01")
+    [folder] = train_here(places, *settings)
+    model, other = load_run(folder.run_id, places.store.path), load_dataset(places.root, "ddr", places.cache)
+    samples = [other.samples[index] for index in other.indices("crossval")]
+    grades = model.predict(sample.path for sample in samples).grade
+    expected = cohen_kappa_score([sample.grade for sample in samples], grades, labels=range(5), weights="quadratic")
+    assert expected > 0.3 and evaluate(model, other, places.cache).qwk == pytest.approx(expected)
+    train_here(places, *settings, "epochs=1", datasets="ddr")
+    assert evaluate(model, other, places.cache).qwk == pytest.approx(expected)
+    with pytest.raises(InputError, match="knows 5 grades, and Clinic has 3"):
+        require_same_scale(folder.spec, Card("clinic", "Clinic", 3))
+
+
+def test_the_command_logs_to_mlflow(places, store):
+    [folder] = train_here(places)
+    said = bench("eval", folder.run_id[:6], "--datasets", "DDR,aptos", "--json", cwd=store.path.parent).stdout
+    other, own = json.loads(said)
+    _, [run] = mirrored(store)
+    assert run.data.metrics["eval_ddr_f1"] == other["f1"] and run.data.metrics["qwk"] == own["qwk"]
+
+
+def test_the_table_averages_seeds_and_never_generations_of_the_tested_data(store):
+    on_ddr = Evaluation("ddr", "DDR", False, "new", [], 10, 0.5, 0.2, ended=2)
+    scores = [replace(on_ddr, qwk=0.4), replace(on_ddr, qwk=0.6), replace(on_ddr, qwk=0.0, data_digest="old", ended=1)]
+    for seed, evaluation in enumerate(scores):
+        folder = store_run(store, made_up_spec(seed=seed), [(0.9, 0.7), (0.1, 0.1)])
+        folder.add_evaluation(replace(evaluation, qwk=-1))
+        synced_runs(store)
+        folder.add_evaluation(evaluation)
+    store_run(store, made_up_spec("corn"), [(0.5, 0.5)])
+    [comparison] = compare(synced_runs(store)[1], Rule.LAST, {})
+    table = transfer(comparison)
+    [section] = table.sections
+    assert section.heading == "Trained on APTOS" and [name for name, _ in table.groups()][1] == "Tested on DDR"
+    assert [[entry.plain for entry in row.entries] for row in section.rows] == [
+        ["90.0 ± 0.0", "70.0 ± 0.0", "50.0 ± 14.1 (n=2)", "20.0 ± 0.0 (n=2)"]
+    ]

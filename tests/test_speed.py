@@ -1,0 +1,52 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from drbench.speed import plain
+from drbench.speed.cases import CASES, make_trial
+from drbench.speed.comparison import Timings, summarise
+from drbench.speed.plain import PlainLoop
+from drbench.speed.sides import Setup, our_side
+from drbench.training import trainer
+from support import bench
+
+
+def test_one_off_costs_are_spread_over_the_epochs_of_a_run():
+    ours = Timings(Setup("CPU", "float32", 1, caching_seconds=70, compiled=True), 31, [1, 1, 3], 0)
+    theirs = Timings(Setup("CPU", "float32", 1), 500, [10, 12, 12], 0)
+    expected = {"speedup": 5, "speedup_min": 3, "speedup_max": 6, "speedup_per_epoch": 10, "compiling_seconds": 30}
+    assert summarise(ours, theirs, images=8, epochs=100).items() >= {**expected, "images_per_second": 8}.items()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
+    """On one batch without flips or dropout, where the order of the images cannot matter."""
+    trial = make_trial(replace(CASES[case], cpu_images=8), "cpu", tmp_path, stand_ins=True)
+    trial = replace(trial, recipe=replace(trial.recipe, dropout=0))
+    monkeypatch.setattr(plain.transforms, "RandomHorizontalFlip", torch.nn.Identity)
+    monkeypatch.setattr(plain, "_MAX_WORKERS", 1)
+    monkeypatch.setattr(trainer, "epoch_order", lambda seed, epoch, count: (np.arange(count), np.zeros(count, bool)))
+    torch.manual_seed(0)
+    train_epoch, _ = our_side(trial)
+    torch.manual_seed(0)
+    loop = PlainLoop(trial)
+    gradients = []
+    monkeypatch.setattr(
+        torch.nn.utils, "clip_grad_norm_", lambda each, *_, **__: gradients.append([p.grad for p in each])
+    )
+    train_epoch(1)
+    loop.train_epoch(1)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_the_command_prints_json_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path))
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    said = bench("speed", "--smoke", "--cases", "retfound", "--rounds", 2, "--device", "cpu", "--json").stdout
+    [result] = json.loads(said)
+    assert result["case"] == "retfound" and result["stand_ins"] and not any(tmp_path.iterdir())
+    assert 0 < result["speedup_min"] <= result["speedup"] <= result["speedup_max"]
+    assert result["trained_parameters"] == result["plain_trained_parameters"]
