@@ -8,6 +8,11 @@ from joblib import cpu_count
 from drbench.errors import InputError
 from drbench.settings import split_list
 
+# By default glibc hands every large tensor back to the system, and the next step pays for its page faults again.
+_KEEP_FREED_MEMORY = {
+    "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 34}:glibc.malloc.hugetlb=1"
+}
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -33,8 +38,7 @@ class Slot:
         visible = "" if self.gpu is None else str(self.gpu)
         if self.gpu is not None and (inherited := split_list(os.environ.get("CUDA_VISIBLE_DEVICES", ""))):
             visible = inherited[self.gpu]
-        # With huge pages, a CPU spends less of each step on page faults for its large tensors.
-        defaults = {"OMP_NUM_THREADS": str(self.threads), "THP_MEM_ALLOC_ENABLE": "1"}
+        defaults = {"OMP_NUM_THREADS": str(self.threads), **(_KEEP_FREED_MEMORY if self.gpu is None else {})}
         return {**defaults, **os.environ, "CUDA_VISIBLE_DEVICES": visible}
 
 

@@ -47,7 +47,7 @@ class Launcher:
         self._free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
         for slot in slots:
             self._free.put(slot)
-        self._threads = len(slots)
+        self._threads = max(2, len(slots))  # given one, joblib would start nothing until the caller iterates
         self._guard = threading.Lock()
         self._waiting: list[Task] = []
         self._active: dict[Task, Slot] = {}

@@ -19,6 +19,7 @@ class StagedBackbone(Backbone):
     def __init__(self, model: Any, trainable_blocks: TrainableBlocks, needs_tokens: bool, example: Tensor) -> None:
         super().__init__(model, trainable_blocks, needs_tokens)
         called, is_chain = _trace(model, example)
+        self._is_channels_first = getattr(model, "output_fmt", "NCHW") == "NCHW"
         self._before: list[Callable[[Tensor], Tensor]] = []
         self._after: list[Callable[[Tensor], Tensor]] = [model.forward_features]
         if trainable_blocks == "all":
@@ -35,13 +36,20 @@ class StagedBackbone(Backbone):
             for embedding in model.parameters(recurse=False):
                 embedding.requires_grad_(False)
 
+    @property
+    def hidden_kind(self) -> str:
+        return f"{super().hidden_kind}, channels last"
+
     def run_frozen(self, images: Tensor) -> Hidden:
         for step in self._before:
             images = step(images)
-        return (images,)
+        # Convolutions are fastest with the channels last in memory, and a cache keeps only the order of the axes.
+        return (images.permute(0, 2, 3, 1) if self._is_reordered(images) else images,)
 
     def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
         (features,) = hidden
+        if self._is_reordered(features):
+            features = features.permute(0, 3, 1, 2)
         for step in self._after:
             features = step(features)
         return self.model.forward_head(features, pre_logits=True), self._tokens(features) if self.needs_tokens else None
@@ -49,8 +57,10 @@ class StagedBackbone(Backbone):
     def _tokens(self, features: Tensor) -> Tensor:
         if features.ndim == 3:
             return features[:, getattr(self.model, "num_prefix_tokens", 0) :]
-        channels_last = getattr(self.model, "output_fmt", "NCHW") == "NHWC"
-        return features.flatten(1, 2) if channels_last else features.flatten(2).mT
+        return features.flatten(2).mT if self._is_channels_first else features.flatten(1, 2)
+
+    def _is_reordered(self, hidden: Tensor) -> bool:
+        return self.has_frozen_part and self._is_channels_first and hidden.ndim == 4
 
 
 def _trace(model: Any, example: Tensor) -> tuple[list[tuple[str, nn.Module]], bool]:
