@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slurm lint benchmark-data benchmark-report
+.PHONY: install demo test test-slurm test-install lint benchmark-data benchmark-report
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ test: install
 
 test-slurm: install
 	tests/slurm/with-cluster $(BIN)/pytest tests/slurm
+
+test-install: install
+	PYTHON=$(PYTHON) tests/install/check
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,12 +1,15 @@
 """What several test modules share."""
 
+import gzip
+import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -16,12 +19,14 @@ import psutil
 import pytest
 import torch
 
+from drbench.errors import InputError
 from drbench.metrics import macro_f1, qwk
 from drbench.schedule.grid import Request, expand
 from drbench.schedule.preflight import Places, check
 from drbench.spec import Description, Recipe, RunSpec
 from drbench.store import Epoch, Job
 from drbench.training.worker import work
+from drbench_datasets.errors import DataError
 from drbench_datasets.files import write_json
 from drbench_datasets.images import save
 from drbench_datasets.synthetic import draw_fundus
@@ -30,6 +35,7 @@ from drbench_methods import Features
 REPOSITORY = Path(__file__).parents[1]
 BENCH = str(Path(sys.executable).with_name("bench"))
 REAL_DATA = Path(os.environ.get("DRBENCH_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+STORED = REPOSITORY / "tests" / "stored"
 
 SMALL = ("--profile", "smoke", "--seeds", "0", "--devices", "cpu")
 
@@ -42,6 +48,28 @@ def bench(*arguments, status=0, cwd=None):
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def command(*arguments, status=0):
+    """Run a command in this process, which saves the imports. Its output or, if it must fail, the causes."""
+    from drbench.cli import app
+
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()) as said:
+        try:
+            found = app(list(map(str, arguments)), prog_name="bench", standalone_mode=False) or 0
+        except (InputError, DataError) as error:
+            found = 2
+            said.write("\n".join(error.problems))
+    assert found == status, said.getvalue()
+    return (said if status else printed).getvalue()
+
+
+def unpack_stored(version, folder):
+    """A copy of the results and data that a release with this format stored."""
+    packed = shutil.copytree(STORED / f"format-{version}", folder) / "results/mlflow.db.gz"
+    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+    packed.unlink()
+    return folder
 
 
 @contextmanager

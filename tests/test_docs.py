@@ -1,0 +1,85 @@
+"""The manual's commands and Python examples work, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from drbench.cli import app
+from drbench.store import FORMAT
+from drbench_datasets.cards import CARDS
+from support import REPOSITORY, command, photograph, unpack_stored
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), *REPOSITORY.glob("reports/reference/*.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def shown(program):
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    words = (shlex.split(re.sub(r" (>|&&) .*", "", line), comments=True) for line in lines)
+    return list(dict.fromkeys(tuple(each[each.index(program) + 1 :]) for each in words if program in each))
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory):
+    """A folder with all that the examples mention, and the id that stands for RUN_ID."""
+    folder = unpack_stored(FORMAT, tmp_path_factory.mktemp("docs") / "work")
+    (folder / "my_method.py").write_text(blocks(REPOSITORY / "docs/own-method.md", "python")[0])
+    rows = [f"{photograph(folder / f'photos/{n}.jpg', n, n % 5).name},{n % 5}\n" for n in range(25)]
+    (folder / "grades.csv").write_text("image,grade\n" + "".join(rows))
+    photograph(folder / "left.jpg", 99)
+    [weights] = folder.glob("results/runs/*/weights.safetensors")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        command("data", "generate")
+        yield weights.parent.name
+
+
+@pytest.mark.parametrize("words", shown("bench"), ids=" ".join)
+def test_a_command_of_the_manual(workplace, words):
+    words = [word.replace("RUN_ID", workplace) for word in words]
+    if words[0] == "run":  # real training needs the downloads
+        assert '"seed"' in command(*words, "--dry-run", "--json")
+    elif words[0] in ("ui", "demo", "speed") or words[:2] == ["data", "prepare"]:  # each has tests of its own
+        parser = get_command(app)
+        while hasattr(parser, "commands"):
+            parser = parser.commands[words.pop(0)]
+        given = parser.make_context("bench", words).params
+        assert given.get("name", "idrid") in CARDS
+    else:
+        command(*words, *["--no-umap"] * (words[0] == "report"))
+
+
+def test_the_make_targets_exist():
+    targets = re.findall(r"^([a-z-]+):", (REPOSITORY / "Makefile").read_text(), re.MULTILINE)
+    assert shown("make") and {words[0] for words in shown("make")} <= set(targets)
+
+
+def test_the_python_examples(workplace):
+    names = {}
+    for block in blocks(REPOSITORY / "docs/using-models.md", "python"):
+        exec(block.replace("RUN_ID", workplace), names)
+    assert len(names["graded"]) == 26 and set(names["runs"].method) == {"mse", "corn", "dodr"}
+    assert len(names["losses"]) == 7 and all(
+        loss.isfinite() and loss.requires_grad for loss in names["losses"].values()
+    )
+    assert all(parameter.grad.abs().sum() > 0 for parameter in names["backbone"].parameters())
+
+
+def test_the_readme_shows_the_manuals_method():
+    assert blocks(REPOSITORY / "README.md", "python") == blocks(REPOSITORY / "docs/own-method.md", "python")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", Path(target).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
