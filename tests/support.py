@@ -135,7 +135,7 @@ def train_here(places, methods="mse", *assignments, device="cpu", **flags):
     """Train in this process, which saves starting a worker."""
     folders = [run.folder for run in plan(places, methods, *assignments, **flags)]
     for folder in folders:
-        assert work(folder, device), folder.failure()
+        assert work(folder, device) == 0, folder.failure()
     return folders
 
 

@@ -48,7 +48,7 @@ def test_a_full_disk_is_named_and_loses_nothing(places, small_disk):
 
     (small_disk / "ballast").unlink()
     kept = folder.history()
-    assert work(folder, "cpu") and folder.history()[: len(kept)] == kept
+    assert work(folder, "cpu") == 0 and folder.history()[: len(kept)] == kept
 
 
 @pytest.mark.parametrize("damage", ["cut", "deleted"])

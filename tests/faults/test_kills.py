@@ -34,7 +34,7 @@ def test_twenty_kills_lose_nothing(places, monkeypatch):
 
     expected = []
     for run in plan(places, *grid):
-        assert work(run.folder, "cpu")
+        assert work(run.folder, "cpu") == 0
         expected.append((predictions(run.folder), run.folder.weights_file.read_bytes()))
     shutil.rmtree(places.store.path)
     shutil.rmtree(places.cache)

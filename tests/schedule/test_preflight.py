@@ -56,7 +56,7 @@ def test_the_announced_and_estimated_sizes_are_what_gets_written(places):
     runs = plan(places, "mse,corn", "trainable_blocks=1", "precision=mixed")
     announced = sum(cache.nbytes for cache in caches_to_write(runs, CPU, places.cache))
     estimated = estimate([PlannedRun(run.variant, "aptos", 0) for run in runs], places.root, CPU[0], keep_weights=True)
-    assert all(work(run.folder, "cpu") for run in runs)
+    assert all(work(run.folder, "cpu") == 0 for run in runs)
     assert announced == estimated.caches == size_of(places.cache.rglob("*.bin"))
     assert estimated.results == pytest.approx(size_of(places.store.path.glob("runs/*/*")), rel=0.1)
     assert caches_to_write(runs, CPU, places.cache) == []

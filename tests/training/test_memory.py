@@ -70,6 +70,6 @@ def test_out_of_memory_a_run_goes_on_with_checkpointing_and_the_same_batches(pla
 def test_a_run_that_does_not_fit_even_then_fails_with_the_remedy(places, monkeypatch):
     limit_memory(monkeypatch, 0.01)
     [run] = plan(places)
-    assert not work(run.folder, "cpu")
+    assert work(run.folder, "cpu") == 1
     assert "even with activation checkpointing" in run.folder.failure()
     assert not is_out_of_memory(RuntimeError("shapes cannot be multiplied"))

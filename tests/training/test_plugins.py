@@ -42,7 +42,7 @@ def test_an_installed_package_needs_no_flag(places, tmp_path, monkeypatch):
     (tmp_path / "site/mine-1.0.dist-info/entry_points.txt").write_text(entry_points)
     (tmp_path / "site/installed_method.py").write_text(EXAMPLE)
     monkeypatch.syspath_prepend(tmp_path / "site")
-    assert "mine" in all_methods() and work(plan(places, "mine")[0].folder, "cpu")
+    assert "mine" in all_methods() and work(plan(places, "mine")[0].folder, "cpu") == 0
 
 
 def test_an_edit_reruns_it_but_a_comment_or_an_editors_habits_do_not(planned):
@@ -58,7 +58,7 @@ def test_an_edit_reruns_it_but_a_comment_or_an_editors_habits_do_not(planned):
 def test_a_worker_refuses_a_file_that_changed_after_planning(planned, tmp_path):
     folder = planned(EXAMPLE).folder
     (tmp_path / "my method.py").write_text(EXAMPLE.replace("1.0", "2.0"))
-    assert not work(folder, "cpu") and "my method.py has changed" in folder.failure()
+    assert work(folder, "cpu") == 1 and "my method.py has changed" in folder.failure()
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_plugin_that_draws_from_numpy_or_python_is_repeatable(planned):
     scores = []
     for _ in range(2):
         folder = planned(text).folder
-        assert work(folder, "cpu")
+        assert work(folder, "cpu") == 0
         scores.append(predictions(folder)["score"].tolist())
         shutil.rmtree(folder.path)
     assert scores[0] == scores[1]

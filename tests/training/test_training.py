@@ -166,7 +166,7 @@ def test_a_resumed_run_equals_an_undisturbed_one_bit_for_bit(places, monkeypatch
     elif damaged:
         path = next(folder.work.glob(damaged))
         path.write_bytes(path.read_bytes()[:100])
-    assert work(folder, "cpu")
+    assert work(folder, "cpu") == 0
     assert (folder.history()[:stop] == before) != bool(damaged)  # the same times: not trained again
     assert np.array_equal(predictions(folder)["score"], expected) and folder.weights_file.read_bytes() == weights
 
@@ -180,13 +180,13 @@ def test_a_state_that_is_slow_to_write_is_saved_less_often_and_still_resumes(pla
     plan(places, "dodr", "epochs=5")
     interrupt_after(4, folder, monkeypatch)
     assert len(folder.history()) == 1
-    assert work(folder, "cpu") and len(folder.history()) == 5
+    assert work(folder, "cpu") == 0 and len(folder.history()) == 5
     assert np.array_equal(predictions(folder)["score"], expected) and folder.weights_file.read_bytes() == weights
 
 
 def test_a_diverging_run_fails_with_the_cause(places):
     [run] = plan(places, "mse", "lr=1e30")
-    assert not work(run.folder, "cpu")
+    assert work(run.folder, "cpu") == 1
     assert run.folder.state() is State.FAILED and "try a lower lr" in run.folder.failure()
     assert all(math.isfinite(epoch.losses["mse"]) for epoch in run.folder.history())
 
@@ -194,5 +194,5 @@ def test_a_diverging_run_fails_with_the_cause(places):
 def test_data_that_changed_after_planning_is_refused(places):
     [run] = plan(places)
     shutil.copy(places.root.images / "DDR/nodr/train-00000.png", places.root.images / "APTOS/nodr")
-    assert not work(run.folder, "cpu")
+    assert work(run.folder, "cpu") == 1
     assert "aptos has changed since this run was planned" in run.folder.failure()

@@ -15,14 +15,8 @@ from drbench_datasets.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-
 DISK_FULL = errno.ENOSPC
 """An exit status, since a full disk may leave no other way to say so."""
-
-
-def work(folder: RunFolder, device: str) -> bool:
-    """Whether the run is now finished. If not, the folder holds the cause."""
-    return _work(folder, device) == 0
 
 
 def disk_full(folder: RunFolder) -> str:
@@ -34,7 +28,8 @@ def is_disk_full(error: BaseException | None) -> bool:
     return is_cause or (error is not None and is_disk_full(error.__context__))
 
 
-def _work(folder: RunFolder, device: str) -> int:
+def work(folder: RunFolder, device: str) -> int:
+    """The exit status: 0 if the run is now finished. Otherwise the folder holds the cause."""
     with folder.lock:  # waits while another `bench run` trains the same run
         if folder.is_done():
             return 0
@@ -68,7 +63,7 @@ def main() -> None:
     path, device = sys.argv[1:]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    status = _work(RunFolder(Path(path)), device)
+    status = work(RunFolder(Path(path)), device)
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(status)  # an orderly exit takes a second, and changes the status if the log cannot be written
