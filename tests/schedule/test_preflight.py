@@ -10,13 +10,19 @@ from drbench.errors import InputError
 from drbench.schedule.devices import make_slots
 from drbench.schedule.disk import caches_to_write, estimate
 from drbench.schedule.grid import PlannedRun
+from drbench.schedule.workload import Workload
 from drbench.spec import Recipe
 from drbench.training.backbones import build_backbone
 from drbench.training.worker import work
 from drbench_datasets.root import Root
 from support import plan
 
-CPU = make_slots("cpu", 1)
+[CPU] = make_slots("cpu", 1)
+
+
+def to_write(runs, places):
+    workload = Workload(runs)
+    return caches_to_write([workload.caches_on(run, CPU) for run in runs], places.cache)
 
 
 def size_of(paths):
@@ -54,15 +60,15 @@ def test_a_model_that_cannot_be_built_is_refused_before_anything_is_stored(place
 
 def test_the_announced_and_estimated_sizes_are_what_gets_written(places):
     runs = plan(places, "mse,corn", "trainable_blocks=1", "precision=mixed")
-    announced = sum(cache.nbytes for cache in caches_to_write(runs, CPU, places.cache))
-    estimated = estimate([PlannedRun(run.variant, "aptos", 0) for run in runs], places.root, CPU[0], keep_weights=True)
+    announced = sum(cache.nbytes for cache in to_write(runs, places))
+    estimated = estimate([PlannedRun(run.variant, "aptos", 0) for run in runs], places.root, CPU, keep_weights=True)
     assert all(work(run.folder, "cpu") == 0 for run in runs)
     assert announced == estimated.caches == size_of(places.cache.rglob("*.bin"))
     assert estimated.results == pytest.approx(size_of(places.store.path.glob("runs/*/*")), rel=0.1)
-    assert caches_to_write(runs, CPU, places.cache) == []
+    assert to_write(runs, places) == []
 
 
 def test_a_cache_that_would_not_fit_is_refused(places, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(1000))
     with pytest.raises(InputError, match=r"The caches need 169.0 kB in .* which has 1.0 kB free"):
-        caches_to_write(plan(places), CPU, places.cache)
+        to_write(plan(places), places)

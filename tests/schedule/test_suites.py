@@ -1,4 +1,5 @@
 import csv
+from importlib import resources
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,9 @@ from drbench.schedule.grid import Request, expand
 from drbench.spec import Recipe
 from drbench.training.backbones import outline_backbone
 from drbench_datasets.root import Root
-from support import REAL_DATA, plan, train_here
+from support import plan, train_here
 
-PUBLISHED = REAL_DATA.parent / "papers" / "published.csv"
+PUBLISHED = resources.files("drbench.report.tables") / "published.csv"
 
 
 def runs(suite, **flags):
@@ -29,7 +30,6 @@ def test_each_suite_plans_the_papers_number_of_runs(profile):
     assert {suite: len(runs(suite, profile=profile)) for suite in sizes} == sizes
 
 
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the paper's figures")
 @pytest.mark.parametrize("table", ["1", "2"])
 def test_the_tables_cells_are_the_published_ones(table):
     rows = csv.DictReader(PUBLISHED.read_text().splitlines())
