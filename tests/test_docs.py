@@ -2,8 +2,10 @@
 
 import re
 import shlex
+from itertools import product
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from typer.main import get_command
 
@@ -73,6 +75,17 @@ def test_the_python_examples(workplace):
 
 def test_the_readme_shows_the_manuals_method():
     assert blocks(REPOSITORY / "README.md", "python") == blocks(REPOSITORY / "docs/own-method.md", "python")
+
+
+def test_the_readmes_table_is_that_of_the_reference_runs():
+    runs = pd.read_csv(REPOSITORY / "reports/reference/runs.csv").query("overrides.isna() and not superseded")
+    rows = re.findall(r"^\| `([a-z0-9-]+)` \| (.*) \|$", (REPOSITORY / "README.md").read_text(), re.MULTILINE)
+    assert rows
+    for method, cells in rows:
+        for cell, (dataset, metric) in zip(cells.split(" | "), product(["aptos", "idrid"], ["qwk", "f1"]), strict=True):
+            seeds = 100 * runs[(runs.method == method) & (runs.dataset == dataset)][metric]
+            figures = {0: "–", 1: f"{seeds.mean():.1f} (n=1)", 3: f"{seeds.mean():.1f} ± {seeds.std():.1f}"}
+            assert cell == figures[len(seeds)], (method, dataset, metric)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
