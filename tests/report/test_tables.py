@@ -86,6 +86,14 @@ def test_only_runs_that_differ_in_seed_alone_are_averaged(store):
     assert len(runs) == 10 and set(runs[runs.superseded].qwk) == {0.1}
 
 
+def test_the_sweeps_leave_out_a_dataset_on_which_nothing_was_swept(store):
+    cell(store, "dodr", "aptos", [0.9] * 3)
+    cell(store, "dodr", "idrid", [0.2] * 3)
+    cell(store, "dodr", "idrid", [0.3] * 3, overrides={"lambda": 0.5})
+    latex = report(store)["sweeps-paper.tex"]
+    assert row(latex, r"D-ODR$^{\dagger}$, lambda=1") == [r"20.0$\pm$0.0", r"10.0$\pm$0.0"]
+
+
 def test_runs_csv_has_full_precision_and_follows_the_rule(store):
     cell(store, "mse", "aptos", [2 / 3])
     store_run(store, made_up_spec("corn"), [(0.9, 0.9)], done=False)

@@ -1,7 +1,7 @@
 """Tables 1 and 2 of the D-ODR paper, and the figures behind its Figure 2, filled with our runs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from drbench.report.analysis.sweeps import Sweep
@@ -39,23 +39,26 @@ def table_1(comparison: Comparison) -> Table:
             return comparison.backbones[key.backbone] + comparison.detail(key, with_backbone=False)
         return comparison.label(key)
 
-    keys = table_1_rows(comparison)
-    rows = list(map(Row, map(label, keys), _with_best(comparison, keys)))
+    keys, datasets = table_1_rows(comparison), table_datasets(comparison)
+    rows = list(map(Row, map(label, keys), _with_best(comparison, keys, datasets)))
     caption = "Performance comparison. A backbone's own row is the MSE baseline."
-    return _table(comparison, "table1", "Table 1", caption, [Section("", rows)])
+    return _table(comparison, "table1", "Table 1", caption, datasets, [Section("", rows)])
 
 
 def table_2(comparison: Comparison) -> Table:
-    sections = []
+    sections, datasets = [], table_datasets(comparison)
     for backbone, title in comparison.backbones.items():
         if keys := [key for key in table_2_rows(comparison) if key.backbone == backbone]:
             labels = [TABLE_2[key.method] + comparison.detail(key, with_backbone=False) for key in keys]
-            sections.append(Section(f"Backbone: {title}", list(map(Row, labels, _with_best(comparison, keys)))))
+            rows = list(map(Row, labels, _with_best(comparison, keys, datasets)))
+            sections.append(Section(f"Backbone: {title}", rows))
     caption = "Ablations of D-ODR. Dir.: direction constraint; FC: forward constraint; MSD: multi-scale diffusion."
-    return _table(comparison, "table2", "Table 2", caption, sections)
+    return _table(comparison, "table2", "Table 2", caption, datasets, sections)
 
 
 def sweep_table(comparison: Comparison, sweeps: Sequence[Sweep]) -> Table:
+    swept = {cell.spec.dataset for sweep in sweeps for cell in sweep.cells}
+    datasets = {name: title for name, title in comparison.datasets.items() if name in swept}
     sections = []
     for sweep in sweeps:
         values = {cell.row: sweep.value_of(cell) for cell in sweep.cells}
@@ -63,8 +66,8 @@ def sweep_table(comparison: Comparison, sweeps: Sequence[Sweep]) -> Table:
         labels = [
             f"{comparison.label(replace(key, overrides=sweep.held))}, {sweep.key}={show(values[key])}" for key in keys
         ]
-        sections.append(Section("", list(map(Row, labels, _with_best(comparison, keys)))))
-    return _table(comparison, "sweeps", "Sweeps", "The figures behind Figure 2.", sections)
+        sections.append(Section("", list(map(Row, labels, _with_best(comparison, keys, datasets)))))
+    return _table(comparison, "sweeps", "Sweeps", "The figures behind Figure 2.", datasets, sections)
 
 
 def epoch_note(comparison: Comparison) -> str:
@@ -78,14 +81,14 @@ def _with_empty_rows(run: Sequence[RowKey], in_paper: Sequence[tuple[str, str]])
     return sorted([*run, *(RowKey(*pair) for pair in lacking)], key=RowKey.order)
 
 
-def _with_best(comparison: Comparison, keys: Sequence[RowKey]) -> list[list[Entry]]:
+def _with_best(comparison: Comparison, keys: Sequence[RowKey], datasets: Mapping[str, str]) -> list[list[Entry]]:
     """Each column's best mean among the rows of one backbone is bold, as it is printed: ties are all bold."""
     grid = [
         [
             over_seeds(cell.values(metric, comparison.rule), cell)
             if (cell := comparison.cells.get((key, name)))
             else DASH
-            for name in table_datasets(comparison)
+            for name in datasets
             for metric in METRICS
         ]
         for key in keys
@@ -102,12 +105,17 @@ def _with_best(comparison: Comparison, keys: Sequence[RowKey]) -> list[list[Entr
     return grid
 
 
-def _table(comparison: Comparison, name: str, title: str, caption: str, sections: Sequence[Section]) -> Table:
+def _table(
+    comparison: Comparison,
+    name: str,
+    title: str,
+    caption: str,
+    datasets: Mapping[str, str],
+    sections: Sequence[Section],
+) -> Table:
     notes = [f"Percent. {SPREAD_NOTE} Bold: the best mean for a backbone.", epoch_note(comparison)]
     notes += sorted({note for cell in comparison.cells.values() for note in cell.spec.description.data_departures})
     if older := sorted({f"{c.spec.method} on {c.spec.description.dataset_title}" for c in comparison.superseded}):
         notes.append(f"Runs with another version of the code, weights or data are left out for {', '.join(older)}.")
-    columns = [
-        Column(dataset, metric) for dataset in table_datasets(comparison).values() for metric in METRICS.values()
-    ]
+    columns = [Column(dataset, metric) for dataset in datasets.values() for metric in METRICS.values()]
     return Table(f"{name}-{comparison.name}", title, f"{caption} {comparison.conditions}", columns, sections, notes)
