@@ -69,7 +69,9 @@ def document(parts: Iterable[tuple[str, Sequence[str], Sequence[tuple[str, str]]
             picture = (
                 rf"\includegraphics[width=0.9\linewidth,height=0.6\textheight,keepaspectratio]{{figures/{name}.pdf}}"
             )
-            lines.append(rf"\begin{{figure}}[!htbp]\centering{picture}\caption{{{escape(caption)}}}\end{{figure}}")
+            # No \caption: its running number would contradict the titles, which follow the paper's numbers.
+            text = rf"\par\smallskip\raggedright {escape(caption)}"
+            lines.append(rf"\begin{{figure}}[!htbp]\centering{picture}{text}\end{{figure}}")
         lines.append(r"\clearpage")
     return "\n".join([*lines, r"\end{document}"]) + "\n"
 
