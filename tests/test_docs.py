@@ -39,6 +39,7 @@ def workplace(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         command("data", "generate")
+        command("data", "generate", "idrid")
         yield weights.parent.name
 
 
