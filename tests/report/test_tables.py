@@ -94,6 +94,16 @@ def test_the_sweeps_leave_out_a_dataset_on_which_nothing_was_swept(store):
     assert row(latex, r"D-ODR$^{\dagger}$, lambda=1") == [r"20.0$\pm$0.0", r"10.0$\pm$0.0"]
 
 
+def test_a_sweep_shows_only_the_datasets_on_which_its_own_setting_varied(store):
+    for dataset, overrides in {"aptos": {"batch_size": 32}, "idrid": {"lambda": 0.5}}.items():
+        cell(store, "dodr", dataset, [0.4] * 3)
+        cell(store, "dodr", dataset, [0.6] * 3, overrides=overrides)
+    latex = report(store)["sweeps-paper.tex"]
+    centre = [r"40.0$\pm$0.0", r"20.0$\pm$0.0"]
+    assert row(latex, r"D-ODR$^{\dagger}$, lambda=1") == ["--", "--", *centre]
+    assert row(latex, r"D-ODR$^{\dagger}$, batch\_size=128") == [*centre, "--", "--"]
+
+
 def test_runs_csv_has_full_precision_and_follows_the_rule(store):
     cell(store, "mse", "aptos", [2 / 3])
     store_run(store, made_up_spec("corn"), [(0.9, 0.9)], done=False)

@@ -66,7 +66,8 @@ def sweep_table(comparison: Comparison, sweeps: Sequence[Sweep]) -> Table:
         labels = [
             f"{comparison.label(replace(key, overrides=sweep.held))}, {sweep.key}={show(values[key])}" for key in keys
         ]
-        sections.append(Section("", list(map(Row, labels, _with_best(comparison, keys, datasets)))))
+        own = replace(comparison, cells={(cell.row, cell.spec.dataset): cell for cell in sweep.cells})
+        sections.append(Section("", list(map(Row, labels, _with_best(own, keys, datasets)))))
     return _table(comparison, "sweeps", "Sweeps", "The figures behind Figure 2.", datasets, sections)
 
 
