@@ -123,6 +123,11 @@ def test_the_document_compiles_whatever_the_names(out):
     assert done.returncode == 0 and "Overfull" not in said and "too large" not in said, said[-2000:]
 
 
+def test_the_documents_figures_have_the_papers_numbers_and_no_running_ones(out):
+    figures = [line for line in (out / "report.tex").read_text().splitlines() if line.startswith(r"\begin{figure}")]
+    assert any("Figure 2" in line for line in figures) and not any(r"\caption" in line for line in figures)
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 @pytest.mark.parametrize("width", [375, 1400])
 def test_the_page_stands_alone_in_a_browser(out, tmp_path, width):
