@@ -25,7 +25,10 @@ class Compute:
 
     @property
     def device_name(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.is_gpu else f"CPU, {torch.get_num_threads()} threads"
+        if self.is_gpu:
+            return torch.cuda.get_device_name(self.device)
+        threads = torch.get_num_threads()
+        return "CPU, 1 thread" if threads == 1 else f"CPU, {threads} threads"
 
     def autocast(self, enabled: bool = True) -> torch.autocast:
         enabled = enabled and self.dtype != torch.float32
