@@ -213,3 +213,12 @@ def test_the_baseline_with_the_same_settings_is_the_one_compared(store):
         simulate_run(store, made_up_spec(method, overrides=overrides), noise=noise)
     [line] = pd.read_csv(io.StringIO(report(store)["differences-paper.csv"])).to_dict("records")
     assert line["model"] == "D-ODR† (epochs=200) vs MSE† (epochs=200)" and abs(line["QWK Difference"]) < 3
+
+
+def test_one_seed_gives_no_p_value(store):
+    for method, seeds in {"mse": 3, "corn": 1, "dodr": 3}.items():
+        for seed in range(seeds):
+            simulate_run(store, made_up_spec(method, seed=seed))
+    table = pd.read_csv(io.StringIO(report(store)["differences-paper.csv"])).set_index("model")
+    assert table["QWK p (Holm)"].notna().to_dict() == {"CORN† vs MSE†": False, "D-ODR† vs MSE†": True}
+    assert table["QWK Verdict"]["CORN† vs MSE†"] == "cannot tell"

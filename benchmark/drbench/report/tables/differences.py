@@ -15,10 +15,10 @@ def headline(comparison: Comparison, contrasts: Sequence[Contrast], evidence: Ev
     for contrast in contrasts:
         entries = []
         for metric in METRICS:
-            p, verdict = contrast.adjusted_p[metric], contrast.verdict(metric)
+            difference, p, verdict = contrast.overall(metric), contrast.adjusted_p[metric], contrast.verdict(metric)
             entries += [
-                with_interval(contrast.overall(metric), min(contrast.seeds.values())),
-                Entry("<0.001" if p < 0.001 else number(p, 3), numbers={"": p}),
+                with_interval(difference, min(contrast.seeds.values())),
+                Entry("<0.001" if p < 0.001 else number(p, 3), numbers={"": p}) if difference.interval else DASH,
                 Entry(verdict, bold=verdict != "cannot tell"),
             ]
         rows.append(Row(_versus(comparison, contrast), [*entries, Entry(str(len(contrast.by_dataset)))]))
