@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from itertools import product
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def workplace(tmp_path_factory):
     rows = [f"{photograph(folder / f'photos/{n}.jpg', n, n % 5).name},{n % 5}\n" for n in range(25)]
     (folder / "grades.csv").write_text("image,grade\n" + "".join(rows))
     photograph(folder / "left.jpg", 99)
+    shutil.copytree(folder / "results", folder / "second")
     [weights] = folder.glob("results/runs/*/weights.safetensors")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
