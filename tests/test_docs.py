@@ -81,7 +81,8 @@ def test_the_readme_shows_the_manuals_method():
 
 
 def test_the_readmes_table_is_that_of_the_reference_runs():
-    runs = pd.read_csv(REPOSITORY / "reports/reference/runs.csv").query("overrides.isna() and not superseded")
+    runs = pd.concat(map(pd.read_csv, REPOSITORY.glob("reports/reference/**/runs.csv")), ignore_index=True)
+    runs = runs.query("overrides.isna() and not superseded")
     rows = re.findall(r"^\| `([a-z0-9-]+)` \| (.*) \|$", (REPOSITORY / "README.md").read_text(), re.MULTILINE)
     assert rows
     for method, cells in rows:
