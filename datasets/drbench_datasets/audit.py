@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from drbench_datasets.crop import CROP_SIDE
 from drbench_datasets.dataset import Dataset, Sample, Scan
@@ -73,12 +73,15 @@ def leaks(dataset: Dataset) -> str | None:
     return "; ".join(f"{kind}: {count:,}" for kind, count in found.items() if count) or None
 
 
-def warnings_about(dataset: Dataset) -> list[str]:
-    """For a report, which may be made where the data are not."""
+def warnings_about(dataset: Dataset, *, with_splits: bool = True) -> list[str]:
+    """For a report, which may be made where the data are not. Cross-validation has no use for the dataset's splits."""
+    if not with_splits:
+        dataset = replace(dataset, samples=tuple(replace(sample, split="all images") for sample in dataset.samples))
     found = audit(Scan(dataset, _entries(dataset), [], [], []))
     duplicates = (
         f"groups of identical images: {len(found.duplicate_groups):,}, of which {len(found.conflicting_groups):,} with "
-        f"different grades and {len(found.cross_split_groups):,} on both sides of the split"
+        "different grades"
+        + (f" and {len(found.cross_split_groups):,} on both sides of the split" if with_splits else "")
     )
     rare = ", ".join(f"grade {each.grade} in {each.split} ({each.images})" for each in found.rare_grades[:10])
     facts = {

@@ -1,34 +1,70 @@
-"""Which images train, which choose the epoch, and which are reported."""
+"""A protocol turns a dataset and a seed into splits: which images train, which select, and which are reported."""
 
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import digest_of
-from drbench_datasets.splitting import choose_groups, linked_groups
+from drbench_datasets.splitting import choose_groups, clusters_of, deal_groups, linked_groups
 
-PROTOCOLS = ("paper", "holdout")
 HOLDOUT_SHARE = 0.15
+FOLDS = 5
 
 
 @dataclass(frozen=True)
-class Roles:
+class Split:
     """Indices into a dataset's samples."""
 
     train: list[int]
     select: list[int] | None
-    """None where the reported images also choose the epoch."""
-    report: list[int]
-    digest: str
-    """Of the data and of these roles."""
+    """The images that choose the epoch and the trial. None where the test images choose the epoch."""
+    tests: dict[str, list[int]]
+    """By the name of the dataset that they stand for."""
+
+    @property
+    def report(self) -> list[int]:
+        return [index for images in self.tests.values() for index in images]
 
 
-def assign_roles(dataset: Dataset, protocol: str) -> Roles:
-    train, crossval, test = map(dataset.indices, ("train", "crossval", "test"))
-    if protocol == "paper":
-        return Roles(train, None, crossval, dataset.digest)
-    if test:
-        return Roles(train, crossval, test, dataset.digest)
+def make_splits(dataset: Dataset, protocol: str, seed: int) -> list[Split]:
+    """Raises `DataError` if the dataset is too small for the protocol."""
+    return _PROTOCOLS[protocol](dataset, seed)
+
+
+def split_count(protocol: str) -> int:
+    return FOLDS if protocol == "cv" else 1
+
+
+def has_selecting_images(protocol: str) -> bool:
+    return protocol != "paper"
+
+
+def reported_images(dataset: Dataset, protocol: str) -> list[int]:
+    """The test images of all splits together, which no seed changes."""
+    if protocol == "cv":
+        return list(range(len(dataset.samples)))
+    return (has_selecting_images(protocol) and dataset.indices("test")) or dataset.indices("crossval")
+
+
+def data_digest(dataset: Dataset, protocol: str) -> str:
+    """Of the images and their grades, and of whatever else shapes the splits, the seed aside."""
+    if protocol == "cv":
+        return digest_of([dataset.digest, protocol, clusters_of([sample.patient for sample in dataset.samples])])
+    if protocol == "holdout" and not dataset.indices("test"):
+        return digest_of([dataset.digest, _holdout(dataset, 0)[0].select])
+    return dataset.digest
+
+
+def _paper(dataset: Dataset, seed: int) -> list[Split]:
+    return [Split(dataset.indices("train"), None, {dataset.card.name: reported_images(dataset, "paper")})]
+
+
+def _holdout(dataset: Dataset, seed: int) -> list[Split]:
+    train, tests = dataset.indices("train"), {dataset.card.name: reported_images(dataset, "holdout")}
+    if dataset.indices("test"):
+        return [Split(train, dataset.indices("crossval"), tests)]
     # The epoch is chosen on nothing that is linked to a trained or a reported image.
     samples = dataset.samples
     groups = [group for group in linked_groups(samples) if all(samples[index].split == "train" for index in group)]
@@ -37,5 +73,61 @@ def assign_roles(dataset: Dataset, protocol: str) -> Roles:
         raise DataError(
             f"{dataset.card.title} has too few independent training images to hold some out. Use --protocol paper."
         )
-    select = sorted(held)
-    return Roles([index for index in train if index not in held], select, crossval, digest_of([dataset.digest, select]))
+    return [Split([index for index in train if index not in held], sorted(held), tests)]
+
+
+def _cross_validation(dataset: Dataset, seed: int) -> list[Split]:
+    grades, groups = [sample.grade for sample in dataset.samples], linked_groups(dataset.samples)
+    _require_enough_for_folds(dataset, groups)
+    folds, splits = deal_groups(groups, grades, FOLDS, seed), []
+    for number, fold in enumerate(folds):
+        rest = [group for other in folds if other is not fold for group in other]
+        images = [index for group in rest for index in group]
+        place = {index: position for position, index in enumerate(images)}
+        renumbered = [[place[index] for index in group] for group in rest]
+        held = choose_groups(renumbered, [grades[index] for index in images], HOLDOUT_SHARE, FOLDS * seed + number)
+        train = sorted(index for index in images if place[index] not in held)
+        select = sorted(images[position] for position in held)
+        if not (fold and select and {grades[index] for index in train} == set(grades)):
+            raise _too_small(dataset, "has too few patients to fill each fold's training, selecting and test images")
+        splits.append(Split(train, select, {dataset.card.name: sorted(index for group in fold for index in group)}))
+    return splits
+
+
+def _require_enough_for_folds(dataset: Dataset, groups: Sequence[list[int]]) -> None:
+    samples = dataset.samples
+    unit = "independent patients" if any(sample.patient for sample in samples) else "distinct images"
+    if len(groups) < 2 * FOLDS:
+        raise _too_small(dataset, f"has too few {unit} for five folds: {len(groups)}, where {2 * FOLDS} are needed")
+    holders = Counter(grade for group in groups for grade in {samples[index].grade for index in group})
+    if rare := [f"grade {grade} has {count}" for grade, count in sorted(holders.items()) if count < FOLDS]:
+        problem = f"has too rare a grade for five folds: each needs {FOLDS} {unit}, and {', '.join(rare)}"
+        raise _too_small(dataset, problem, "merge that grade with its neighbour in the labels, ")
+
+
+def _too_small(dataset: Dataset, problem: str, remedy: str = "") -> DataError:
+    return DataError(f"{dataset.card.title} {problem}. Add images, {remedy}or use --protocol holdout.")
+
+
+_PROTOCOLS: dict[str, Callable[[Dataset, int], list[Split]]] = {
+    "paper": _paper,
+    "holdout": _holdout,
+    "cv": _cross_validation,
+}
+PROTOCOLS = tuple(_PROTOCOLS)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """One split, and the digest of the data."""
+
+    train: list[int]
+    select: list[int] | None
+    report: list[int]
+    digest: str
+
+
+def assign_roles(dataset: Dataset, protocol: str) -> Roles:
+    """The first of `make_splits` for seed 0, for programs that expect one split."""
+    split = make_splits(dataset, protocol, 0)[0]
+    return Roles(split.train, split.select, split.report, data_digest(dataset, protocol))

@@ -37,6 +37,35 @@ def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
     return list(groups.values())
 
 
+def clusters_of(patients: Sequence[str | None]) -> list[int]:
+    """A number for each patient, and one of its own for each image whose patient is unknown."""
+    numbers: dict[object, int] = {}
+    return [numbers.setdefault(patient or index, len(numbers)) for index, patient in enumerate(patients)]
+
+
+def deal_groups(groups: Sequence[list[int]], grades: Sequence[int], folds: int, seed: int) -> list[list[list[int]]]:
+    """The groups of each fold, dealt so that the folds hold about equal shares of every grade."""
+    totals = Counter(grades)
+
+    def turn(group: list[int]) -> tuple[int, int, bytes]:
+        """Rare grades go first, and large groups before the small ones that can even them out."""
+        rarest = min(totals[grades[index]] for index in group)
+        return rarest, -len(group).bit_length(), hashlib.sha256(f"folds:{seed}:{group[0]}".encode()).digest()
+
+    dealt: list[list[list[int]]] = [[] for _ in range(folds)]
+    held: list[Counter[int]] = [Counter() for _ in range(folds)]
+    for group in sorted(groups, key=turn):
+        counts = Counter(grades[index] for index in group)
+        crowding = [
+            (sum(count * fold[grade] / totals[grade] ** 2 for grade, count in counts.items()), fold.total())
+            for fold in held
+        ]
+        emptiest = crowding.index(min(crowding))
+        dealt[emptiest].append(group)
+        held[emptiest] += counts
+    return dealt
+
+
 def choose_groups(groups: Sequence[list[int]], grades: Sequence[int], share: float, seed: int) -> set[int]:
     """Whole groups that together hold about `share` of each grade, as counted over all of `grades`.
 
