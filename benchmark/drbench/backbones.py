@@ -8,6 +8,8 @@ from drbench.spec import TrainableBlocks
 
 TIMM_PREFIX = "timm:"
 DEFAULT_BACKBONE = "vit-b16"
+LATER_BACKBONES = ("dinov2-s", "dinov2-b")
+"""Names that plugins were once free to give their methods, and so still are."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,20 @@ BACKBONES = {
             gated=True,
             layout="mae",
             trainable_blocks=2,
+        ),
+        BackboneCard(
+            "dinov2-s",
+            "DINOv2-S",
+            "DINOv2 ViT-S/14, self-supervised on natural images.",
+            "vit_small_patch14_dinov2",
+            repository="timm/vit_small_patch14_dinov2.lvd142m",
+        ),
+        BackboneCard(
+            "dinov2-b",
+            "DINOv2-B",
+            "DINOv2 ViT-B/14, likewise.",
+            "vit_base_patch14_dinov2",
+            repository="timm/vit_base_patch14_dinov2.lvd142m",
         ),
         BackboneCard(
             "resnet50",

@@ -1,10 +1,14 @@
 """Bad input: collected, so that a user sees every problem at once."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from drbench_datasets.errors import DataError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class InputError(Exception):
@@ -13,6 +17,15 @@ class InputError(Exception):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+
+
+class RunsFailed(Exception):
+    """Some runs of a grid failed, each with a sentence that names its cause and its log."""
+
+    def __init__(self, problems: Sequence[str], finished: "pd.DataFrame") -> None:
+        super().__init__("\n".join(problems))
+        self.problems = tuple(problems)
+        self.finished = finished
 
 
 class Problems:

@@ -24,9 +24,14 @@ def choose_epoch(qwk: ArrayLike, f1: ArrayLike, rule: Rule | str = Rule.PAPER) -
     kappas, f1s = np.asarray(qwk, np.float64), np.asarray(f1, np.float64)
     if Rule(rule) is Rule.LAST:
         return len(kappas)
-    merit = _scaled(kappas) + _scaled(f1s) if rule == Rule.PAPER else (kappas + 1) / 2 + f1s
+    merits = _scaled(kappas) + _scaled(f1s) if rule == Rule.PAPER else merit(kappas, f1s)
     # Only the front's weights are kept, and rounding must not let another epoch tie with it.
-    return max(pareto_front(kappas, f1s), key=lambda epoch: round(merit[epoch - 1], 12))
+    return max(pareto_front(kappas, f1s), key=lambda epoch: round(merits[epoch - 1], 12))
+
+
+def merit(qwk: ArrayLike, f1: ArrayLike) -> NDArray[np.float64]:
+    """The score of the rule `code`. Unlike that of `paper`, it compares across curves, and so it chooses trials."""
+    return (np.asarray(qwk, np.float64) + 1) / 2 + np.asarray(f1, np.float64)
 
 
 def pareto_front(qwk: ArrayLike, f1: ArrayLike) -> list[int]:

@@ -32,9 +32,21 @@ def changed_values(settings: Any) -> dict[str, Value]:
 
 def build(kind: type[Settings], values: Mapping[str, Value]) -> Settings:
     """An instance from those of `values` that it has a field for. Raises `ValueError` for a value that does not fit."""
-    hints = get_type_hints(kind)
-    names = field_names(kind)
-    return kind(**{names[key]: _parse(key, str(values[key]), hints[names[key]]) for key in names if key in values})
+    return kind(**_parsed(kind, values))
+
+
+def changed(settings: Settings, values: Mapping[str, Value]) -> Settings:
+    """Like `build`, with the other values taken from `settings`."""
+    return dataclasses.replace(settings, **_parsed(type(settings), values)) if values else settings  # type: ignore[type-var]
+
+
+def parse_value(kind: type, key: str, value: object) -> Value:
+    return _parse(key, str(value), get_type_hints(kind)[field_names(kind)[key]])
+
+
+def _parsed(kind: type, values: Mapping[str, Value]) -> dict[str, Value]:
+    hints, names = get_type_hints(kind), field_names(kind)
+    return {names[key]: _parse(key, str(values[key]), hints[names[key]]) for key in names if key in values}
 
 
 def show(value: Value) -> str:

@@ -4,13 +4,13 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from drbench.settings import Value, changed_values, describe, field_names
+from drbench.settings import Value, changed_values, describe, field_names, values_of
 from drbench_datasets.files import digest_of
 
 PIPELINE_VERSION = 1
 """Raise it when a change to training or preprocessing changes results. It is part of every run id and cache key."""
 
-TrainableBlocks = int | Literal["all"]
+TrainableBlocks = int | Literal["all", "none"]
 
 _RANGES = {
     "epochs": (1, 100_000),
@@ -18,6 +18,7 @@ _RANGES = {
     "image_size": (16, 2048),
     "weight_decay": (0, 100),
     "dropout": (0, 0.99),
+    "neck": (0, 16_384),
 }
 
 
@@ -34,6 +35,7 @@ class Recipe:
     preprocess: Literal["none", "green-clahe"] = "none"
     dropout: float = 0.0
     precision: Literal["mixed", "float32"] = "mixed"
+    neck: int = 0
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -41,12 +43,26 @@ class Recipe:
                 raise ValueError(f"{name} must be between {low} and {high:,}, not {getattr(self, name)}")
         if self.lr <= 0:
             raise ValueError(f"lr must be above 0, not {self.lr}")
-        if self.trainable_blocks != "all" and self.trainable_blocks < 0:
-            raise ValueError(f"trainable_blocks must be at least 0, or all, not {self.trainable_blocks}")
+        if isinstance(self.trainable_blocks, int) and self.trainable_blocks < 0:
+            raise ValueError(f"trainable_blocks must be at least 0, all or none, not {self.trainable_blocks}")
 
 
 WEIGHTS = "weights"
 SHARED_KEYS = (*field_names(Recipe), WEIGHTS)
+LATER_KEYS = ("neck",)
+"""Shared settings that plugins were once free to use as names. A method that does so keeps its own."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A setting that `--tune` draws."""
+
+    key: str
+    dimension: int
+    """Of the quasi-random sequence."""
+    scale: Literal["linear", "log", "choice"]
+    values: list[Value]
+    """The two ends, or all the choices."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,8 @@ class Description:
     preparation: str = ""
     """As on the dataset's card. With `suffixes`, it says how to make a photograph like the training images."""
     suffixes: list[str] = field(default_factory=list)
+    splits: int = 1
+    """How many the protocol makes."""
 
 
 @dataclass(frozen=True)
@@ -89,12 +107,17 @@ class RunSpec:
     data_digest: str
     description: Description = field(compare=False)
     pipeline_version: int = PIPELINE_VERSION
+    tune: int = 0
+    """The number of trials, or 0 if it is not tuned."""
+    search_space: list[Axis] = field(default_factory=list)
 
     @cached_property
     def cell_id(self) -> str:
         """Shared by the runs that differ in seed alone."""
         identity = {**asdict(self), "recipe": changed_values(self.recipe)}
         del identity["seed"], identity["description"]
+        if not self.tune:
+            del identity["tune"], identity["search_space"]
         return digest_of(identity)[:16]
 
     @cached_property
@@ -102,11 +125,23 @@ class RunSpec:
         return digest_of([self.cell_id, self.seed])[:16]
 
     @property
+    def fit_count(self) -> int:
+        return self.description.splits * max(self.tune, 1)
+
+    @property
+    def settings(self) -> dict[str, Value]:
+        """With the defaults of the shared settings that were added after it was stored."""
+        return {**values_of(self.recipe), **self.description.settings}
+
+    @property
     def label(self) -> str:
-        overrides = f" ({describe(self.description.overrides)})" if self.description.overrides else ""
+        trials = f"{self.tune} trials" if self.tune else ""
+        details = ", ".join(filter(None, [describe(self.description.overrides), trials]))
+        overrides = f" ({details})" if details else ""
         return f"{self.method}{overrides} · {self.backbone} · {self.dataset} · seed {self.seed}"
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RunSpec":
         parts = {"recipe": Recipe(**stored["recipe"]), "description": Description(**stored["description"])}
-        return cls(**{**stored, **parts})
+        space = [Axis(**axis) for axis in stored.get("search_space", ())]
+        return cls(**{**stored, **parts, "search_space": space})

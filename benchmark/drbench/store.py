@@ -1,9 +1,11 @@
 """Run folders: the truth that MLflow and the report are rebuilt from. docs/architecture.md gives the format."""
 
+import io
 import json
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -11,16 +13,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
 from drbench.errors import InputError
-from drbench.selection import Rule, choose_epoch
+from drbench.fits import SELECT as SELECT
+from drbench.fits import Chosen, Fit
+from drbench.fits import Epoch as Epoch
+from drbench.fits import chosen_epoch as chosen_epoch
+from drbench.fits import selection_curves as selection_curves
+from drbench.selection import Rule
 from drbench.spec import RunSpec
-from drbench_datasets.files import write_json, write_text
+from drbench_datasets.files import write_bytes, write_json, write_text
 
-FORMAT = 1
-SELECT = "select_"
-"""Marks the metrics and predictions of held-out images that choose the epoch."""
+FORMAT = 2
 
 
 class State(StrEnum):
@@ -29,15 +36,6 @@ class State(StrEnum):
     INTERRUPTED = "interrupted"
     FAILED = "failed"
     DONE = "done"
-
-
-@dataclass(frozen=True)
-class Epoch:
-    epoch: int
-    losses: dict[str, float]
-    metrics: dict[str, float]
-    seconds: float
-    ended: float
 
 
 @dataclass(frozen=True)
@@ -78,14 +76,14 @@ class Evaluation:
     ended: float
 
 
-def chosen_epoch(history: Sequence[Epoch], rule: Rule = Rule.PAPER) -> Epoch:
-    return history[choose_epoch(*selection_curves(history), rule) - 1]
-
-
-def selection_curves(history: Sequence[Epoch]) -> tuple[list[float], list[float]]:
-    """QWK and F1 on the images that choose the epoch."""
-    prefix = SELECT if f"{SELECT}qwk" in history[0].metrics else ""
-    return [epoch.metrics[f"{prefix}qwk"] for epoch in history], [epoch.metrics[f"{prefix}f1"] for epoch in history]
+def save_arrays(path: Path, arrays: NDArray[Any] | Mapping[str, Any]) -> None:
+    """One array as `.npy`, or several as `.npz`."""
+    buffer = io.BytesIO()  # when numpy writes to a file itself, its errors do not say that the disk is full
+    if isinstance(arrays, Mapping):
+        np.savez(buffer, **arrays)
+    else:
+        np.save(buffer, arrays)
+    write_bytes(path, buffer.getbuffer())
 
 
 class RunFolder:
@@ -96,6 +94,8 @@ class RunFolder:
         self.job_file = path / "job.json"
         self.environment_file = path / "environment.json"
         self.history_file = path / "history.json"
+        self.fits_file = path / "fits.json"
+        self.chosen_file = path / "chosen.json"
         self.failure_file = path / "failure.json"
         self.result_file = path / "result.json"
         self.predictions_file = path / "predictions.npz"
@@ -116,6 +116,12 @@ class RunFolder:
         if stored["format"] > FORMAT:
             raise InputError(f"{self.path} has format {stored['format']}, from a newer drbench. Upgrade to read it.")
         return RunSpec.from_dict(stored["spec"])
+
+    @property
+    def weights_files(self) -> list[Path]:
+        """One for each split."""
+        splits = self.spec.description.splits
+        return [self.weights_file] if splits == 1 else [self.path / f"weights-{n}.safetensors" for n in range(splits)]
 
     def job(self) -> Job:
         return Job(**self.read(self.job_file))
@@ -144,6 +150,51 @@ class RunFolder:
 
     def write_history(self, history: Sequence[Epoch]) -> None:
         write_json(self.history_file, [asdict(epoch) for epoch in history])
+
+    def fits(self) -> list[Fit]:
+        """Those that have ended. Format 1 lists none."""
+        return [Fit(**row) for row in self.read(self.fits_file) or []]
+
+    def diverged_fits(self) -> int:
+        return sum(bool(fit.divergence) for fit in self.fits())
+
+    def write_fits(self, fits: Sequence[Fit]) -> None:
+        write_json(self.fits_file, [vars(fit) for fit in fits])
+
+    def chosen(self, rule: Rule = Rule.PAPER) -> Chosen:
+        """Of a finished run."""
+        return self.chosen_by_rule()[rule]
+
+    def chosen_by_rule(self) -> dict[Rule, Chosen]:
+        if self.spec.fit_count == 1:
+            history = self.history()
+            epochs = {rule: chosen_epoch(history, rule) for rule in Rule}
+            return {rule: Chosen([epoch.epoch], epoch.metrics) for rule, epoch in epochs.items()}
+        if (stored := self.read(self.chosen_file)) is None:
+            raise InputError(
+                f"{self.chosen_file} is missing. Restore it, or delete {self.path} to train the run again."
+            )
+        return {Rule(rule): Chosen(**chosen) for rule, chosen in stored.items()}
+
+    def predictions(self, *names: str) -> dict[str, NDArray[Any]] | None:
+        """Those of the named arrays that it has, or all. None if the file is missing or damaged."""
+        try:
+            with np.load(self.predictions_file) as stored:
+                return {name: stored[name] for name in names or stored if name in stored}
+        except (EOFError, OSError, ValueError, zipfile.BadZipFile):
+            return None
+
+    def reported_images(self) -> int:
+        """0 if the predictions are not here."""
+        return len((self.predictions("truth") or {}).get("truth", ()))
+
+    def write_chosen(self, by_rule: Mapping[Rule, Chosen]) -> None:
+        write_json(self.chosen_file, {rule: asdict(chosen) for rule, chosen in by_rule.items()})
+
+    def note_environment(self, facts: Mapping[str, object]) -> None:
+        known = self.read(self.environment_file) or {}
+        if not facts.items() <= known.items():
+            write_json(self.environment_file, {**known, **facts})
 
     def evaluations(self) -> list[Evaluation]:
         return [Evaluation(**row) for row in self.read(self.evaluations_file) or []]

@@ -32,6 +32,8 @@ class Suite:
 
 
 DEFAULT_BASELINE = "mse"
+DEFAULT_MARGIN = 1.0
+"""In points: a smaller difference does not matter."""
 
 SWEEPS: dict[str, tuple[Value, ...]] = {
     "lambda": (0.5, 1.0, 1.5, 2.0),

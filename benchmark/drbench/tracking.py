@@ -25,10 +25,11 @@ from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from drbench.errors import InputError
+from drbench.fits import DEFAULT, SELECT, Epoch
 from drbench.selection import Rule
 from drbench.settings import show
 from drbench.spec import RunSpec
-from drbench.store import Epoch, Evaluation, RunFolder, State, Store, chosen_epoch
+from drbench.store import Evaluation, RunFolder, State, Store
 from drbench_datasets.files import digest_of
 
 logging.getLogger("mlflow").setLevel(logging.WARNING)
@@ -41,6 +42,8 @@ _STATE = "drbench.state"
 _EVALUATION = "drbench.evaluation."
 _EPOCHS = "drbench.epochs"
 _FIRST_EPOCH_ENDED = "drbench.first_epoch_ended"
+_LAYOUT = "drbench.layout"
+_LAYOUT_VERSION = "2"  # raise it when a finished run logs more, so that runs that were mirrored before gain it
 _STATUS = {State.RUNNING: "RUNNING", State.INTERRUPTED: "KILLED", State.FAILED: "FAILED", State.DONE: "FINISHED"}
 
 
@@ -53,12 +56,25 @@ class FinishedRun:
     environment: dict[str, str]
     mlflow_id: str
 
+    @classmethod
+    def of(cls, folder: RunFolder) -> "FinishedRun":
+        """Straight from the folder, and so without an id in MLflow."""
+        environment = {key: str(value) for key, value in (folder.read(folder.environment_file) or {}).items()}
+        return cls(folder.run_id, folder.spec, _final_values(folder), folder.history()[-1].ended, environment, "")
+
     @property
     def evaluations(self) -> list[Evaluation]:
         return [Evaluation(**json.loads(text)) for key, text in self.environment.items() if key.startswith(_EVALUATION)]
 
     def chosen(self, metric: str, rule: Rule) -> float:
         return self.metrics[_chosen_key(metric, rule)]
+
+    @property
+    def diverged_fits(self) -> int:
+        return int(self.metrics.get("diverged_fits", 0))
+
+    def has(self, metric: str) -> bool:
+        return metric in self.metrics
 
 
 class Tracker:
@@ -175,16 +191,20 @@ class Tracker:
         tags = run.data.tags if run else {}
         if run and state is State.QUEUED and self.is_local:  # its folder was deleted, and it is planned afresh
             self._client.delete_run(run.info.run_id)
-        if state is State.QUEUED or (tags.get(_STATE) == State.DONE and not self.is_local):
+        if state is State.QUEUED:
             return
         history = folder.history()
         progress = {
             _STATE: str(state),
             _EPOCHS: str(len(history)),
             _FIRST_EPOCH_ENDED: str(history[0].ended) if history else "",
+            _LAYOUT: _LAYOUT_VERSION,
         }
         if progress.items() <= tags.items():
             return
+        is_same_training = state is State.DONE and tags.get(_FIRST_EPOCH_ENDED) == progress[_FIRST_EPOCH_ENDED]
+        if tags.get(_STATE) == State.DONE and not self.is_local and not is_same_training:
+            return  # somebody else has finished it
         logged = int(tags.get(_EPOCHS, 0))
         if run and logged and (logged > len(history) or tags[_FIRST_EPOCH_ENDED] != progress[_FIRST_EPOCH_ENDED]):
             self._client.delete_run(run.info.run_id)  # the folder started over
@@ -194,7 +214,8 @@ class Tracker:
         # An epoch's rows carry its own time, and MLflow drops exact repeats: an interrupted sync adds none twice.
         metrics = [metric for epoch in history[logged:] for metric in _epoch_metrics(epoch)]
         if state is State.DONE:
-            metrics += _final_metrics(history, folder.read(folder.result_file))
+            ended = _milliseconds(history[-1].ended)
+            metrics += [Metric(key, value, ended, 0) for key, value in _final_values(folder).items()]
         facts = {**(folder.read(folder.environment_file) or {}), "failure": (folder.failure() or "")[:1000]}
         if "git_commit" in facts:
             facts["mlflow.source.git.commit"] = facts["git_commit"].removesuffix("-dirty")
@@ -246,6 +267,8 @@ def _params(spec: RunSpec) -> list[Param]:
         **{key: getattr(spec, key) for key in ("method_version", "pipeline_version", "data_digest")},
         "synthetic": spec.description.synthetic,
     }
+    if spec.tune:  # what is drawn has no one value
+        values = {"tune": spec.tune, **values, **{axis.key: "tuned" for axis in spec.search_space}}
     return [Param(_legal(key), show(value)) for key, value in values.items()]
 
 
@@ -258,14 +281,16 @@ def _epoch_metrics(epoch: Epoch) -> list[Metric]:
     return [Metric(_legal(key), value, _milliseconds(epoch.ended), epoch.epoch) for key, value in values.items()]
 
 
-def _final_metrics(history: Sequence[Epoch], costs: dict[str, float]) -> list[Metric]:
+def _final_values(folder: RunFolder) -> dict[str, float]:
     """Under keys of their own, since MLflow shows a curve's last value and not its best."""
-    values = dict(costs)
-    for rule in Rule:
-        chosen = chosen_epoch(history, rule)
-        figures = {"epoch": chosen.epoch, "qwk": chosen.metrics["qwk"], "f1": chosen.metrics["f1"]}
-        values.update({_chosen_key(name, rule): value for name, value in figures.items()})
-    return [Metric(key, value, _milliseconds(history[-1].ended), 0) for key, value in values.items()]
+    values = {**folder.read(folder.result_file), "diverged_fits": folder.diverged_fits()}
+    if images := folder.reported_images():
+        values["reported_images"] = images
+    names = [prefix + metric for prefix in ("", SELECT, DEFAULT) for metric in ("qwk", "f1")]
+    for rule, chosen in folder.chosen_by_rule().items():
+        figures = {"epoch": chosen.epoch, **{name: chosen.metrics[name] for name in names if name in chosen.metrics}}
+        values |= {_chosen_key(name, rule): value for name, value in figures.items()}
+    return values
 
 
 def _chosen_key(metric: str, rule: Rule) -> str:

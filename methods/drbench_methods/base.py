@@ -19,10 +19,13 @@ class Task:
     seed: int = 0
     backbone: str = ""
     frozen_backbone: bool = False
+    """Whether no trained layer below the head can move the features."""
     weights: Mapping[str, Path] = field(default_factory=dict)
     """The file that was found for each of the method's `pretrained` settings."""
     stand_ins: bool = False
     """Whether tiny random networks must replace the pretrained ones, as in the smoke profile."""
+    raw_features: bool = True
+    """Whether the features are the backbone's own, neither standardised nor passed through a neck."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,18 @@ class Preset:
     backbone: str | None = None
 
 
+@dataclass(frozen=True)
+class Range:
+    """Where `--tune` draws a number from: evenly or, with `log`, evenly in its logarithm."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+SearchSpace = Mapping[str, Range | list[Any]]
+
+
 class Method(nn.Module):
     """A head, a loss and a decoder. The harness owns the backbone, data order, optimiser and choice of epoch.
 
@@ -77,6 +92,8 @@ class Method(nn.Module):
     presets: ClassVar[tuple[Preset, ...]] = ()
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The settings that a profile changes, by profile."""
+    search_space: ClassVar[SearchSpace] = {}
+    """What `--tune` draws for the method's own settings: from a `Range`, or from a list of values."""
     pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """Settings that name a transformers model, on the hub or in a folder, with the names its weights' file may have."""
     needs_tokens: ClassVar[bool] = False

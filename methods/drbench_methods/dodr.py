@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Preset
+from drbench_methods.base import Features, Method, Preset, Range, SearchSpace
 from drbench_methods.mse import Mse
 from drbench_methods.numerics import full_precision, require_at_least
 
@@ -70,6 +71,7 @@ class Dodr(Mse):
         Preset("dodr-no-fc", "w/o FC", "D-ODR with the penalty reversed.", {"reverse_penalty": True}),
         Preset("dodr-no-msd", "w/o MSD", "D-ODR with walks of one step only.", {"hops": 1}),
     )
+    search_space: ClassVar[SearchSpace] = {"lambda": Range(0.1, 10, log=True), "k": Range(10, 40)}
 
     @dataclass(frozen=True)
     class Config(Method.Config):

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Task
+from drbench_methods.base import Features, Method, Prediction, Range, SearchSpace, Task
 from drbench_methods.numerics import full_precision, masked_mean, require_at_least
 
 LOGIT_SCALE = 20
@@ -93,6 +93,7 @@ class Gol(Method):
     name = "gol"
     title = "GOL"
     needs_training_features = True
+    search_space: ClassVar[SearchSpace] = {"neighbours": Range(4, 64, log=True), "metric_margin": Range(0.05, 0.45)}
 
     @dataclass(frozen=True)
     class Config(Method.Config):

@@ -1,13 +1,13 @@
 """POEs. Li, Huang, Lu, Feng and Zhou, CVPR 2021 (arXiv 2103.13629)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Task
+from drbench_methods.base import Features, Method, Prediction, Range, SearchSpace, Task
 from drbench_methods.numerics import expected_grade, full_precision, masked_mean, require_at_least
 
 
@@ -57,6 +57,10 @@ class Poes(Method):
 
     name = "poes"
     title = "POEs"
+    search_space: ClassVar[SearchSpace] = {
+        "kl_weight": Range(1e-6, 1e-2, log=True),
+        "ordinal_weight": Range(1e-6, 1e-2, log=True),
+    }
 
     @dataclass(frozen=True)
     class Config(Method.Config):

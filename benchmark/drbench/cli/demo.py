@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from drbench.cli import output
-from drbench.cli.executors import require_finished, train_grid
+from drbench.cli.executors import require_finished, terminal_runner
 from drbench.cli.options import Results, expand_home
 from drbench.cli.report import REPORTS, report
 from drbench.locations import RESULTS, cache_folder
@@ -24,8 +24,7 @@ def demo(
     """Train a small grid on generated images and report on it. Downloads nothing."""
     from joblib import cpu_count
 
-    from drbench.schedule.devices import make_slots
-    from drbench.schedule.grid import Request, expand
+    from drbench.schedule.grid import Request
     from drbench.schedule.preflight import Places
     from drbench.store import Store
     from drbench_datasets.root import Root
@@ -36,7 +35,6 @@ def demo(
     if not root.has(_DATASET):
         output.note(f"Drawing synthetic fundus images into {root.path}.")
         generate(root, _DATASET)
-    grid = expand(Request(_METHODS, _DATASET, "tiny", profile="smoke"), root)
-    places = Places(root, Store(results), cache_folder())
-    require_finished(train_grid(grid, make_slots("cpu", min(cpu_count(), 6)), places))
+    runner = terminal_runner(Places(root, Store(results), cache_folder()))
+    require_finished(runner.run(Request(_METHODS, _DATASET, "tiny", profile="smoke"), "cpu", min(cpu_count(), 6)))
     report(results, out, no_umap=True)

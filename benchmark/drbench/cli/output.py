@@ -12,6 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Table
 from rich.text import Text
 
+from drbench.wording import count as count
+
 if TYPE_CHECKING:
     from drbench_datasets import parallel
 
@@ -50,10 +52,6 @@ def print_grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for row in rows:
         grid.add_row(*(Text(str(value)) for value in row))
     out.print(grid)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 @contextmanager

@@ -7,12 +7,11 @@ import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.executors import require_finished, submit_grid, train_grid
+from drbench.cli.executors import require_finished, terminal_runner
 from drbench.cli.options import Data, Json, Plugins, Results
 from drbench.cli.status import run_records
-from drbench.errors import InputError
 from drbench.locations import DATA, RESULTS, cache_folder
-from drbench.schedule.slurm.cluster import SlurmRequest, connect
+from drbench.schedule.slurm.cluster import SlurmRequest
 from drbench.settings import describe
 
 if TYPE_CHECKING:
@@ -29,14 +28,24 @@ def run(
         str | None, typer.Option(metavar="LIST|all", help="all, the default, is the paper's four.")
     ] = None,
     backbone: Annotated[str | None, typer.Option(metavar="LIST", help="The default is vit-b16.")] = None,
-    seeds: Annotated[str, typer.Option(metavar="LIST", help="One run is trained for each.")] = "0,1,2",
+    seeds: Annotated[str, typer.Option(metavar="LIST", help="One run for each, such as 0,1,2 or 0-4.")] = "0,1,2",
     suite: Annotated[
         str | None, typer.Option(metavar="NAME", help="table1, table2, fig2, paper or stage-aware.")
     ] = None,
-    profile: Annotated[str, typer.Option(metavar="paper|laptop|smoke", help="The scale of the recipe.")] = "paper",
-    protocol: Annotated[
-        str, typer.Option(metavar="paper|holdout", help="holdout chooses the epoch on other images than it reports.")
+    profile: Annotated[
+        str, typer.Option(metavar="paper|laptop|frozen|smoke", help="The scale of the recipe.")
     ] = "paper",
+    protocol: Annotated[
+        str,
+        typer.Option(
+            metavar="paper|holdout|cv",
+            help="holdout and cv (five folds) choose the epoch on other images than they report.",
+        ),
+    ] = "paper",
+    tune: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Trials for every method, the default among them. Needs holdout or cv."),
+    ] = None,
     assignments: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=V,V...", help="Such as epochs=10 or dodr.k=15. Several values make a grid."),
@@ -61,53 +70,46 @@ def run(
     sbatch: Annotated[list[str] | None, _slurm("KEY=VALUE", "Any other option of sbatch, such as qos=high.")] = None,
 ) -> None:
     """Train a grid of methods, datasets and seeds. Finished runs are skipped, and interrupted ones resume."""
-    from drbench.schedule.devices import make_slots
-    from drbench.schedule.grid import Request, expand
+    from drbench.schedule.grid import Request
     from drbench.schedule.preflight import Places
+    from drbench.schedule.runner import slurm_request
     from drbench.store import Store
     from drbench_datasets.root import Root
 
-    slurm = SlurmRequest(partition, account, time, memory, cpus, max_jobs, tuple(sbatch or ()))
-    if executor == "local" and slurm != SlurmRequest():
-        raise InputError("Options for Slurm were given without --executor slurm. Add that, or leave them out.")
-    if executor == "slurm" and jobs_per_device > 1:
-        raise InputError("On Slurm each run has a job of its own. Use --max-jobs instead of --jobs-per-device.")
-    cluster = connect(slurm, devices, results) if executor == "slurm" and not dry_run else None
-    grid = expand(
-        Request(methods, datasets, backbone, seeds, profile, assignments or (), suite, plugins or (), protocol),
-        Root(data),
+    options = SlurmRequest(partition, account, time, memory, cpus, max_jobs, tuple(sbatch or ()))
+    slurm = slurm_request(executor, options, jobs_per_device)
+    request = Request(
+        methods, datasets, backbone, seeds, profile, assignments or (), suite, plugins or (), protocol, tune
     )
-    for warning in grid.warnings:
-        output.warn(warning)
+    runner = terminal_runner(Places(Root(data), Store(results), cache_folder()), not no_weights)
     if dry_run:
-        _show_plan(grid, data, not no_weights, json)
+        _show_plan(runner.plan(request), data, not no_weights, json)
         return
-    places = Places(Root(data), Store(results), cache_folder())
-    if cluster:
-        runs = submit_grid(grid, cluster, places, not no_weights)
-    else:
-        runs = train_grid(grid, make_slots(devices, jobs_per_device), places, not no_weights)
+    runs = runner.run(request, devices, jobs_per_device, slurm)
     if json:
         output.print_json(run_records([run.folder for run in runs]))
-    if not cluster:
+    if not slurm:
         require_finished(runs)
         output.note("`bench report` makes the tables, and `bench ui` opens MLflow.")
 
 
 def _show_plan(grid: "Grid", data: Path, keep_weights: bool, json: bool) -> None:
     from drbench.schedule.devices import make_slots
+    from drbench_datasets.protocols import split_count
     from drbench_datasets.root import Root
 
-    keys = ("method", "backbone", "dataset", "seed")
-    rows = [((run.variant.name, run.variant.backbone.name, run.dataset, run.seed), run.variant) for run in grid.runs]
     if json:
-        output.print_json([{**dict(zip(keys, row, strict=True)), "settings": each.settings} for row, each in rows])
+        output.print_json([run.record for run in grid.runs])
         return
     from drbench.schedule.disk import estimate  # builds every model, which the list alone does not need
 
     disk = estimate(grid.runs, Root(data), make_slots("auto", 1)[0], keep_weights)
-    output.print_grid([*keys, "changed settings"], ([*row, describe(variant.overrides)] for row, variant in rows))
+    keys = ("method", "backbone", "dataset", "seed")
+    rows = ([*map(run.record.get, keys), describe(run.variant.overrides)] for run in grid.runs)
+    output.print_grid([*keys, "changed settings"], rows)
+    fits = split_count(grid.runs[0].protocol) * max(grid.runs[0].variant.tune, 1)
     output.say(
-        f"{output.count(len(rows), 'run')}. Disk: about {decimal(disk.caches)} of caches in {cache_folder()}, "
+        f"{output.count(len(grid.runs), 'run')}{f' of {fits:,} fits each' if fits > 1 else ''}. "
+        f"Disk: about {decimal(disk.caches)} of caches in {cache_folder()}, "
         f"and {decimal(disk.results)} of results{' (less with --no-weights)' if keep_weights else ''}."
     )

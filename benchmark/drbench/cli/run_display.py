@@ -11,7 +11,7 @@ from drbench.cli import output
 from drbench.schedule.devices import Slot
 from drbench.schedule.launcher import Outcome
 from drbench.schedule.remaining import Remaining
-from drbench.store import TRAINING, Activity, RunFolder, chosen_epoch
+from drbench.store import TRAINING, Activity, RunFolder
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -77,16 +77,14 @@ class RunDisplay:
             self._ended.add(folder)
             if folder in self._tasks:
                 self.bars.remove_task(self._tasks.pop(folder))
-            position = f"[{len(self._ended)}/{len(self._remaining.runs)}] {folder.spec.label}"
+            line = f"[{len(self._ended)}/{len(self._remaining.runs)}] {outcome}"
             if not folder.is_done():
                 self._remaining.drop(folder)
-                output.note(f"{position} failed: {outcome.failure}\n  Log: {folder.log_file}", "red")
+                output.note(line, "red")
                 return
             self._remaining.advance(folder, 1)
-            chosen = chosen_epoch(folder.history())
-            figures = f"QWK {chosen.metrics['qwk']:.3f}, F1 {chosen.metrics['f1']:.3f} at epoch {chosen.epoch}"
             more = len(self._ended) < len(self._remaining.runs)
-            output.note(f"{position}: {figures}" + (f" ({_time_left(self._remaining.seconds)})" if more else ""))
+            output.note(line + (f" ({_time_left(self._remaining.seconds)})" if more else ""))
 
     def warn(self, message: str) -> None:
         output.warn(message)

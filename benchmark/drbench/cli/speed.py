@@ -15,7 +15,9 @@ _HEADINGS = ["case", "ratio (range)", "per epoch", "images/s", "plain", "memory"
 
 
 def speed(
-    cases: Annotated[str, typer.Option(metavar="LIST", help="What to time.")] = "retfound,vit-b16,stage-aware",
+    cases: Annotated[
+        str, typer.Option(metavar="LIST", help="What to time. There is also frozen.")
+    ] = "retfound,vit-b16,stage-aware",
     device: Device = "auto",
     rounds: Annotated[int, typer.Option(min=1, max=50, metavar="N", help="Timed epochs on each side.")] = 5,
     smoke: Annotated[bool, typer.Option("--smoke", help="Use tiny stand-ins, which checks only the command.")] = False,
@@ -39,11 +41,21 @@ def speed(
         return
     output.print_grid(_HEADINGS, map(_row, results))
     first = results[0]
-    output.say(
-        f"{first['device']}, {first['number_type']}, batches of {first['batch_size']}, the median of "
-        f"{output.count(rounds, 'round')}. The ratio counts caching and compiling, spread over {first['epochs']} "
-        "epochs; the figures per epoch and per second do not." + " The networks are tiny stand-ins." * smoke
-    )
+    remarks = [f"{first['device']}, {first['number_type']}, the median of {output.count(rounds, 'round')}."]
+    if whole := [result for result in results if result["case"] != "frozen"]:
+        remarks.append(
+            f"Whole networks take batches of {whole[0]['batch_size']}. Their ratio counts caching and compiling, "
+            f"spread over {whole[0]['epochs']} epochs; the figures per epoch and per second do not."
+        )
+    remarks += [
+        f"In frozen, a run's fits on {result['images']:,} images take {result['time_ratio']:.2f} times as long as a "
+        "bare loop on the same features in memory."
+        for result in results
+        if result["case"] == "frozen"
+    ]
+    if smoke:
+        remarks.append("The networks are tiny stand-ins.")
+    output.say(" ".join(remarks))
 
 
 def _row(result: dict[str, Any]) -> list[str]:

@@ -43,12 +43,12 @@ def run_records(folders: "list[RunFolder]") -> list[dict[str, Any]]:
 
 
 def _record(folder: "RunFolder", is_queued: bool) -> dict[str, Any]:
-    from drbench.store import State, chosen_epoch
+    from drbench.store import State
 
     spec, state, history, job = folder.spec, folder.state(), folder.history(), SlurmJob.of(folder)
     if is_queued and state is State.INTERRUPTED:
         state = State.QUEUED
-    chosen = chosen_epoch(history).metrics if state is State.DONE else {}
+    chosen = folder.chosen().metrics if state is State.DONE else {}
     return {
         "run_id": folder.run_id,
         **{key: getattr(spec, key) for key in ("method", "backbone", "dataset", "seed", "profile", "protocol")},
@@ -61,17 +61,26 @@ def _record(folder: "RunFolder", is_queued: bool) -> dict[str, Any]:
         "failure": folder.failure() if state is State.FAILED else None,
         "log": str(folder.log_file),
         "slurm_job": job and job.id,
+        "tune": spec.tune,
+        "fits_done": spec.fit_count if state is State.DONE else len(folder.fits()),
+        "fits": spec.fit_count,
+        "diverged_fits": folder.diverged_fits(),
     }
 
 
 def _row(record: dict[str, Any]) -> list[object]:
     scale = [record[key] for key in ("profile", "protocol") if record[key] != "paper"]
-    details = ", ".join(filter(None, [*scale, describe(record["overrides"])]))
+    trials = f"{record['tune']} trials" if record["tune"] else ""
+    details = ", ".join(filter(None, [*scale, trials, describe(record["overrides"])]))
+    job = f" (job {record['slurm_job']})" if record["slurm_job"] and record["state"] != "done" else ""
+    progress = "{fits_done}/{fits} fits" if record["fits"] > 1 else "{epochs_done}/{epochs}"
+    if record["diverged_fits"]:
+        progress += ", {diverged_fits} diverged"
     return [
         record["run_id"],
         f"{record['method']} ({details})" if details else record["method"],
         *(record[key] for key in ("backbone", "dataset", "seed")),
-        record["state"] + f" (job {record['slurm_job']})" * bool(record["slurm_job"] and record["state"] != "done"),
-        f"{record['epochs_done']}/{record['epochs']}",
+        record["state"] + job,
+        progress.format_map(record),
         "" if record["qwk"] is None else f"{record['qwk']:.3f}",
     ]

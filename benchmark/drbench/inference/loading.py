@@ -6,9 +6,11 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
 from drbench.backbones import backbone_card
 from drbench.errors import InputError
+from drbench.fits import chosen_fits
 from drbench.inference.model import TrainedModel
 from drbench.locations import cache_folder
 from drbench.spec import PIPELINE_VERSION, WEIGHTS
@@ -25,7 +27,7 @@ def load_model(folder: RunFolder, device: str, plugins: Sequence[Path], weights:
     spec, who = folder.spec, f"The run {folder.run_id}"
     if not folder.is_done():
         raise InputError(f"{who} is {folder.state()}. Finish it with `bench run` first.")
-    if not folder.weights_file.exists():
+    if not all(file.exists() for file in folder.weights_files):
         raise InputError(f"{who} has no weights. Delete {folder.path}, and train it again without --no-weights.")
     kind = method_class(spec, plugins)
     if kind is None and folder.source_file.exists():
@@ -36,17 +38,28 @@ def load_model(folder: RunFolder, device: str, plugins: Sequence[Path], weights:
     if kind is None or spec.pipeline_version != PIPELINE_VERSION:
         version = (folder.read(folder.environment_file) or {}).get("version.drbench", "that trained it")
         raise InputError(f"{who} needs another version of {spec.method} or of the pipeline. Use drbench {version}.")
-    try:
-        trained = load_file(folder.weights_file)
-    except SafetensorError:
-        raise InputError(
-            f"{folder.weights_file} is damaged. Restore it, or delete the folder and train again."
-        ) from None
-    keys = [key for key in spec.weights if key != WEIGHTS or spec.recipe.trainable_blocks != "all"]
-    files = {key: _pretrained_file(folder, kind, key, weights) for key in keys}
-    assembly = Assembly(spec, kind, files, Compute.on(device, spec.recipe.precision))
+    trained = [_read_weights(file) for file in folder.weights_files]
+    is_all_trained = spec.recipe.trainable_blocks == "all"
+    keys = [key for key in spec.weights if key != WEIGHTS or not is_all_trained]
+    assembly = Assembly.of(spec, kind, {key: _pretrained_file(folder, kind, key, weights) for key in keys})
+    drawn = [fit.settings for fit in chosen_fits(folder.fits()).values()] if spec.tune else [{}] * len(trained)
+    if len(drawn) != len(trained):
+        raise InputError(f"{folder.fits_file} is damaged or missing. Restore it, or delete the folder and train again.")
     with torch.random.fork_rng(devices=[]):  # building a model seeds the generator, which is the caller's
-        return TrainedModel(assembly, assembly.grader(trained))
+        backbone, compute = assembly.backbone(pretrained=not is_all_trained), Compute.on(device, spec.recipe.precision)
+        backbones = [backbone, *(backbone.twin() for _ in trained[1:])]
+        graders = [
+            assembly.for_trial(settings).grader(own, compute, tensors)
+            for settings, own, tensors in zip(drawn, backbones, trained, strict=True)
+        ]
+    return TrainedModel(spec, assembly, graders)
+
+
+def _read_weights(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except SafetensorError:
+        raise InputError(f"{file} is damaged. Restore it, or delete the folder and train again.") from None
 
 
 def _pretrained_file(folder: RunFolder, kind: type[Method], key: str, given: Sequence[Path]) -> Path:

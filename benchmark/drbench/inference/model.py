@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from drbench.spec import RunSpec
 from drbench.training.assembly import Assembly
 from drbench.training.backbones import Hidden
 from drbench.training.caches import CHUNK_ROWS, run_frozen
@@ -38,11 +39,13 @@ class _Loaded:
 
 
 class TrainedModel:
-    def __init__(self, assembly: Assembly, grader: Grader) -> None:
-        self.spec = assembly.spec
+    def __init__(self, spec: RunSpec, assembly: Assembly, graders: Sequence[Grader]) -> None:
+        """There is a grader for each split of the run. They share the frozen part of the backbone."""
+        self.spec = spec
         self.assembly = assembly
-        self.grader = grader.eval()
-        self._batch_size = CHUNK_ROWS[assembly.compute.device.type]
+        self.graders = [grader.eval() for grader in graders]
+        self.grader = self.graders[0]
+        self._batch_size = CHUNK_ROWS[self.grader.compute.device.type]
 
     def predict(self, paths: str | PathLike[str] | Iterable[str | PathLike[str]], *, crop: bool = True) -> pd.DataFrame:
         """`path`, `grade` and `score` for photographs or folders of them. Raises `DataError` if one is unreadable."""
@@ -75,12 +78,14 @@ class TrainedModel:
 
     @torch.no_grad()
     def grade_hidden(self, hidden: Hidden, digests: Sequence[str]) -> tuple[list[int], list[float]]:
-        """Grades and scores from what a cache holds for the images, and from their files' SHA-256."""
-        prediction = self.grader.predict(self.grader.features(hidden, torch.from_numpy(image_keys(digests))))
-        return prediction.grade.tolist(), prediction.score.tolist()
+        """The graders' lower median grade and mean score, from what a cache holds and the files' SHA-256."""
+        keys = torch.from_numpy(image_keys(digests))
+        predictions = [grader.predict(grader.features(hidden, keys)) for grader in self.graders]
+        grades = torch.stack([each.grade for each in predictions]).sort(dim=0).values[(len(predictions) - 1) // 2]
+        return grades.tolist(), torch.stack([each.score for each in predictions]).mean(dim=0).tolist()
 
     def _hidden(self, images: Sequence[Pixels]) -> Hidden:
-        count, compute = len(images), self.assembly.compute
+        count, compute = len(images), self.grader.compute
         feed = ImageFeed(Rows([np.stack(images)], compute.device))
         [(batch,)] = feed.batches(np.arange(count), np.zeros(count, bool), count)
         return run_frozen(self.grader.backbone, batch, compute)

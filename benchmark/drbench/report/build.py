@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from drbench.errors import unknown
-from drbench.report.cells import compare
 from drbench.report.chapter import Chapter, write_chapter
 from drbench.report.figures.style import method_colours
 from drbench.report.formats import latex, plain
+from drbench.report.formats.comparisons_csv import comparisons_frame
 from drbench.report.formats.page import render_page
 from drbench.report.formats.runs_csv import runs_frame
+from drbench.report.verdicts import judge
 from drbench.selection import Rule
 from drbench.store import RunFolder, Store
-from drbench.suites import DEFAULT_BASELINE
-from drbench.tracking import synced_runs
-from drbench_datasets.files import atomic, fold
+from drbench.suites import DEFAULT_BASELINE, DEFAULT_MARGIN
+from drbench_datasets.files import atomic
 
 _MANIFEST = ".written"
 
@@ -28,19 +27,23 @@ class Report:
 
 
 def write_report(
-    store: Store, out: Path, rule: Rule = Rule.PAPER, baseline: str = DEFAULT_BASELINE, *, umap: bool = True
+    store: Store,
+    out: Path,
+    rule: Rule = Rule.PAPER,
+    baseline: str = DEFAULT_BASELINE,
+    *,
+    umap: bool = True,
+    margin: float = DEFAULT_MARGIN,
 ) -> Report:
-    tracker, runs = synced_runs(store)
+    tracker, verdicts = judge(store, rule, baseline, margin)
     unfinished = [folder for folder in store.folders() if not folder.is_done()]
-    methods = {DEFAULT_BASELINE: DEFAULT_BASELINE, **{fold(run.spec.method): run.spec.method for run in runs}}
-    if fold(baseline) not in methods:
-        raise unknown("baseline among the finished runs", baseline, sorted(methods))
     no_umap = "" if umap else "they were not asked for"
     if umap and not find_spec("umap"):
         no_umap = "they need the umap extra (pip install '.[umap]' in drbench's folder)"
 
-    comparisons, colours = compare(runs, rule, store.requested()), method_colours(methods.values())
-    chapters = [write_chapter(each, tracker, methods[fold(baseline)], colours, no_umap) for each in comparisons]
+    comparisons = [each.comparison for each in verdicts]
+    colours = method_colours(row.method for comparison in comparisons for row in comparison.all_rows)
+    chapters = [write_chapter(each, tracker, colours, no_umap) for each in verdicts]
     parts = [
         (
             chapter.title,
@@ -53,6 +56,7 @@ def write_report(
         "index.html": render_page(chapters, unfinished),
         "report.tex": latex.document(parts),
         "runs.csv": plain.to_csv(runs_frame(comparisons, rule)),
+        "comparisons.csv": plain.to_csv(comparisons_frame(verdicts)),
     }
     formats = {"tex": latex.render, "md": plain.markdown, "csv": plain.table_csv}
     for table in (table for chapter in chapters for table in chapter.tables):

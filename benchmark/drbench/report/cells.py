@@ -12,6 +12,7 @@ from drbench.settings import Value, describe
 from drbench.spec import WEIGHTS, RunSpec
 from drbench.tracking import FinishedRun
 from drbench_datasets.cards import PAPER_DATASETS
+from drbench_datasets.protocols import has_selecting_images
 
 METRICS = {"qwk": "QWK", "f1": "F1"}
 FULL_SEEDS = 3
@@ -71,7 +72,7 @@ class Cell:
 
 @dataclass
 class Comparison:
-    """The cells that may share a table: one profile, one protocol."""
+    """The cells that may share a table: one profile, one protocol, one number of trials."""
 
     profile: str
     protocol: str
@@ -79,11 +80,18 @@ class Comparison:
     cells: dict[tuple[RowKey, str], Cell]
     """By row and dataset."""
     superseded: list[Cell] = field(default_factory=list)
-    """Older generations of the cells, from before a method, its weights or the data changed."""
+    """Older versions of the cells, from before a method, its weights or the data changed."""
+    tune: int = 0
 
     @property
     def name(self) -> str:
-        return self.profile if self.protocol == "paper" else f"{self.profile}-{self.protocol}"
+        name = self.profile if self.protocol == "paper" else f"{self.profile}-{self.protocol}"
+        return f"{name}-tune{self.tune}" if self.tune else name
+
+    @property
+    def has_selection_bias(self) -> bool:
+        """Whether the reported images chose the epoch."""
+        return not has_selecting_images(self.protocol) and self.rule is not Rule.LAST
 
     @cached_property
     def datasets(self) -> dict[str, str]:
@@ -91,7 +99,7 @@ class Comparison:
         about = {dataset: cell.spec.description for (_, dataset), cell in self.cells.items()}
         synthetic = {dataset for (_, dataset), cell in self.cells.items() if cell.spec.description.synthetic}
         names = (name for name in (*PAPER_DATASETS, *sorted(about)) if name in about)
-        return {name: about[name].dataset_title + " (synthetic)" * (name in synthetic) for name in names}
+        return {name: about[name].dataset_title + (" (synthetic)" if name in synthetic else "") for name in names}
 
     @cached_property
     def backbones(self) -> dict[str, str]:
@@ -126,8 +134,9 @@ class Comparison:
     def detail(self, key: RowKey, *, with_backbone: bool = True) -> str:
         """What sets a row apart beyond its method and its mark."""
         own = {name: value for name, value in key.overrides if name not in self.shared_overrides[key.backbone]}
-        unmarked = with_backbone and key.backbone not in MARKS and len(self.backbones) > 1
-        parts = [self.backbones[key.backbone]] * unmarked + [describe(own)] * bool(own)
+        parts = [describe(own)] if own else []
+        if with_backbone and key.backbone not in MARKS and len(self.backbones) > 1:
+            parts.insert(0, self.backbones[key.backbone])
         return f" ({', '.join(parts)})" if parts else ""
 
     def label(self, key: RowKey) -> str:
@@ -138,8 +147,11 @@ class Comparison:
         """For every caption."""
         legend = [f"{title} ({MARKS[name]})" if name in MARKS else title for name, title in self.backbones.items()]
         text = f"Backbone: {', '.join(legend)}. Profile: {self.profile}; protocol: {self.protocol}."
+        if self.tune:
+            text += f" Every method is tuned over {self.tune} trials."
         for backbone, shared in self.shared_overrides.items():
-            text += f" All runs on {self.backbones[backbone]} have {describe(shared)}." * bool(shared)
+            if shared:
+                text += f" All runs on {self.backbones[backbone]} have {describe(shared)}."
         if any(cell.spec.description.synthetic for cell in self.cells.values()):
             text += " Data marked synthetic are generated images, and say nothing about real ones."
         if self._has_stand_ins:
@@ -150,7 +162,8 @@ class Comparison:
     def warning(self) -> str:
         """What a figure must say even without its caption."""
         synthetic = any(cell.spec.description.synthetic for cell in self.cells.values())
-        return ", ".join(["synthetic data"] * synthetic + ["random stand-in networks"] * self._has_stand_ins)
+        caveats = {"synthetic data": synthetic, "random stand-in networks": self._has_stand_ins}
+        return ", ".join(caveat for caveat, applies in caveats.items() if applies)
 
     @property
     def _has_stand_ins(self) -> bool:
@@ -171,13 +184,16 @@ def compare(runs: Iterable[FinishedRun], rule: Rule, requested: Mapping[str, flo
         by_cell[run.spec.cell_id].append(run)
     by_setting = defaultdict(list)
     for cell in map(Cell, map(tuple, by_cell.values())):
-        by_setting[cell.spec.profile, cell.spec.protocol].append(cell)
-    settings = sorted(by_setting, key=lambda pair: ([*PROFILES, pair[0]].index(pair[0]), pair[1] != "paper", pair))
-    return [Comparison(*setting, rule, *_newest(by_setting[setting], requested)) for setting in settings]
+        by_setting[cell.spec.profile, cell.spec.protocol, cell.spec.tune].append(cell)
+    settings = sorted(by_setting, key=lambda key: ([*PROFILES, key[0]].index(key[0]), key[1] != "paper", key))
+    return [
+        Comparison(profile, protocol, rule, *_newest(by_setting[profile, protocol, tune], requested), tune)
+        for profile, protocol, tune in settings
+    ]
 
 
 def _newest(cells: Sequence[Cell], requested: Mapping[str, float]) -> tuple[dict[tuple[RowKey, str], Cell], list[Cell]]:
-    """Keep one generation of each method's code, each backbone's weights and each dataset: the last one asked for."""
+    """Keep one version of each method's code, each backbone's weights and each dataset: the last one asked for."""
 
     def recency(cell: Cell) -> float:
         return requested.get(cell.spec.cell_id) or max(run.ended for run in cell.runs)
@@ -186,15 +202,15 @@ def _newest(cells: Sequence[Cell], requested: Mapping[str, float]) -> tuple[dict
     newest, superseded = {}, []
     for cell in sorted(cells, key=recency, reverse=True):
         spec = cell.spec
-        generation = {
+        versions = {
             ("cell", cell.row, spec.dataset): spec.cell_id,
             ("code", spec.method): spec.method_version,
             ("weights", spec.backbone, spec.description.overrides.get(WEIGHTS)): spec.weights.get(WEIGHTS),
             ("data", spec.dataset): spec.data_digest,
             ("pipeline",): spec.pipeline_version,
         }
-        if all(current.get(part, version) == version for part, version in generation.items()):
-            current.update(generation.items())
+        if all(current.get(part, version) == version for part, version in versions.items()):
+            current.update(versions.items())
             newest[cell.row, spec.dataset] = cell
         else:
             superseded.append(cell)

@@ -1,10 +1,8 @@
-"""All that the report says about one profile and protocol."""
+"""All that the report says about one profile, protocol and number of trials."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from drbench.report.analysis.contrasts import contrasts
-from drbench.report.analysis.evidence import gather
 from drbench.report.analysis.sweeps import sweeps
 from drbench.report.cells import Comparison
 from drbench.report.figures import diagnostics
@@ -13,8 +11,9 @@ from drbench.report.figures.sensitivity import sensitivity
 from drbench.report.figures.style import Picture, house_style
 from drbench.report.findings import findings
 from drbench.report.gaps import commands_for_gaps
-from drbench.report.tables import differences, measures, paper, published, transfer
+from drbench.report.tables import differences, measures, paper, published, transfer, tuning
 from drbench.report.tables.model import Table
+from drbench.report.verdicts import Verdicts
 from drbench.tracking import Tracker
 
 
@@ -22,6 +21,7 @@ from drbench.tracking import Tracker
 class Chapter:
     comparison: Comparison
     baseline: str
+    margin: float
     findings: list[str]
     main_tables: list[Table]
     further_tables: list[Table]
@@ -31,22 +31,24 @@ class Chapter:
 
     @property
     def title(self) -> str:
-        return f"Profile {self.comparison.profile}, protocol {self.comparison.protocol}"
+        title = f"Profile {self.comparison.profile}, protocol {self.comparison.protocol}"
+        return f"{title}, {self.comparison.tune} trials" if self.comparison.tune else title
 
     @property
     def tables(self) -> list[Table]:
         return self.main_tables + self.further_tables
 
 
-def write_chapter(
-    comparison: Comparison, tracker: Tracker, baseline: str, colours: Mapping[str, str], no_umap: str
-) -> Chapter:
-    evidence = gather(comparison, tracker.store, baseline)
-    compared, swept = contrasts(comparison, evidence, baseline), sweeps(comparison)
-    main = [paper.table_1(comparison), paper.table_2(comparison), differences.headline(comparison, compared, evidence)]
+def write_chapter(verdicts: Verdicts, tracker: Tracker, colours: Mapping[str, str], no_umap: str) -> Chapter:
+    comparison, evidence, baseline = verdicts.comparison, verdicts.evidence, verdicts.baseline
+    swept = sweeps(comparison)
+    main = [paper.table_1(comparison), paper.table_2(comparison), differences.headline(verdicts)]
+    main.append(tuning.beside_default(comparison))
     beside = [published.beside_published(comparison, 1), published.beside_published(comparison, 2)]
     further = [
-        differences.by_dataset(comparison, compared, evidence),
+        differences.by_dataset(verdicts),
+        differences.uncertainty(verdicts),
+        tuning.chosen_trials(comparison, evidence),
         differences.ranks(comparison),
         differences.optimism(comparison, evidence),
         *beside,
@@ -60,7 +62,7 @@ def write_chapter(
     with house_style():
         figure_3 = list(representations(comparison, evidence, tracker.store, baseline, colours, no_umap))
         pictures = [
-            *diagnostics.intervals(comparison, compared, colours),
+            *diagnostics.intervals(comparison, verdicts.contrasts, colours),
             *sensitivity(comparison, swept, colours),
             *figure_3,
             *diagnostics.confusion_matrices(comparison, evidence, colours),
@@ -77,7 +79,8 @@ def write_chapter(
     return Chapter(
         comparison,
         baseline,
-        findings(comparison, compared, evidence, baseline),
+        verdicts.margin,
+        findings(verdicts),
         [table for table in main if not table.is_empty],
         [table for table in further if not table.is_empty],
         pictures,

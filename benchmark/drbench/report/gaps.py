@@ -25,9 +25,15 @@ def commands_for_gaps(comparison: Comparison) -> list[str]:
     for (backbone, overrides, datasets, is_plugin), names in methods.items():
         words = ["bench", "run", "--methods", ",".join(names), "--backbone", backbone, "--datasets", ",".join(datasets)]
         words += ["--profile", comparison.profile]
-        words += ["--protocol", comparison.protocol] * (comparison.protocol != "paper")
-        words += ["--seeds", ",".join(map(str, seeds))] * (sorted(seeds) != list(range(FULL_SEEDS)))
+        if comparison.protocol != "paper":
+            words += ["--protocol", comparison.protocol]
+        if comparison.tune:
+            words += ["--tune", str(comparison.tune)]
+        if sorted(seeds) != list(range(FULL_SEEDS)):
+            words += ["--seeds", ",".join(map(str, seeds))]
         for key, value in overrides:
             words += ["--set", f"{key}={'PATH' if key.endswith(WEIGHTS) else show(value)}"]
-        commands.append(shlex.join(words + ["--plugin", "FILE"] * is_plugin))
+        if is_plugin:
+            words += ["--plugin", "FILE"]
+        commands.append(shlex.join(words))
     return commands

@@ -11,10 +11,12 @@ from rich.filesize import decimal
 from drbench.errors import InputError, Problems
 from drbench.schedule.devices import Slot
 from drbench.schedule.grid import PlannedRun, Variant
-from drbench.schedule.rehearsal import method_of, outline_of
+from drbench.schedule.rehearsal import outline_of, trained_size
 from drbench.training.caches import Caches, hidden_columns
 from drbench.training.device import Compute
+from drbench.training.grader import task_for
 from drbench_datasets.array_cache import ArrayCache
+from drbench_datasets.protocols import FOLDS, HOLDOUT_SHARE, split_count
 from drbench_datasets.root import Root
 from drbench_datasets.split_lists import read_table_text
 
@@ -56,20 +58,25 @@ def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: b
         images = (run.dataset, recipe.image_size, recipe.preprocess)
         caches[images] = (train + others) * 3 * recipe.image_size**2
         prefix = (images, variant.backbone.name, variant.weights, outline_of(variant).hidden_kind, view_bytes)
-        caches[prefix] = (2 * train + others) * view_bytes
-        per_image = 4 * dim + recipe.epochs * (6 + 4 * root.card(run.dataset).num_grades)
-        results += others * per_image + 4 * parameters * keep_weights
+        caches[prefix] = 2 * (train + others) * view_bytes
+        reported = predicted = others
+        if run.protocol == "cv":
+            reported = train + others
+            predicted = round(reported * (1 + (FOLDS - 1) * HOLDOUT_SHARE))
+        per_image = recipe.epochs * (6 + 4 * root.card(run.dataset).num_grades) * (2 if variant.tune else 1)
+        results += 4 * dim * reported + per_image * predicted
+        if keep_weights:
+            results += 4 * parameters * split_count(run.protocol)
     return Estimate(sum(caches.values()), results)
 
 
 def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int]:
     """The number of trained parameters, the pooled feature's length, and a cached view's bytes."""
     outline, recipe = outline_of(variant), variant.recipe
-    method = method_of(variant, num_grades, files=None)
-    trained = sum(each.numel() for each in (*outline.parameters(), *method.parameters()) if each.requires_grad)
+    trained = sum(trained_size(variant, num_grades))
     dtype = Compute.on(slot.own_device, recipe.precision).dtype
     columns = hidden_columns(outline, recipe.image_size, dtype) if outline.has_frozen_part else ()
-    return trained, method.task.dim, sum(column.nbytes for column in columns)
+    return trained, task_for(outline, recipe, num_grades).dim, sum(column.nbytes for column in columns)
 
 
 def _counts(root: Root, name: str) -> tuple[int, int]:

@@ -2,22 +2,25 @@
 
 import itertools
 import math
+import re
+import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from drbench.backbones import DEFAULT_BACKBONE, BackboneCard, backbone_card, network_of
+from drbench.backbones import DEFAULT_BACKBONE, LATER_BACKBONES, BackboneCard, backbone_card, network_of
 from drbench.errors import InputError, Problems, unknown
 from drbench.profiles import PROFILES, Profile
 from drbench.schedule.assignments import Assignment, parse_assignment
-from drbench.settings import Value, build, differences, split_list, values_of
-from drbench.spec import WEIGHTS, Recipe
+from drbench.settings import Value, build, differences, field_names, split_list, values_of
+from drbench.spec import LATER_KEYS, WEIGHTS, Axis, Recipe
 from drbench.suites import SUITES, Suite, SuiteCell
 from drbench.training.plugins import all_methods
+from drbench.training.tuning import MAX_TRIALS, search_space
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 from drbench_datasets.files import fold
-from drbench_datasets.protocols import PROTOCOLS
+from drbench_datasets.protocols import PROTOCOLS, has_selecting_images
 from drbench_datasets.root import Root
 from drbench_methods.registry import Registered
 
@@ -39,6 +42,20 @@ class Request:
     suite: str | None = None
     plugins: Sequence[Path] = ()
     protocol: str = "paper"
+    tune: int | None = None
+
+    @property
+    def command(self) -> str:
+        """The one that asks for the same runs."""
+        flags = [
+            *{"methods": self.methods, "suite": self.suite, "datasets": self.datasets}.items(),
+            *{"backbone": self.backbones, "seeds": self.seeds, "profile": self.profile}.items(),
+            *{"protocol": self.protocol, "tune": self.tune}.items(),
+            *(("set", text) for text in self.assignments),
+            *(("plugin", path) for path in self.plugins),
+        ]
+        words = (word for flag, value in flags if value is not None for word in (f"--{flag}", str(value)))
+        return shlex.join(["bench", "run", *words])
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +69,10 @@ class Variant:
     config: Any
     weights: str | None
     """The user's own file for the backbone."""
+    tune: int = 0
+    search_space: list[Axis] = field(default_factory=list)
+    pinned: tuple[str, ...] = ()
+    """The settings that would be drawn, had a flag or a suite not fixed them."""
 
     @property
     def name(self) -> str:
@@ -67,7 +88,9 @@ class Variant:
 
     @property
     def overrides(self) -> dict[str, Value]:
-        return differences(self.settings, resolve(self.method, self.backbone, self.profile, {}).settings)
+        """A pinned setting counts even at its default, since that too sets a tuned run apart."""
+        settings, usual = self.settings, resolve(self.method, self.backbone, self.profile, {}).settings
+        return {**differences(settings, usual), **{key: settings[key] for key in self.pinned}}
 
 
 @dataclass(frozen=True)
@@ -76,6 +99,13 @@ class PlannedRun:
     dataset: str
     seed: int
     protocol: str = "paper"
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """As a dry run lists it."""
+        variant = self.variant
+        names = {"method": variant.name, "backbone": variant.backbone.name, "dataset": self.dataset, "seed": self.seed}
+        return {**names, "settings": variant.settings}
 
 
 @dataclass(frozen=True)
@@ -114,8 +144,10 @@ def expand(request: Request, root: Root) -> Grid:
     for (method, backbone, _), sweep in zip(cells, sweeps, strict=True):
         for values in itertools.product(*sweep.values()):
             with problems.collect():
-                variant = resolve(method, backbone, choices.profile, dict(zip(sweep, values, strict=True)))
-                variants[variant.name, backbone.name, variant.weights, *variant.settings.values()] = variant
+                flags = dict(zip(sweep, values, strict=True))
+                variant = _tuned(resolve(method, backbone, choices.profile, flags), flags, request.tune)
+                key = variant.name, backbone.name, variant.weights, variant.pinned
+                variants[*key, *variant.settings.values()] = variant
     problems.raise_any()
     runs = itertools.product(choices.datasets, variants.values(), choices.seeds)
     return Grid(
@@ -163,16 +195,21 @@ def _look_up(request: Request, root: Root) -> _Choices:
     with problems.collect():
         datasets = [] if request.datasets is None else dataset_names(request.datasets, root)
     backbones = [card.name for card in each(listed("--backbone", request.backbones), backbone_card)]
-    seeds = each(listed("--seeds", request.seeds), _seed)
+    seeds = each(listed("--seeds", request.seeds), _seeds)
+    if sum(map(len, seeds)) > MAX_RUNS:
+        problems.add(f"--seeds names {sum(map(len, seeds)):,} seeds, and the limit is {MAX_RUNS:,} runs. Give fewer.")
     profiles = each([request.profile], _chooser("profile", PROFILES))
     if request.protocol not in PROTOCOLS:
         problems.add(*unknown("protocol", request.protocol, PROTOCOLS).problems)
+    with problems.collect():
+        _check_tune(request)
     suites = each([] if request.suite is None else [request.suite], _chooser("suite", SUITES))
     assignments = each(request.assignments, lambda text: parse_assignment(text, known))
     problems.raise_any()
     suite = suites[0] if suites else None
     datasets = datasets or list(suite.datasets if suite else PAPER_DATASETS)
-    return _Choices(known, methods, backbones, datasets, list(dict.fromkeys(seeds)), profiles[0], suite, assignments)
+    distinct_seeds = list(dict.fromkeys(itertools.chain.from_iterable(seeds)))
+    return _Choices(known, methods, backbones, datasets, distinct_seeds, profiles[0], suite, assignments)
 
 
 def _cells(choices: _Choices) -> list[SuiteCell]:
@@ -203,20 +240,24 @@ def _warnings(choices: _Choices, variants: Collection[Variant]) -> list[str]:
     ]
     if choices.profile.stand_ins and any(assignment.key.endswith(WEIGHTS) for assignment in choices.assignments):
         warnings.append(f"The {choices.profile.name} profile uses random stand-ins, and reads no weights.")
-    return warnings
+    for variant in variants:
+        name = variant.name
+        for key in field_names(variant.config).keys() & LATER_KEYS:
+            warnings.append(f"{name} has its own setting {key}, which --set reaches in place of the shared one.")
+        if fold(name) in LATER_BACKBONES:
+            warnings.append(f"{name} is also the name of a backbone, so --set {name}.KEY reaches both.")
+        if variant.tune and not variant.search_space:
+            warnings.append(f"--tune has nothing to draw for {name}, since all that it would tune is fixed.")
+    return list(dict.fromkeys(warnings))
 
 
 def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags: Mapping[str, Value]) -> Variant:
     """Later wins: backbone, profile, preset, and the values from a suite and the flags."""
-    values = {
-        "trainable_blocks": backbone.trainable_blocks,
-        **profile.settings,
-        **method.method.profiles.get(profile.name, {}),
-        **method.preset.settings,
-        **flags,
-    }
+    preset = {key: value for key, value in method.preset.settings.items() if key not in profile.binding}
+    values = {**method.method.profiles.get(profile.name, {}), **preset, **flags}
+    shared = {key: value for key, value in values.items() if key not in field_names(method.method.Config)}
     try:
-        recipe = build(Recipe, values)
+        recipe = build(Recipe, {"trainable_blocks": backbone.trainable_blocks, **profile.settings, **shared})
     except ValueError as error:
         raise InputError(f"{error}.") from None
     try:
@@ -225,6 +266,27 @@ def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags:
         raise InputError(f"{method.preset.name}: {error}.") from None
     weights = str(values[WEIGHTS]) if WEIGHTS in values and not profile.stand_ins else None
     return Variant(method, backbone, profile, recipe, config, weights)
+
+
+def _check_tune(request: Request) -> None:
+    if request.tune is None:
+        return
+    if type(request.tune) is not int or not 1 <= request.tune <= MAX_TRIALS:
+        raise InputError(f"--tune takes a number of trials from 1 to {MAX_TRIALS:,}, not {request.tune!r}.")
+    if not has_selecting_images(request.protocol):
+        raise InputError(
+            f"--tune has nothing to select on: under the protocol {request.protocol}, the only images that are held "
+            "out are the reported ones. Add --protocol cv or --protocol holdout."
+        )
+
+
+def _tuned(variant: Variant, flags: Collection[str], trials: int | None) -> Variant:
+    if trials is None or trials == 1:  # the only trial is the default
+        return variant
+    usual_lr = build(Recipe, variant.profile.settings).lr
+    space = search_space(variant.method, variant.config, usual_lr, fixed=variant.method.preset.settings)
+    pinned = tuple(axis.key for axis in space if axis.key in flags)
+    return replace(variant, tune=trials, search_space=[axis for axis in space if axis.key not in pinned], pinned=pinned)
 
 
 def _sweep(assignments: Sequence[Assignment], method: Registered, backbone: str) -> dict[str, Sequence[Value]]:
@@ -242,7 +304,8 @@ def _chooser(kind: str, choices: Mapping[str, Parsed]) -> Callable[[str], Parsed
     return choose
 
 
-def _seed(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise InputError(f"--seeds takes whole numbers from 0 to 999,999,999, such as 0,1,2, not '{text}'.")
-    return int(text)
+def _seeds(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,9})(?: *[-–] *([0-9]{1,9}))?", text)
+    if not match or not (seeds := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise InputError(f"--seeds takes whole numbers from 0 to 999,999,999, such as 0,1,2 or 0-4, not '{text}'.")
+    return seeds

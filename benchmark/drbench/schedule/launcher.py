@@ -36,6 +36,15 @@ class Outcome:
     folder: RunFolder
     failure: str | None = None
 
+    def __str__(self) -> str:
+        folder = self.folder
+        if not folder.is_done():
+            return f"{folder.spec.label} failed: {self.failure}\n  Log: {folder.log_file}"
+        chosen, diverged = folder.chosen(), folder.diverged_fits()
+        epochs = f"epoch{'s' if len(chosen.epochs) > 1 else ''} {', '.join(map(str, chosen.epochs))}"
+        lost = f"; {diverged} of {len(folder.fits())} fits diverged" if diverged else ""
+        return f"{folder.spec.label}: QWK {chosen.metrics['qwk']:.3f}, F1 {chosen.metrics['f1']:.3f} at {epochs}{lost}"
+
 
 class Launcher:
     def __init__(

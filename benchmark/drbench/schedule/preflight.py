@@ -17,7 +17,7 @@ from drbench_datasets.cards import GRADE_FOLDERS
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import assign_roles
+from drbench_datasets.protocols import data_digest, make_splits, split_count
 from drbench_datasets.root import Root
 
 _MAX_COMMAND_LENGTH = 1000  # a spec must fit into one MLflow tag
@@ -69,13 +69,13 @@ def check(
     for name, protocol in dict.fromkeys((run.dataset, run.protocol) for run in runs):
         with problems.collect():
             loaded = load_dataset(places.root, name, places.cache, progress)
-            data_digest = assign_roles(loaded, protocol).digest
-            datasets[name, protocol] = _Data(loaded, data_digest, warnings_about(loaded), departures_of(loaded))
+            warnings = warnings_about(loaded, with_splits=protocol != "cv")
+            datasets[name, protocol] = _Data(loaded, data_digest(loaded, protocol), warnings, departures_of(loaded))
     files = _locate_files(dict.fromkeys(run.variant for run in runs), problems)
     digest = cache(lambda path: remembered_sha256(path, places.cache))
 
     ready: dict[str, ReadyRun] = {}
-    unproven = []
+    unproven, unsplit = [], {}
     for run in runs:
         if (weights := files.get(run.variant)) is None:
             continue
@@ -85,7 +85,11 @@ def check(
             ready[spec.run_id] = ReadyRun(run.variant, data.dataset, spec, job, folder)
             if folder.is_done():
                 continue
+            unsplit[run.dataset, run.protocol, run.seed if split_count(run.protocol) > 1 else 0] = data.dataset
         unproven.append((run.variant, data.dataset.card.num_grades if data else len(GRADE_FOLDERS), weights))
+    for (_, protocol, seed), dataset in unsplit.items():
+        with problems.collect():
+            make_splits(dataset, protocol, seed)
     if unproven:
         from drbench.schedule.rehearsal import rehearse  # imports timm, which a finished grid need not wait for
 
@@ -145,6 +149,7 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         data_departures=data.departures,
         preparation=card.preparation,
         suffixes=data.dataset.suffixes,
+        splits=split_count(run.protocol),
     )
     return RunSpec(
         method=variant.name,
@@ -159,4 +164,6 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         weights=digests,
         data_digest=data.digest,
         description=description,
+        tune=variant.tune,
+        search_space=variant.search_space,
     )

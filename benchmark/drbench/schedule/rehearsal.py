@@ -8,36 +8,51 @@ from pathlib import Path
 
 from drbench.errors import InputError, Problems
 from drbench.schedule.grid import Variant
+from drbench.settings import Value, describe, field_names
 from drbench.spec import WEIGHTS
-from drbench.training.backbones import Backbone, outline_backbone
+from drbench.training.assembly import Assembly
+from drbench.training.backbones import Backbone
 from drbench.training.backbones.checkpoints import read_checkpoint
 from drbench.training.contract import check_contract
-from drbench.training.grader import task_for
 from drbench.training.plugins import blame
-from drbench_methods import Method, Task
+from drbench.training.tuning import draw_trials
+from drbench_datasets.cards import GRADE_FOLDERS
+from drbench_methods import Method
 
-_outlines: dict[object, Backbone] = {}
+
+def assembly_of(
+    variant: Variant, num_grades: int = len(GRADE_FOLDERS), files: Mapping[str, Path] | None = None
+) -> Assembly:
+    """Without `files`, stand-ins replace the method's pretrained parts."""
+    assembly = Assembly(variant.method.method, variant.config, variant.network, variant.recipe, num_grades, files or {})
+    return replace(assembly, stand_ins=variant.profile.stand_ins or files is None)
 
 
 def outline_of(variant: Variant) -> Backbone:
-    recipe, needs_tokens = variant.recipe, variant.method.method.needs_tokens
-    key = (variant.backbone.name, variant.profile.stand_ins, recipe.image_size, recipe.trainable_blocks, needs_tokens)
-    if key not in _outlines:
-        _outlines[key] = outline_backbone(variant.network, recipe, needs_tokens=needs_tokens)
-    return _outlines[key]
+    return assembly_of(variant).outline
 
 
-def method_of(variant: Variant, num_grades: int, files: Mapping[str, Path] | None) -> Method:
-    """Without `files`, stand-ins replace the method's pretrained parts."""
-    task: Task = task_for(outline_of(variant), variant.recipe, num_grades)
-    task = replace(task, backbone=variant.backbone.name, stand_ins=variant.profile.stand_ins or files is None)
+def method_of(
+    variant: Variant, num_grades: int, files: Mapping[str, Path] | None, drawn: Mapping[str, Value] | None = None
+) -> Method:
+    outline_of(variant)  # its faults are not the method's
     try:
         with redirect_stdout(sys.stderr):
-            return variant.method.method(replace(task, weights=files or {}), variant.config)
+            return assembly_of(variant, num_grades, files).for_trial(drawn or {}).method()
     except Exception as error:
         cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
         who = blame(variant.method, error, "__init__")
-        raise InputError(f"{who} cannot be built on {variant.backbone.name}: {cause}.") from None
+        trial = f" with {describe(drawn)} from its search_space" if drawn else ""
+        raise InputError(f"{who} cannot be built on {variant.backbone.name}{trial}: {cause}.") from None
+
+
+def trained_size(variant: Variant, num_grades: int) -> tuple[int, int]:
+    """The number of trained parameters in the backbone, and above it."""
+    above = [*assembly_of(variant).necks(), method_of(variant, num_grades, files=None)]
+    backbone, *rest = (
+        sum(each.numel() for each in part.parameters() if each.requires_grad) for part in (outline_of(variant), *above)
+    )
+    return backbone, sum(rest)
 
 
 def rehearse(cases: Iterable[tuple[Variant, int, Mapping[str, Path]]], problems: Problems) -> None:
@@ -47,8 +62,8 @@ def rehearse(cases: Iterable[tuple[Variant, int, Mapping[str, Path]]], problems:
         recipe, backbone = variant.recipe, variant.backbone.name
         if WEIGHTS in files:
             checkpoints[backbone, recipe.image_size, files[WEIGHTS]] = (variant, files[WEIGHTS])
-        shape = (backbone, recipe.image_size, recipe.trainable_blocks, num_grades)
-        methods[variant.name, repr(variant.config), shape] = (variant, num_grades, files)
+        shape = (backbone, recipe.image_size, recipe.trainable_blocks, recipe.neck, num_grades)
+        methods[variant.name, repr(variant.config), repr(variant.search_space), shape] = (variant, num_grades, files)
     for variant, path in checkpoints.values():
         with problems.collect():
             read_checkpoint(variant.backbone, path, outline_of(variant).model)
@@ -57,3 +72,6 @@ def rehearse(cases: Iterable[tuple[Variant, int, Mapping[str, Path]]], problems:
             task = method_of(variant, num_grades, files).task
             if variant.method.source:  # the tests hold the built-in methods to the same contract
                 check_contract(variant.method, task, variant.config)
+            own = [axis for axis in variant.search_space if axis.key in field_names(variant.config)]
+            for drawn in filter(None, draw_trials(own, variant.tune).values()):
+                method_of(variant, num_grades, files, drawn)

@@ -10,11 +10,12 @@ from drbench.schedule.devices import Slot
 from drbench.schedule.grid import Variant
 from drbench.schedule.launcher import Task
 from drbench.schedule.preflight import ReadyRun
-from drbench.schedule.rehearsal import method_of, outline_of
+from drbench.schedule.rehearsal import assembly_of, outline_of, trained_size
 from drbench.spec import WEIGHTS
 from drbench.training.caches import Caches
 from drbench.training.compilation import training_flops
 from drbench.training.device import Compute
+from drbench.training.grader import feature_shapes
 
 
 class Workload:
@@ -36,10 +37,7 @@ class Workload:
         outline = outline_of(variant)
         key = (run.spec.dataset, outline, digest, variant.recipe.preprocess, dtype)
         if key not in self._caches:
-            folder = Path(run.job.cache)
-            self._caches[key] = Caches.plan(
-                run.dataset, variant.network, digest, variant.recipe, outline, dtype, folder
-            )
+            self._caches[key] = assembly_of(variant).caches(run.dataset, digest, dtype, Path(run.job.cache))
         return self._caches[key]
 
     def _missing_caches(self, run: ReadyRun, slot: Slot) -> set[Path]:
@@ -52,10 +50,10 @@ class Workload:
             self._flops[outline] = training_flops(outline, recipe.image_size)
         if variant not in self._flops:
             self._flops[variant] = _head_flops(variant, run.dataset.card.num_grades)
-        return (self._flops[outline] + self._flops[variant]) * len(run.dataset.samples) * recipe.epochs
+        images = len(run.dataset.samples) * recipe.epochs * run.spec.fit_count
+        return (self._flops[outline] + self._flops[variant]) * images
 
 
 def _head_flops(variant: Variant, num_grades: int) -> int:
-    method = method_of(variant, num_grades, files=None)
-    trained = sum(parameter.numel() for parameter in method.parameters() if parameter.requires_grad)
-    return 6 * trained * max(1, method.task.num_tokens)
+    _, num_tokens, _ = feature_shapes(outline_of(variant), variant.recipe.image_size)
+    return 6 * trained_size(variant, num_grades)[1] * max(1, num_tokens)

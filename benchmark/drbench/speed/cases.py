@@ -8,12 +8,13 @@ import numpy as np
 from drbench.backbones import BACKBONES, BackboneCard
 from drbench.profiles import PROFILES
 from drbench.schedule.grid import resolve
+from drbench.settings import Value
 from drbench.spec import Recipe
-from drbench.training.backbones import Backbone, build_backbone, outline_backbone
-from drbench.training.grader import task_for
+from drbench.training.assembly import Assembly
+from drbench.training.backbones import Backbone
 from drbench_datasets.cards import GRADE_FOLDERS, Card
 from drbench_datasets.crop import CROP_SIDE
-from drbench_datasets.dataset import Dataset, load_dataset
+from drbench_datasets.dataset import Dataset, Sample, load_dataset
 from drbench_datasets.images import resize, save
 from drbench_datasets.parallel import on_all_cores
 from drbench_datasets.root import Root
@@ -31,12 +32,15 @@ class Case:
     method: str
     backbone: str
     cpu_images: int
+    profile: str = "paper"
 
 
 CASES = {
     "retfound": Case("dodr", "retfound", cpu_images=8),
     "vit-b16": Case("dodr", "vit-b16", cpu_images=8),
     "stage-aware": Case("stage-aware", "resnet50", cpu_images=32),
+    # The cheapest method, beside which our bookkeeping weighs most, on as many images as APTOS has.
+    "frozen": Case("mse", "dinov2-s", cpu_images=3662, profile="frozen"),
 }
 
 
@@ -51,24 +55,41 @@ class Trial:
     device: str
     cache: Path
 
+    @property
+    def assembly(self) -> Assembly:
+        return Assembly(self.kind, self.kind.Config(), self.network, self.recipe, self.dataset.card.num_grades)
+
     def backbone(self) -> Backbone:
-        return build_backbone(self.network, self.recipe, None)
+        return self.assembly.backbone(pretrained=False)
 
     def outline(self) -> Backbone:
-        return outline_backbone(self.network, self.recipe)
-
-    def method(self) -> Method:
-        return self.kind(task_for(self.outline(), self.recipe, len(GRADE_FOLDERS)))
+        return self.assembly.outline
 
 
 def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False) -> Trial:
-    """The paper's recipe on generated files, with random weights, which time the same as pretrained ones."""
-    flags = {"batch_size": _CPU_BATCH_SIZE} if device == "cpu" else {}
-    profile = PROFILES["smoke" if stand_ins else "paper"]
+    """The profile's recipe on generated inputs, with random weights, which time the same as pretrained ones."""
+    flags: dict[str, Value] = {}
+    if case.profile == "frozen":
+        profile = replace(PROFILES["frozen"], stand_ins=stand_ins)
+        dataset = _without_files(case.cpu_images // 20 if stand_ins else case.cpu_images)
+    else:
+        profile = PROFILES["smoke" if stand_ins else case.profile]
+        dataset = _photographs(case.cpu_images if device == "cpu" or stand_ins else _GPU_IMAGES, folder)
+        if device == "cpu":
+            flags["batch_size"] = _CPU_BATCH_SIZE
     variant = resolve(registry()[case.method], BACKBONES[case.backbone], profile, flags)
-    dataset = _photographs(case.cpu_images if device == "cpu" or stand_ins else _GPU_IMAGES, folder)
     network = replace(variant.network, repository=None)
     return Trial(variant.method.method, network, variant.recipe, dataset, device, folder / "cache" / case.backbone)
+
+
+def _without_files(count: int) -> Dataset:
+    """For a case that starts from cached features."""
+    names = (f"{index:015x}" for index in range(count))
+    samples = (
+        Sample(name, Path(name), index % len(GRADE_FOLDERS), "train", None, name, name, blank=False)
+        for index, name in enumerate(names)
+    )
+    return Dataset(Card("speed", "speed", synthetic=True), tuple(samples))
 
 
 def _photographs(count: int, folder: Path) -> Dataset:

@@ -14,7 +14,9 @@ from typing import Any
 from drbench.errors import InputError
 from drbench.schedule.devices import Slot
 from drbench.speed.cases import CASES, Trial, make_trial
+from drbench.speed.frozen import bare_fits, our_fits
 from drbench.speed.sides import Setup, Side, our_side, plain_side, serve
+from drbench_datasets.protocols import make_splits
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,17 @@ def compare_cases(
         os.environ.update(slot.environment(), TORCHINDUCTOR_CACHE_DIR=f"{folder}/compiled")
         for name in names:
             trial = make_trial(CASES[name], slot.device, Path(folder), stand_ins=stand_ins)
+            is_frozen = CASES[name].profile == "frozen"
             try:
-                ours, plain = _take_turns(trial, rounds)
+                ours, plain = _take_turns((our_fits, bare_fits) if is_frozen else (our_side, plain_side), trial, rounds)
             except (ConnectionError, EOFError):
                 raise InputError(
                     f"The case {name} died, probably for lack of memory. Leave it out of --cases."
                 ) from None
             images, recipe = len(trial.dataset.indices("train")), trial.recipe
             about = {"case": name, "stand_ins": stand_ins, "images": images, "batch_size": recipe.batch_size}
+            if is_frozen:  # a round is a whole run
+                images = recipe.epochs * sum(len(split.train) for split in make_splits(trial.dataset, "cv", 0))
             yield {**about, **summarise(ours, plain, images, recipe.epochs)}
 
 
@@ -55,6 +60,7 @@ def summarise(ours: Timings, plain: Timings, images: int, epochs: int) -> dict[s
     ratios = [theirs / (own + share) for own, theirs in rounds]
     return {
         "speedup": statistics.median(ratios),
+        "time_ratio": 1 / statistics.median(ratios),
         "speedup_min": min(ratios),
         "speedup_max": max(ratios),
         "speedup_per_epoch": statistics.median(theirs / own for own, theirs in rounds),
@@ -73,9 +79,9 @@ def summarise(ours: Timings, plain: Timings, images: int, epochs: int) -> dict[s
     }
 
 
-def _take_turns(trial: Trial, rounds: int) -> tuple[Timings, Timings]:
+def _take_turns(makers: Sequence[Callable[[Trial], Side]], trial: Trial, rounds: int) -> tuple[Timings, Timings]:
     with ExitStack() as stack:
-        sides = [stack.enter_context(_process(make, trial)) for make in (our_side, plain_side)]
+        sides = [stack.enter_context(_process(make, trial)) for make in makers]
         answers: list[list[tuple[float, int]]] = [[], []]
         for epoch in range(1, rounds + 2):  # the first is a warm-up
             for side in (0, 1) if epoch % 2 else (1, 0):

@@ -54,9 +54,10 @@ class PlainLoop:
     def __init__(self, trial: Trial) -> None:
         recipe = trial.recipe
         self.compute = Compute.on(trial.device, recipe.precision)
-        self._network = trial.backbone().train().model  # timm's own model, with the same parts frozen
-        self._method = trial.method()
-        self.model = nn.ModuleList([self._network, self._method]).to(self.compute.device)
+        built = trial.assembly.grader(trial.backbone(), self.compute).train()
+        self._network = built.backbone.model  # timm's own model, with the same parts frozen
+        self._method = built.method
+        self.model = nn.ModuleList([self._network, self._method])
         self._dropout = nn.Dropout(recipe.dropout)
         self._loader = DataLoader(
             Files([sample for sample in trial.dataset.samples if sample.split == "train"], recipe),

@@ -12,11 +12,9 @@ from torch import nn
 
 from drbench.speed.cases import Trial
 from drbench.speed.plain import PlainLoop
-from drbench.training.caches import Caches
 from drbench.training.compilation import compile_if_worthwhile
 from drbench.training.device import Compute
 from drbench.training.environment import peak_memory
-from drbench.training.grader import Grader
 from drbench.training.trainer import Trainer
 
 
@@ -30,15 +28,16 @@ class Setup:
 
 
 Side = tuple[Callable[[int], object], Setup]
+"""What is timed in a round: an epoch or, in the case `frozen`, a whole run."""
 
 
 def our_side(trial: Trial) -> Side:
     """The very parts that a run is made of."""
     recipe, outline, train = trial.recipe, trial.outline(), np.array(trial.dataset.indices("train"))
     compute = Compute.on(trial.device, recipe.precision)
-    grader = Grader(trial.backbone(), trial.method(), recipe.dropout, compute)
+    grader = trial.assembly.grader(trial.backbone(), compute)
     compiled = compile_if_worthwhile(grader.backbone, outline, recipe, len(train), compute)
-    caches = Caches.plan(trial.dataset, trial.network, "", recipe, outline, compute.dtype, trial.cache)
+    caches = trial.assembly.caches(trial.dataset, "", compute.dtype, trial.cache)
     started = _clock(compute)
     feed = caches.open(grader.backbone, compute)
     setup = Setup(compute.device_name, compute.dtype_name, _trained(grader), _clock(compute) - started, compiled)
@@ -51,7 +50,7 @@ def plain_side(trial: Trial) -> Side:
 
 
 def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -> None:
-    """Send the side's `Setup`. Then answer each epoch's number with its seconds and the peak of memory so far."""
+    """Send the side's `Setup`. Then answer each round's number with its seconds and the peak of memory so far."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
     compute = Compute.on(trial.device, trial.recipe.precision)
     train_epoch, setup = make(trial)

@@ -1,20 +1,23 @@
-"""The model and the caches that a spec describes."""
+"""The one builder of models and caches, for the checks before a grid, training, inference and `bench speed`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from drbench.backbones import BackboneCard, backbone_card, network_of
 from drbench.profiles import PROFILES
-from drbench.settings import build
-from drbench.spec import WEIGHTS, RunSpec
+from drbench.settings import Value, build, changed, field_names
+from drbench.spec import WEIGHTS, Recipe, RunSpec, TrainableBlocks
 from drbench.training.backbones import Backbone, build_backbone, outline_backbone
 from drbench.training.caches import Caches
 from drbench.training.device import Compute
-from drbench.training.grader import Grader, task_for
+from drbench.training.grader import Grader, feature_shapes, task_for
+from drbench.training.neck import Neck
 from drbench.training.plugins import all_methods
 from drbench.training.trainer import seed_generators
 from drbench_datasets.dataset import Dataset
@@ -30,38 +33,67 @@ def method_class(spec: RunSpec, plugins: Iterable[Path]) -> type[Method] | None:
 
 @dataclass(frozen=True)
 class Assembly:
-    spec: RunSpec
     kind: type[Method]
-    files: Mapping[str, Path]
-    """The pretrained files, by the keys of `spec.weights`."""
-    compute: Compute
+    config: Any
+    card: BackboneCard
+    """Of the network that is really built, which may be a stand-in."""
+    recipe: Recipe
+    num_grades: int
+    files: Mapping[str, Path] = field(default_factory=dict)
+    """The pretrained files, by the keys of `RunSpec.weights`."""
+    stand_ins: bool = False
+    seed: int = 0
 
-    @cached_property
-    def card(self) -> BackboneCard:
-        return network_of(backbone_card(self.spec.backbone), self._stand_ins)
+    @classmethod
+    def of(cls, spec: RunSpec, kind: type[Method], files: Mapping[str, Path]) -> "Assembly":
+        stand_ins, config = PROFILES[spec.profile].stand_ins, build(kind.Config, spec.config)
+        card = network_of(backbone_card(spec.backbone), stand_ins)
+        return cls(kind, config, card, spec.recipe, spec.description.num_grades, files, stand_ins, spec.seed)
 
-    @cached_property
+    def for_trial(self, drawn: Mapping[str, Value]) -> "Assembly":
+        own = {key: value for key, value in drawn.items() if key in field_names(self.config)}
+        shared = {key: value for key, value in drawn.items() if key not in own}
+        return replace(self, recipe=changed(self.recipe, shared), config=changed(self.config, own))
+
+    @property
     def outline(self) -> Backbone:
-        return outline_backbone(self.card, self.spec.recipe, needs_tokens=self.kind.needs_tokens)
+        """The backbone's shapes, without values. Assemblies that have the same shapes share it."""
+        return _outline(self.card, self.recipe.image_size, self.recipe.trainable_blocks, self.kind.needs_tokens)
 
-    def grader(self, trained: Mapping[str, Tensor] | None = None) -> Grader:
-        """With the tensors that a run trained, or else as it is before the first step."""
-        spec, recipe = self.spec, self.spec.recipe
-        is_all_trained = trained is not None and not self.outline.has_frozen_part
-        card = replace(self.card, repository=None) if is_all_trained else self.card
-        backbone = build_backbone(card, recipe, self.files.get(WEIGHTS), needs_tokens=self.kind.needs_tokens)
-        task = task_for(self.outline, recipe, spec.description.num_grades)
-        task = replace(task, seed=spec.seed, backbone=spec.backbone, weights=self.files, stand_ins=self._stand_ins)
-        seed_generators(spec.seed, epoch=0)
-        grader = Grader(backbone, self.kind(task, build(self.kind.Config, spec.config)), recipe.dropout, self.compute)
+    def backbone(self, *, pretrained: bool = True) -> Backbone:
+        """Without `pretrained`, its values are random ones that only await being replaced or timed."""
+        card = self.card if pretrained else replace(self.card, repository=None)
+        weights = self.files.get(WEIGHTS) if pretrained else None
+        return build_backbone(card, self.recipe, weights, needs_tokens=self.kind.needs_tokens)
+
+    def method(self) -> Method:
+        task = task_for(self.outline, self.recipe, self.num_grades)
+        task = replace(task, seed=self.seed, backbone=self.card.name, weights=self.files, stand_ins=self.stand_ins)
+        return self.kind(task, self.config)
+
+    def necks(self) -> list[Neck]:
+        """One for the pooled features and, if the method needs them, one for the tokens."""
+        dim, _, token_dim = feature_shapes(self.outline, self.recipe.image_size)
+        standardises = self.recipe.trainable_blocks == "none"
+        if not (standardises or self.recipe.neck):
+            return []
+        return [Neck(inputs, self.recipe.neck, standardises) for inputs in (dim, token_dim) if inputs]
+
+    def grader(self, backbone: Backbone, compute: Compute, trained: Mapping[str, Tensor] | None = None) -> Grader:
+        """With the tensors that a fit trained, or else as it is before the first step."""
+        feature_shapes(self.outline, self.recipe.image_size)  # remembered now, so that they cost no seeded draws
+        seed_generators(self.seed, epoch=0)
+        necks = self.necks()  # first, so that all methods start from the same one
+        grader = Grader(backbone, self.method(), self.recipe.dropout, compute, *necks)
         if trained is not None:
             grader.load_trained_state(dict(trained))
         return grader
 
-    def caches(self, dataset: Dataset, folder: Path) -> Caches:
-        digest = self.spec.weights.get(WEIGHTS, "")
-        return Caches.plan(dataset, self.card, digest, self.spec.recipe, self.outline, self.compute.dtype, folder)
+    def caches(self, dataset: Dataset, weights_digest: str, dtype: torch.dtype, folder: Path) -> Caches:
+        return Caches.plan(dataset, self.card, weights_digest, self.recipe, self.outline, dtype, folder)
 
-    @property
-    def _stand_ins(self) -> bool:
-        return PROFILES[self.spec.profile].stand_ins
+
+@cache
+def _outline(card: BackboneCard, image_size: int, trainable_blocks: TrainableBlocks, needs_tokens: bool) -> Backbone:
+    recipe = Recipe(image_size=image_size, trainable_blocks=trainable_blocks)
+    return outline_backbone(card, recipe, needs_tokens=needs_tokens)

@@ -18,13 +18,14 @@ from drbench_datasets.image_cache import ImageCache
 from drbench_datasets.parallel import Progress, silent
 
 CHUNK_ROWS = {"cpu": 8, "cuda": 128}  # a CPU is fastest while a batch stays in its own cache
+_VIEWS = 2  # as it is, and flipped
 _RESIDENT_SHARE = 0.4  # of a GPU's free memory; the rest is for training
 
 
 def hidden_columns(outline: Backbone, image_size: int, dtype: torch.dtype) -> tuple[Column, ...]:
     """What one view takes in the prefix cache."""
     with torch.no_grad():
-        hidden = _narrow(outline.run_frozen(torch.zeros(1, 3, image_size, image_size, device="meta")), dtype)
+        hidden = outline.narrow(outline.run_frozen(torch.zeros(1, 3, image_size, image_size, device="meta")), dtype)
     return tuple(
         Column(tuple(part.shape[1:]), as_array(torch.zeros(1, dtype=part.dtype)).dtype.name) for part in hidden
     )
@@ -34,12 +35,7 @@ def hidden_columns(outline: Backbone, image_size: int, dtype: torch.dtype) -> tu
 def run_frozen(backbone: Backbone, images: torch.Tensor, compute: Compute) -> Hidden:
     """What the trained part receives, just as a cache would hold it."""
     with compute.autocast():
-        return _narrow(backbone.run_frozen(images), compute.dtype) if backbone.has_frozen_part else (images,)
-
-
-def _narrow(hidden: Hidden, dtype: torch.dtype) -> Hidden:
-    """The first part is the bulk, and is kept in the run's number type; statistics stay in float32."""
-    return hidden[0].to(dtype), *hidden[1:]
+        return backbone.narrow(backbone.run_frozen(images), compute.dtype) if backbone.has_frozen_part else (images,)
 
 
 @dataclass(frozen=True)
@@ -62,11 +58,11 @@ class Caches:
         if not outline.has_frozen_part:
             return cls(images, None)
         network = [card.architecture, card.options, card.layout, card.norm_epsilon, weights_digest]
-        key = digest_of([images.key, network, outline.hidden_kind, str(dtype)])[:16]
+        key = digest_of([images.key, network, outline.hidden_kind, str(dtype), _VIEWS])[:16]
         prefix = ArrayCache(
             folder / "prefixes" / key,
             f"the frozen layers of {card.name} on {dataset.card.title}",
-            len(dataset.samples) + len(dataset.indices("train")),
+            _VIEWS * len(dataset.samples),
             hidden_columns(outline, recipe.image_size, dtype),
         )
         return cls(images, prefix)
@@ -79,20 +75,25 @@ class Caches:
     def open(self, backbone: Backbone, compute: Compute, progress: Progress = silent, *, resident: bool = True) -> Feed:
         """Build whatever is missing, with `backbone` on the device. If `resident`, a GPU keeps what fits."""
         if self.prefix is None:
-            return ImageFeed(_rows([self.images.open(progress)], compute, resident))
+            return ImageFeed(place_rows([self.images.open(progress)], compute, resident))
         num_images = len(self.images.dataset.samples)
+        # A batch's size can change how it is rounded. One ends here so that results of format 1 stay the same.
+        border = num_images + len(self.images.dataset.indices("train"))
         source = ImageFeed(Rows([self.images.open(progress)], compute.device)) if self.to_write() else None
 
         def fill(rows: range) -> list[Array]:
             assert source is not None
+            if border in rows[1:]:
+                halves = fill(range(rows.start, border)), fill(range(border, rows.stop))
+                return [np.concatenate(parts) for parts in zip(*halves, strict=True)]
             flips, images = np.divmod(np.array(rows), num_images)
             [(batch,)] = source.batches(images, flips.astype(bool), len(rows))
             return [as_array(part) for part in run_frozen(backbone, batch, compute)]
 
         arrays = self.prefix.open(fill, CHUNK_ROWS[compute.device.type], progress)
-        return PrefixFeed(_rows(list(arrays), compute, resident), num_images)
+        return PrefixFeed(place_rows(list(arrays), compute, resident), num_images)
 
 
-def _rows(arrays: list[Array], compute: Compute, resident: bool) -> Rows:
+def place_rows(arrays: list[Array], compute: Compute, resident: bool) -> Rows:
     free = torch.cuda.mem_get_info(compute.device)[0] if compute.is_gpu and resident else 0
     return Rows(arrays, compute.device, int(_RESIDENT_SHARE * free))

@@ -43,7 +43,7 @@ class Rows:
     """Rows of memory maps: kept on a GPU if they fit in `budget` bytes, otherwise read ahead of their use."""
 
     def __init__(self, arrays: Sequence[Array], device: torch.device, budget: int = 0) -> None:
-        self.arrays = arrays
+        self.arrays = [np.asarray(array) for array in arrays]  # np.memmap's own indexing is slow
         self.device = device
         fits = device.type == "cuda" and sum(array.nbytes for array in arrays) <= budget
         self.resident = [self._upload(array) for array in arrays] if fits else None
@@ -93,7 +93,7 @@ class ImageFeed:
 
 @dataclass(frozen=True)
 class PrefixFeed:
-    """The frozen part's output: a row for each image, and then one for each training image flipped."""
+    """The frozen part's output: a row for each image, and then one for each image flipped."""
 
     rows: Rows
     num_images: int

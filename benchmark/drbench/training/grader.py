@@ -1,5 +1,8 @@
-"""A backbone and a method as one trainable model."""
+"""A backbone, any neck and a method as one trainable model."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,33 +12,63 @@ from torch.nn import functional as F
 from drbench.spec import Recipe
 from drbench.training.backbones import Backbone, Hidden
 from drbench.training.device import Compute
+from drbench.training.neck import Neck
 from drbench_methods import Features, Method, Prediction, Task
+
+
+@cache
+def feature_shapes(outline: Backbone, image_size: int) -> tuple[int, int, int]:
+    """The pooled feature's length, the number of tokens, and a token's length."""
+    with torch.no_grad():
+        pooled, tokens = outline.eval()(outline.run_frozen(torch.zeros(1, 3, image_size, image_size, device="meta")))
+    num_tokens, token_dim = (0, 0) if tokens is None else tokens.shape[1:]
+    return pooled.shape[-1], num_tokens, token_dim
 
 
 def task_for(outline: Backbone, recipe: Recipe, num_grades: int) -> Task:
     """The part of a task that follows from shapes."""
-    size = recipe.image_size
-    with torch.no_grad():
-        pooled, tokens = outline.eval()(outline.run_frozen(torch.zeros(1, 3, size, size, device="meta")))
-    num_tokens, token_dim = (0, 0) if tokens is None else tokens.shape[1:]
-    return Task(pooled.shape[-1], num_grades, num_tokens, token_dim, frozen_backbone=recipe.trainable_blocks == 0)
+    dim, num_tokens, token_dim = feature_shapes(outline, recipe.image_size)
+    if recipe.neck:
+        return Task(recipe.neck, num_grades, num_tokens, recipe.neck if num_tokens else 0, raw_features=False)
+    blocks = recipe.trainable_blocks
+    task = Task(dim, num_grades, num_tokens, token_dim)
+    return replace(task, frozen_backbone=blocks in (0, "none"), raw_features=blocks != "none")
 
 
 class Grader(nn.Module):
-    def __init__(self, backbone: Backbone, method: Method, dropout: float, compute: Compute) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        method: Method,
+        dropout: float,
+        compute: Compute,
+        neck: Neck | None = None,
+        token_neck: Neck | None = None,
+    ) -> None:
         super().__init__()
         self.backbone = backbone
+        self.neck = neck
+        self.token_neck = token_neck
         self.method = method
         self.dropout = dropout
         self.compute = compute
         self.to(compute.device)
 
+    def standardise_on(self, batches: Callable[[], Iterable[Hidden]]) -> None:
+        """Let the necks that standardise take their statistics from these images."""
+        for part, neck in enumerate((self.neck, self.token_neck)):
+            if neck is not None and neck.shift is not None:
+                neck.standardise_on(self.backbone(hidden)[part] for hidden in batches())
+
     def features(self, hidden: Hidden, keys: Tensor) -> Features:
         with self.compute.autocast():
             pooled, tokens = self.backbone(hidden)
+            if self.token_neck is not None:
+                tokens = self.token_neck(tokens)
+        pooled = pooled.float() if self.neck is None else self.neck(pooled.float())
         if tokens is not None:
             tokens = F.dropout(tokens.float(), self.dropout, self.training)
-        return Features(F.dropout(pooled.float(), self.dropout, self.training), keys, tokens)
+        return Features(F.dropout(pooled, self.dropout, self.training), keys, tokens)
 
     def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
         with self.compute.autocast(self.method.mixed_precision):
@@ -47,6 +80,12 @@ class Grader(nn.Module):
 
     def trained_parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def trained_size(self) -> int:
+        return sum(parameter.numel() for parameter in self.trained_parameters())
+
+    def is_finite(self) -> bool:
+        return all(parameter.isfinite().all() for parameter in self.trained_parameters())
 
     def trained_state(self) -> dict[str, Tensor]:
         """All that training can change. The frozen parameters come from the pretrained files."""

@@ -16,10 +16,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from drbench.backbones import BACKBONES
+from drbench.backbones import BACKBONES, LATER_BACKBONES
 from drbench.errors import InputError, Problems, unknown
 from drbench.settings import build, field_names, values_of
-from drbench.spec import SHARED_KEYS
+from drbench.spec import LATER_KEYS, SHARED_KEYS
 from drbench_datasets.files import fold, read_text
 from drbench_methods.registry import Registered, Source, defined_in, registry
 
@@ -116,7 +116,7 @@ def _check_declaration(registered: Registered, known: dict[str, Registered]) -> 
     name: Any = registered.preset.name
     if not isinstance(name, str) or not name or name != name.strip() or "," in name or not name.isprintable():
         raise InputError(f"{blame(registered)}: a name must be text, without commas or outer spaces.")
-    if fold(name) in (*known, *BACKBONES, "all"):
+    if fold(name) in (*known, *BACKBONES.keys() - LATER_BACKBONES, "all"):
         raise InputError(f"{blame(registered)}: that name is taken. Choose another.")
     config = registered.method.Config
     try:
@@ -130,7 +130,7 @@ def _check_declaration(registered: Registered, known: dict[str, Registered]) -> 
             f"{blame(registered, error, 'Config')}: Config must be a @dataclass(frozen=True) whose fields are bool, "
             f"int, float or str, each with a default, but {error}."
         ) from None
-    if taken := sorted(field_names(config).keys() & set(SHARED_KEYS)):
+    if taken := sorted(field_names(config).keys() & set(SHARED_KEYS) - set(LATER_KEYS)):
         raise InputError(
             f"{blame(registered, part='Config')}: {taken[0]} is a setting of the harness. Rename the field."
         )

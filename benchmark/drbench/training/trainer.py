@@ -20,6 +20,8 @@ from drbench_datasets.array_cache import Array
 from drbench_datasets.dataset import Dataset
 from drbench_methods import Features
 
+_POOLED_BATCH_SIZE = 1024  # predicting from cached pooled features takes little memory, and small batches take time
+
 
 class Diverged(Exception):
     """A loss or a prediction is no longer a finite number."""
@@ -47,8 +49,11 @@ def image_keys(digests: Iterable[str]) -> Indices:
 def seed_generators(seed: int, epoch: int) -> None:
     """Each epoch starts from its own seed, so a resumed run draws what an undisturbed one would."""
     state = int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1)[0])
-    for seed_generator in (torch.manual_seed, np.random.seed, random.seed):  # a plugin may draw from any of them
+    # A plugin may draw from any of these. torch.manual_seed would spend a millisecond on devices that are not in use.
+    for seed_generator in (torch.default_generator.manual_seed, np.random.seed, random.seed):
         seed_generator(state)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(state)
 
 
 class Trainer:
@@ -61,7 +66,10 @@ class Trainer:
         self._feed = feed
         self._train = train
         self._batch_size = recipe.batch_size
+        is_light = recipe.trainable_blocks == "none" and not grader.method.needs_tokens
+        self._predicting_batch_size = _POOLED_BATCH_SIZE if is_light else recipe.batch_size
         self._seed = seed
+        grader.standardise_on(lambda: feed.batches(train, np.zeros(len(train), bool), self._predicting_batch_size))
 
     def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """The mean of each loss term over the epoch's images."""
@@ -120,6 +128,8 @@ class Trainer:
         return arrays, counts
 
     def _features(self, images: Indices, flips: Flips | None = None) -> Iterator[Features]:
-        batches = self._feed.batches(images, np.zeros(len(images), bool) if flips is None else flips, self._batch_size)
-        for hidden, keys in zip(batches, torch.from_numpy(self._keys[images]).split(self._batch_size), strict=True):
+        """In training batches if there are `flips`."""
+        size = self._predicting_batch_size if flips is None else self._batch_size
+        batches = self._feed.batches(images, np.zeros(len(images), bool) if flips is None else flips, size)
+        for hidden, keys in zip(batches, torch.from_numpy(self._keys[images]).split(size), strict=True):
             yield self.grader.features(hidden, keys)

@@ -52,6 +52,7 @@ class AorDr(Method):
     mixed_precision = True
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "laptop": {"sampling_steps": 10},
+        "frozen": {"sampling_steps": 10, "denoiser_width": 128, "repeats": 2},
         "smoke": {"sampling_steps": 5, "denoiser_width": 64},
     }
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Task
+from drbench_methods.base import Features, Method, Prediction, SearchSpace, Task
 from drbench_methods.clipdr.losses import clipdr_loss
 from drbench_methods.clipdr.smoothing import Smoothing
 from drbench_methods.clipdr.text_tower import TextTower, load_clip
@@ -23,6 +23,7 @@ class ClipDr(Method):
     name = "clipdr"
     title = "CLIP-DR"
     pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {"text_weights": ("model.safetensors", "pytorch_model.bin")}
+    search_space: ClassVar[SearchSpace] = {"smoothing": [False, True]}
 
     @dataclass(frozen=True)
     class Config(Method.Config):
@@ -60,8 +61,9 @@ class ClipDr(Method):
 
 
 def _image_projection(clip: Any, task: Task) -> nn.Linear:
-    """CLIP's own for CLIP's image tower, and a new layer for any other backbone."""
-    if task.stand_ins or not ("_clip_" in task.backbone and task.backbone.endswith(".openai")):
+    """CLIP's own for the features of CLIP's image tower, and a new layer for any others."""
+    is_clips_tower = "_clip_" in task.backbone and task.backbone.endswith(".openai")
+    if task.stand_ins or not (is_clips_tower and task.raw_features):
         return nn.Linear(task.dim, clip.config.projection_dim)
     if (
         clip.visual_projection.in_features != task.dim

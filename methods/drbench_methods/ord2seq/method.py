@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from drbench_methods.base import Features, Method, Prediction, Task
+from drbench_methods.base import Features, Method, Prediction, Range, SearchSpace, Task
 from drbench_methods.numerics import expected_grade, require_at_least
 from drbench_methods.ord2seq.attention import FewQueryAttention
 from drbench_methods.ord2seq.tree import CODE_TREES, LabelTree, balanced_tree, lowest_grade, ord2seq_loss
@@ -24,8 +24,10 @@ class Ord2Seq(Method):
     mixed_precision = True
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "laptop": {"encoder_depth": 0},
+        "frozen": {"encoder_depth": 0, "decoder_depth": 2, "transformer_width": 128},
         "smoke": {"encoder_depth": 1, "decoder_depth": 1, "transformer_width": 32},
     }
+    search_space: ClassVar[SearchSpace] = {"alpha": Range(0, 1)}
 
     @dataclass(frozen=True)
     class Config(Method.Config):

@@ -1,6 +1,8 @@
 """Each method against the baseline: is the difference real?"""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.stats import rankdata
@@ -9,6 +11,26 @@ from drbench.report.analysis.evidence import Evidence
 from drbench.report.analysis.statistics import ALPHA, Difference, average, holm, paired_difference
 from drbench.report.cells import METRICS, Cell, Comparison, RowKey
 from drbench.spec import SHARED_KEYS
+from drbench.suites import DEFAULT_MARGIN
+
+
+@dataclass(frozen=True)
+class Judgement:
+    difference: Difference
+    p: float = math.nan
+    """That there is a difference, after Holm's correction. One seed gives none."""
+    p_equivalence: float = math.nan
+    """That it lies within the margin, likewise."""
+
+    @property
+    def within_margin(self) -> bool:
+        return self.p_equivalence < ALPHA
+
+    @property
+    def verdict(self) -> str:
+        if self.p < ALPHA:
+            return "better" if self.difference.estimate > 0 else "worse"
+        return "equivalent" if self.within_margin else "cannot tell"
 
 
 @dataclass(frozen=True)
@@ -18,19 +40,41 @@ class Contrast:
     by_dataset: dict[str, dict[str, Difference]]
     """By dataset and metric."""
     seeds: dict[str, int]
-    adjusted_p: dict[str, float]
+    judgements: dict[tuple[str | None, str], Judgement] = field(default_factory=dict)
+    """By dataset, or None for their average, and by metric."""
+
+    @property
+    def averaged(self) -> list[str]:
+        """A dataset with one seed has no interval, and would leave the average without one."""
+        return [name for name, seeds in self.seeds.items() if seeds > 1] or list(self.seeds)
+
+    @property
+    def left_out(self) -> list[str]:
+        return [name for name in self.seeds if name not in self.averaged]
+
+    @property
+    def fewest_seeds(self) -> int:
+        return min(self.seeds[name] for name in self.averaged)
 
     def overall(self, metric: str) -> Difference:
-        return average([differences[metric] for differences in self.by_dataset.values()])
+        return average([self.by_dataset[name][metric] for name in self.averaged])
 
     def verdict(self, metric: str) -> str:
-        if self.adjusted_p[metric] >= ALPHA:
-            return "cannot tell"
-        return "better" if self.overall(metric).estimate > 0 else "worse"
+        return self.judgements[None, metric].verdict
 
 
-def contrasts(comparison: Comparison, evidence: Evidence, baseline: str) -> list[Contrast]:
-    """For each row that shares a backbone, data and seeds with the baseline."""
+def judge_family(differences: Sequence[Difference], margin: float) -> list[Judgement]:
+    """Holm's correction runs over those that can be tested: once for a difference, and once for equivalence."""
+    testable = [each for each in differences if each.interval]
+    p_values = holm([each.p_value for each in testable]), holm([each.equivalence_p(margin) for each in testable])
+    corrected = zip(*p_values, strict=True)
+    return [Judgement(each, *next(corrected)) if each.interval else Judgement(each) for each in differences]
+
+
+def contrasts(
+    comparison: Comparison, evidence: Evidence, baseline: str, margin: float = DEFAULT_MARGIN / 100
+) -> list[Contrast]:
+    """For each row that shares a backbone, data and seeds with the baseline. `margin` is a fraction."""
     found = []
     for row in comparison.rows:
         if row.method == baseline or (other := _baseline_of(row, comparison, baseline)) is None:
@@ -38,13 +82,16 @@ def contrasts(comparison: Comparison, evidence: Evidence, baseline: str) -> list
         by_dataset, seeds = {}, {}
         for dataset in comparison.datasets:
             cells = comparison.cells.get((row, dataset)), comparison.cells.get((other, dataset))
-            if cells[0] and cells[1] and (paired := _paired(cells[0], cells[1], comparison, evidence)):
+            if cells[0] and cells[1] and (paired := _paired(cells[0], cells[1], evidence)):
                 by_dataset[dataset], seeds[dataset] = paired
         if by_dataset:
-            found.append(Contrast(row, other, by_dataset, seeds, {}))
-    for metric in METRICS:
-        for contrast, adjusted in zip(found, holm([each.overall(metric).p_value for each in found]), strict=True):
-            contrast.adjusted_p[metric] = adjusted
+            found.append(Contrast(row, other, by_dataset, seeds))
+    for name in (None, *comparison.datasets):
+        family = [each for each in found if name is None or name in each.by_dataset]
+        for metric in METRICS:
+            differences = [each.by_dataset[name][metric] if name else each.overall(metric) for each in family]
+            for contrast, judgement in zip(family, judge_family(differences, margin), strict=True):
+                contrast.judgements[name, metric] = judgement
     return found
 
 
@@ -71,20 +118,13 @@ def _baseline_of(row: RowKey, comparison: Comparison, baseline: str) -> RowKey |
     return min(rows, key=distance, default=None)
 
 
-def _paired(
-    cell: Cell, other: Cell, comparison: Comparison, evidence: Evidence
-) -> tuple[dict[str, Difference], int] | None:
-    theirs = {run.spec.seed: run for run in other.runs if run.run_id in evidence.runs}
-    pairs = [
-        (run, theirs[run.spec.seed]) for run in cell.runs if run.run_id in evidence.runs and run.spec.seed in theirs
-    ]
-    if not pairs:
-        return None
-    resampled = np.mean(
-        [evidence.runs[a.run_id].resampled - evidence.runs[b.run_id].resampled for a, b in pairs], axis=0
+def _paired(cell: Cell, other: Cell, evidence: Evidence) -> tuple[dict[str, Difference], int] | None:
+    ours, theirs = (
+        {run.spec.seed: evidence.runs[run.run_id] for run in each.runs if run.run_id in evidence.runs}
+        for each in (cell, other)
     )
-    differences = {}
-    for metric, draws in zip(METRICS, resampled, strict=True):
-        by_seed = np.array([a.chosen(metric, comparison.rule) - b.chosen(metric, comparison.rule) for a, b in pairs])
-        differences[metric] = paired_difference(by_seed, draws)
-    return differences, len(pairs)
+    if not (seeds := [seed for seed in ours if seed in theirs]):
+        return None
+    by_seed = np.array([ours[seed].tested - theirs[seed].tested for seed in seeds])
+    resampled = np.mean([ours[seed].resampled - theirs[seed].resampled for seed in seeds], axis=0)
+    return dict(zip(METRICS, map(paired_difference, by_seed.T, resampled), strict=True)), len(seeds)

@@ -9,6 +9,7 @@ from scipy import optimize, sparse, special
 
 from drbench.metrics import macro_f1_of, qwk_of
 from drbench.selection import Rule, choose_epoch
+from drbench_datasets import splitting
 
 Integers = NDArray[np.integer]
 Floats = NDArray[np.floating]
@@ -16,6 +17,8 @@ Floats = NDArray[np.floating]
 ALPHA = 0.05
 RESAMPLES = 1000
 HALVINGS = 20
+CROSS_FITTING_PARTS = 5
+CROSS_FITTINGS = 4
 
 _SMALLEST_P = 1e-12
 
@@ -32,8 +35,12 @@ class Difference:
 
     def half_width(self, alpha: float = ALPHA) -> float:
         """Each variance gets its own quantile (Banerjee's interval). Pooling them undercovers with three seeds."""
+        return float(np.hypot(*self.half_widths(alpha)))
+
+    def half_widths(self, alpha: float = ALPHA) -> tuple[float, float]:
+        """What the seeds alone and the images alone would give. Their squares add up to that of the whole."""
         t, z = special.stdtrit(self.seed_freedom, alpha / 2), special.ndtri(alpha / 2)
-        return float(np.sqrt(t**2 * self.seed_variance + z**2 * self.image_variance))
+        return float(abs(t) * np.sqrt(self.seed_variance)), float(abs(z) * np.sqrt(self.image_variance))
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -42,11 +49,20 @@ class Difference:
     @property
     def p_value(self) -> float:
         """The level at which the interval just reaches zero."""
-        if not self.seed_freedom or not self.estimate:
+        return self._level_reaching(abs(self.estimate))
+
+    def equivalence_p(self, margin: float) -> float:
+        """The larger p of two one-sided tests: that the difference lies above −margin, and below +margin."""
+        room = margin - abs(self.estimate)
+        one_sided = self._level_reaching(abs(room)) / 2
+        return 1.0 if not self.seed_freedom else one_sided if room > 0 else 1 - one_sided
+
+    def _level_reaching(self, distance: float) -> float:
+        if not self.seed_freedom or self.half_width(1) >= distance:
             return 1.0
-        if self.half_width(_SMALLEST_P) <= abs(self.estimate):
+        if self.half_width(_SMALLEST_P) <= distance:
             return _SMALLEST_P
-        return float(optimize.brentq(lambda alpha: self.half_width(alpha) - abs(self.estimate), _SMALLEST_P, 1))
+        return float(optimize.brentq(lambda alpha: self.half_width(alpha) - distance, _SMALLEST_P, 1))
 
 
 def paired_difference(by_seed: Floats, resampled: Floats) -> Difference:
@@ -77,9 +93,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def clusters_of(patients: Sequence[str]) -> Integers:
-    """A number for each patient, and one of its own for each image whose patient is unknown."""
-    numbers: dict[object, int] = {}
-    return np.array([numbers.setdefault(patient or index, len(numbers)) for index, patient in enumerate(patients)])
+    return np.array(splitting.clusters_of(patients))
 
 
 def bootstrap_weights(clusters: Integers, resamples: int = RESAMPLES, seed: int = 0) -> Floats:
@@ -98,6 +112,12 @@ def halving_weights(clusters: Integers, halvings: int = HALVINGS, seed: int = 0)
     return np.concatenate([first, ~first], axis=1).astype(np.float32)
 
 
+def cross_fitting_parts(clusters: Integers, repeats: int = CROSS_FITTINGS, seed: int = 0) -> Integers:
+    """[repeats, images]: the part that each image falls into, when the clusters are dealt at random."""
+    rng, count = np.random.RandomState(seed), clusters.max() + 1
+    return np.stack([rng.permutation(count)[clusters] % CROSS_FITTING_PARTS for _ in range(repeats)])
+
+
 def weighted_metrics(truth: Integers, predicted: Integers, weights: Floats, num_grades: int) -> Floats:
     """[images], [models, images], [images, weightings] → [QWK and F1, models, weightings]."""
     models, images = predicted.shape
@@ -106,6 +126,19 @@ def weighted_metrics(truth: Integers, predicted: Integers, weights: Floats, num_
     cells = sparse.csc_array((ones, rows.T.ravel(), np.arange(images + 1) * models), (models * num_grades**2, images))
     confusions = np.moveaxis((cells @ weights).reshape(models, num_grades, num_grades, -1), 3, 1)
     return np.stack([qwk_of(confusions), macro_f1_of(confusions)])
+
+
+def cross_fitted_grades(truth: Integers, by_epoch: Integers, parts: Integers, num_grades: int, rule: Rule) -> Integers:
+    """[repeats, images]: each image's grade at the epoch that the images of the other parts choose."""
+    repeats, count = len(parts), parts.max() + 1
+    if count == 1:  # one patient, and so nobody else to choose on
+        return by_epoch[[-1] * repeats]
+    others = (parts[:, None] != np.arange(count)[:, None]).reshape(repeats * count, -1).T.astype(np.float32)
+    kappas, f1s = weighted_metrics(truth, by_epoch, others, num_grades)
+    chosen = np.reshape(
+        [choose_epoch(*curves, rule) - 1 for curves in zip(kappas.T, f1s.T, strict=True)], (repeats, -1)
+    )
+    return np.take_along_axis(by_epoch, np.take_along_axis(chosen, parts, axis=1), axis=0)
 
 
 def selection_optimism(truth: Integers, by_epoch: Integers, halves: Floats, num_grades: int, rule: Rule) -> Floats:

@@ -17,7 +17,8 @@ class Sweep:
     cells: list[Cell]
 
     def value_of(self, cell: Cell) -> Value:
-        return cell.spec.description.settings[self.key]
+        is_drawn = any(axis.key == self.key for axis in cell.spec.search_space)
+        return "tuned" if is_drawn else cell.spec.settings[self.key]
 
     @property
     def values(self) -> list[Value]:
@@ -32,7 +33,7 @@ def sweeps(comparison: Comparison) -> list[Sweep]:
         for row in comparison.all_rows:
             held = tuple(pair for pair in row.overrides if pair[0] != key)
             for dataset in comparison.datasets:
-                if (cell := comparison.cells.get((row, dataset))) and key in cell.spec.description.settings:
+                if (cell := comparison.cells.get((row, dataset))) and key in cell.spec.settings:
                     lines[row.backbone, held, row.method, dataset].append(cell)
         panels: dict[tuple[str, Overrides], list[Cell]] = defaultdict(list)
         for (backbone, held, *_), cells in lines.items():

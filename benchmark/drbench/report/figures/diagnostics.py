@@ -95,14 +95,17 @@ def intervals(comparison: Comparison, contrasts: Sequence[Contrast], colours: Ma
         axis.axvline(0, color="black", linewidth=0.8)
         for position, contrast in enumerate(contrasts):
             difference, colour = contrast.overall(metric), colours[contrast.row.method]
-            fill = "white" if contrast.verdict(metric) == "cannot tell" else colour
+            verdict = contrast.verdict(metric)
+            fill, marker = "white" if verdict == "cannot tell" else colour, "s" if verdict == "equivalent" else "o"
             reach = 100 * difference.half_width() if difference.interval else None
-            axis.errorbar(100 * difference.estimate, position, xerr=reach, fmt="o", color=colour, markerfacecolor=fill)
+            axis.errorbar(
+                100 * difference.estimate, position, xerr=reach, fmt=marker, color=colour, markerfacecolor=fill
+            )
         axis.set_xlabel(f"{name} minus {baseline}'s, in points")
     axes[0].set_yticks(range(len(contrasts)), [comparison.label(contrast.row) for contrast in contrasts])
     axes[0].set_ylim(len(contrasts) - 0.5, -0.5)
     caption = (
-        "Averaged over the datasets, with uncorrected 95% intervals. A filled point is better or worse after Holm's "
-        f"correction; for an open one we cannot tell. {comparison.conditions}"
+        "Averaged over the datasets, with uncorrected 95% intervals. A filled circle is better or worse after Holm's "
+        f"correction, and a square is equivalent; for an open circle we cannot tell. {comparison.conditions}"
     )
     yield finish(figure, f"differences-{comparison.name}", "Differences from the baseline", caption, comparison.warning)

@@ -46,7 +46,7 @@ def _figure(
     files = [store.folder(run.run_id).features_file for run in runs]
     if not no_umap and not all(file.exists() for file in files):
         no_umap = "the runs' features are not here"
-    if not no_umap and len(evidence.runs[runs[0].run_id].truth) <= _UMAP_NEIGHBOURS:
+    if not no_umap and min(sum(evidence.runs[run.run_id].splits == 0) for run in runs) <= _UMAP_NEIGHBOURS:
         no_umap = "there are too few images"
     figure, axes = panels(1 if no_umap else 2, 2, (3.3, 2.7))
     axes[-1, 1].sharey(axes[-1, 0])
@@ -56,14 +56,16 @@ def _figure(
         axes[0, column].set_title(f"{comparison.label(cell.row)} on {dataset}, seed {run.spec.seed}")
         _draw_scores(axes[-1, column], found, colours[cell.row.method])
         if not no_umap:
-            _draw_umap(axes[0, column], np.load(file), np.array(palette)[found.truth])
+            first = found.splits == 0  # each fold's model has a space of its own
+            _draw_umap(axes[0, column], np.load(file)[first], np.array(palette)[found.truth[first]])
     caption = "Predicted scores by true grade: quartiles, 5th to 95th percentiles, and the images beyond those. "
     if no_umap:
         caption += f"The UMAP panels are left out: {no_umap}. "
     else:
         add_legend(figure, {f"grade {n}": {"color": c, "marker": "o", "linestyle": ""} for n, c in enumerate(palette)})
         epoch = "" if comparison.rule is Rule.PAPER else ", at the epoch that the rule paper chose"
-        caption = f"Above: UMAP of the validation features{epoch}; distances in it mean little. Below: {caption}"
+        images = "the first fold's test images" if comparison.protocol == "cv" else "the reported images"
+        caption = f"Above: UMAP of the features of {images}{epoch}; distances in it mean little. Below: {caption}"
     return finish(figure, name, f"Figure 3: {dataset}", caption + comparison.conditions, comparison.warning)
 
 

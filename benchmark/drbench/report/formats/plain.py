@@ -18,7 +18,8 @@ def markdown(table: Table) -> str:
     lines = [f"**{_escape(table.title)}**: {_escape(table.caption)}", ""]
     lines += [line("Model", *map(_escape, _headings(table))), line(":--", *[":-:"] * len(table.columns))]
     for section in table.sections:
-        lines += [line(f"*{_escape(section.heading)}*", *[""] * len(table.columns))] * bool(section.heading)
+        if section.heading:
+            lines.append(line(f"*{_escape(section.heading)}*", *[""] * len(table.columns)))
         lines += [line(_escape(row.label), *map(shown, row.entries)) for row in section.rows]
     return "\n".join([*lines, "", _escape(" ".join(table.notes))]) + "\n"
 

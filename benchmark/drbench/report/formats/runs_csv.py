@@ -8,12 +8,18 @@ from drbench.report.cells import Comparison
 from drbench.selection import Rule
 from drbench.settings import describe
 
+_NAMES = ("method", "backbone", "dataset", "seed", "profile", "protocol")
+_COLUMNS = (
+    *("run_id", *_NAMES, "epoch", "qwk", "f1", "select", "cell_id", "superseded", "synthetic", "overrides"),
+    *("trained_parameters", "seconds", "peak_memory", "data_digest", "reported_images", "tune", "diverged_fits"),
+)
+
 
 def runs_frame(comparisons: Sequence[Comparison], rule: Rule) -> pd.DataFrame:
     rows = [
         {
             "run_id": run.run_id,
-            **{key: getattr(run.spec, key) for key in ("method", "backbone", "dataset", "seed", "profile", "protocol")},
+            **{key: getattr(run.spec, key) for key in _NAMES},
             "epoch": int(run.chosen("epoch", rule)),
             "qwk": run.chosen("qwk", rule),
             "f1": run.chosen("f1", rule),
@@ -26,11 +32,15 @@ def runs_frame(comparisons: Sequence[Comparison], rule: Rule) -> pd.DataFrame:
             "seconds": run.metrics["seconds"],
             "peak_memory": int(run.metrics["peak_memory"]),
             "data_digest": run.spec.data_digest,
+            "reported_images": run.metrics.get("reported_images"),
+            "tune": run.spec.tune,
+            "diverged_fits": run.diverged_fits,
         }
         for comparison in comparisons
         for superseded, cells in ((False, comparison.cells.values()), (True, comparison.superseded))
         for cell in cells
         for run in cell.runs
     ]
-    order = ["profile", "protocol", "dataset", "backbone", "method", "overrides", "cell_id", "seed"]
-    return pd.DataFrame(rows).sort_values(order, ignore_index=True)
+    order = ["profile", "protocol", "tune", "dataset", "backbone", "method", "overrides", "cell_id", "seed"]
+    frame = pd.DataFrame(rows, columns=_COLUMNS).astype({"reported_images": "Int64"})
+    return frame.sort_values(order, ignore_index=True)

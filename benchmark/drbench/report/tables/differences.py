@@ -1,61 +1,89 @@
-"""The tables that say whether a difference is real, and how much the choice of epoch flattered."""
+"""The tables that say whether a difference is real, what limits its interval, and how large the selection bias is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 
-from drbench.report.analysis.contrasts import Contrast, mean_ranks
+from drbench.report.analysis.contrasts import Contrast, Judgement, mean_ranks
 from drbench.report.analysis.evidence import Evidence
 from drbench.report.analysis.statistics import HALVINGS, Difference
 from drbench.report.cells import FULL_SEEDS, METRICS, Comparison
 from drbench.report.tables.model import DASH, Column, Entry, Row, Section, Table, number, over_seeds
 from drbench.report.tables.paper import SPREAD_NOTE, epoch_note
+from drbench.report.verdicts import Verdicts
+from drbench.settings import show
+
+CROSS_FITTING_NOTE = (
+    "These differences are not those of Table 1's means. There the epoch is chosen on the reported images, which "
+    "favours a method whose epochs vary more. Here each fifth of the patients is scored at the epoch that the other "
+    "four fifths choose."
+)
 
 
-def headline(comparison: Comparison, contrasts: Sequence[Contrast], evidence: Evidence) -> Table:
-    rows = []
-    for contrast in contrasts:
+def headline(verdicts: Verdicts) -> Table:
+    comparison, rows = verdicts.comparison, []
+    for contrast in verdicts.contrasts:
         entries = []
         for metric in METRICS:
-            difference, p, verdict = contrast.overall(metric), contrast.adjusted_p[metric], contrast.verdict(metric)
+            judgement = contrast.judgements[None, metric]
+            p, is_tested = judgement.p, judgement.difference.interval is not None
             entries += [
-                with_interval(difference, min(contrast.seeds.values())),
-                Entry("<0.001" if p < 0.001 else number(p, 3), numbers={"": p}) if difference.interval else DASH,
-                Entry(verdict, bold=verdict != "cannot tell"),
+                with_interval(judgement.difference, contrast.fewest_seeds),
+                Entry("<0.001" if p < 0.001 else number(p, 3), numbers={"": p}) if is_tested else DASH,
+                Entry(judgement.verdict, bold=judgement.verdict != "cannot tell"),
+                Entry("yes" if judgement.within_margin else "not shown") if is_tested else DASH,
             ]
-        rows.append(Row(_versus(comparison, contrast), [*entries, Entry(str(len(contrast.by_dataset)))]))
-    columns = [Column(metric, name) for metric in METRICS.values() for name in ("Difference", "p (Holm)", "Verdict")]
+        rows.append(Row(_versus(comparison, contrast), [*entries, Entry(str(len(contrast.averaged)))]))
+    names = ("Difference", "p (Holm)", "Verdict", "Within margin")
     notes = [
-        _interval_note(evidence),
-        f"The verdict and p have Holm's correction across these {len(rows)} rows, at 5% for each metric; the intervals "
-        "do not. Cannot tell does not mean equal.",
-        epoch_note(comparison),
+        _interval_note(verdicts),
+        "The verdict and p have Holm's correction across these rows, at 5% for each metric; the intervals do not. "
+        f"Within margin: two one-sided tests, with a correction of their own, put it within "
+        f"{margin_in_words(verdicts)}. That makes it equivalent, unless it is better or worse. Cannot tell does "
+        "not mean equal.",
+        *left_out_notes(verdicts),
+        _epoch_note(comparison),
     ]
     caption = f"Paired differences from the baseline, averaged over {', '.join(comparison.datasets.values())}."
     return Table(
         f"differences-{comparison.name}",
         "Is the difference real?",
         f"{caption} {comparison.conditions}",
-        [*columns, Column("", "Datasets")],
+        [*(Column(metric, name) for metric in METRICS.values() for name in names), Column("", "Datasets")],
         [Section("", rows)],
         notes,
     )
 
 
-def by_dataset(comparison: Comparison, contrasts: Sequence[Contrast], evidence: Evidence) -> Table:
-    sections = []
-    for name, title in comparison.datasets.items():
-        rows = [
-            Row(_versus(comparison, each), [with_interval(each.by_dataset[name][m], each.seeds[name]) for m in METRICS])
-            for each in contrasts
-            if name in each.by_dataset
-        ]
-        sections += [Section(title, rows)] * bool(rows)
+def by_dataset(verdicts: Verdicts) -> Table:
+    comparison = verdicts.comparison
     return Table(
         f"differences-by-dataset-{comparison.name}",
         "Differences on each dataset",
         f"Uncorrected intervals: among many, some will exclude zero by chance. {comparison.conditions}",
         [Column("", metric) for metric in METRICS.values()],
-        sections,
-        [_interval_note(evidence)],
+        _sections(verdicts, lambda judgement, seeds: [with_interval(judgement.difference, seeds)]),
+        [_interval_note(verdicts), _epoch_note(comparison)],
+    )
+
+
+def uncertainty(verdicts: Verdicts) -> Table:
+    def entries(judgement: Judgement, seeds: int) -> list[Entry]:
+        difference = judgement.difference
+        if not difference.interval:
+            return [DASH] * 4
+        from_seeds, from_images = difference.half_widths()
+        points = [100 * each for each in (difference.half_width(), from_seeds, from_images)]
+        need = Entry("seeds" if from_seeds > from_images else "images")
+        return [*(Entry(number(each), numbers={"": each}) for each in points), need]
+
+    comparison, names = verdicts.comparison, ("Half-width", "Seeds", "Images", "Needs more")
+    return Table(
+        f"uncertainty-{comparison.name}",
+        "Would more seeds help?",
+        f"How far each 95% interval reaches to each side, in points, and how far it would from the seeds alone and "
+        f"from the images alone. {comparison.conditions}",
+        [Column(metric, name) for metric in METRICS.values() for name in names],
+        _sections(verdicts, entries, with_average=len(comparison.datasets) > 1),
+        ["The parts add as squares. More seeds shrink the seeds' part towards zero, and the other only a little."],
     )
 
 
@@ -68,7 +96,8 @@ def ranks(comparison: Comparison) -> Table:
             Row(comparison.label(key), [Entry(number(each[key], 2), numbers={"": each[key]}) for each in found])
             for key in keys
         ]
-        sections += [Section(f"Backbone: {title}", rows)] * (len(rows) > 1)
+        if len(rows) > 1:
+            sections.append(Section(f"Backbone: {title}", rows))
     caption = "Mean rank among a backbone's methods, over the datasets that all of them have. 1 is the best."
     columns = [Column("", metric) for metric in METRICS.values()]
     notes = ["A rank ignores the size of a difference, and its noise."]
@@ -92,7 +121,7 @@ def optimism(comparison: Comparison, evidence: Evidence) -> Table:
     )
     return Table(
         f"optimism-{comparison.name}",
-        "How much choosing the epoch flattered",
+        "Selection bias",
         f"{caption} {comparison.conditions}",
         [Column(title, metric) for title in comparison.datasets.values() for metric in METRICS.values()],
         [Section("", rows)],
@@ -111,13 +140,53 @@ def with_interval(difference: Difference, seeds: int) -> Entry:
     return Entry(text, aside=f"n={seeds}" if seeds < FULL_SEEDS else "", numbers=numbers)
 
 
+def margin_in_words(verdicts: Verdicts) -> str:
+    return "1 point" if verdicts.margin == 1 else f"{show(verdicts.margin)} points"
+
+
+def left_out_notes(verdicts: Verdicts) -> Iterator[str]:
+    comparison = verdicts.comparison
+    cases = [
+        f"{' and '.join(comparison.datasets[name] for name in each.left_out)} for {comparison.label(each.row)}"
+        for each in verdicts.contrasts
+        if each.left_out
+    ]
+    if cases:
+        yield f"One seed gives no interval, so the average leaves out {'; '.join(cases)}."
+
+
 def _versus(comparison: Comparison, contrast: Contrast) -> str:
     return f"{comparison.label(contrast.row)} vs {comparison.label(contrast.baseline)}"
 
 
-def _interval_note(evidence: Evidence) -> str:
-    unit = "by patient where that is known" if evidence.knows_patients else "one by one, since no patients are known"
+def _sections(
+    verdicts: Verdicts, entries: Callable[[Judgement, int], list[Entry]], *, with_average: bool = False
+) -> list[Section]:
+    """`entries` is given one metric's judgement and the number of seeds."""
+    titles: list[tuple[str | None, str]] = [(None, "Average")] if with_average else []
+    sections = []
+    for name, title in (*titles, *verdicts.comparison.datasets.items()):
+        rows = []
+        for each in (each for each in verdicts.contrasts if name is None or name in each.seeds):
+            seeds = each.seeds[name] if name else each.fewest_seeds
+            found = [entry for metric in METRICS for entry in entries(each.judgements[name, metric], seeds)]
+            rows.append(Row(_versus(verdicts.comparison, each), found))
+        if rows:
+            sections.append(Section(title, rows))
+    return sections
+
+
+def _epoch_note(comparison: Comparison) -> str:
+    return CROSS_FITTING_NOTE if comparison.has_selection_bias else epoch_note(comparison)
+
+
+def _interval_note(verdicts: Verdicts) -> str:
+    unit = "one by one, since no patients are known"
+    if verdicts.evidence.knows_patients:
+        unit = "by patient where that is known"
+    if verdicts.comparison.protocol == "cv":
+        unit += "; identical images together"
     return (
-        f"Points, with a 95% interval that covers seed noise and the sampling of validation images ({unit}). "
+        f"Points, with a 95% interval that covers seed noise and the sampling of the reported images ({unit}). "
         "n marks fewer than three paired seeds; one seed gives no interval."
     )

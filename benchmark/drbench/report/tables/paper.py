@@ -1,9 +1,11 @@
 """Tables 1 and 2 of the D-ODR paper, and the figures behind its Figure 2, filled with our runs."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from drbench.fits import SELECT
 from drbench.report.analysis.sweeps import Sweep
 from drbench.report.cells import ABLATIONS, METRICS, Comparison, RowKey
 from drbench.report.tables.model import DASH, Column, Entry, Row, Section, Table, over_seeds
@@ -11,9 +13,12 @@ from drbench.selection import DESCRIPTIONS, Rule
 from drbench.settings import show
 from drbench.suites import SUITES
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
+from drbench_datasets.protocols import has_selecting_images
 
 TABLE_2 = {"mse": "Baseline", **ABLATIONS, "dodr": "D-ODR"}
 SPREAD_NOTE = "Mean ± standard deviation over seeds; n marks fewer than three seeds, and a dash what was not run."
+
+_BEST = "the best mean for a backbone"
 
 
 def table_1_rows(comparison: Comparison) -> list[RowKey]:
@@ -59,7 +64,7 @@ def table_2(comparison: Comparison) -> Table:
 def sweep_table(comparison: Comparison, sweeps: Sequence[Sweep]) -> Table:
     swept = {cell.spec.dataset for sweep in sweeps for cell in sweep.cells}
     datasets = {name: title for name, title in comparison.datasets.items() if name in swept}
-    sections = []
+    sections, is_selected = [], has_selecting_images(comparison.protocol)
     for sweep in sweeps:
         values = {cell.row: sweep.value_of(cell) for cell in sweep.cells}
         keys = sorted(values, key=lambda key: (key.order()[:2], sweep.values.index(values[key])))
@@ -67,13 +72,20 @@ def sweep_table(comparison: Comparison, sweeps: Sequence[Sweep]) -> Table:
             f"{comparison.label(replace(key, overrides=sweep.held))}, {sweep.key}={show(values[key])}" for key in keys
         ]
         own = replace(comparison, cells={(cell.row, cell.spec.dataset): cell for cell in sweep.cells})
-        sections.append(Section("", list(map(Row, labels, _with_best(own, keys, datasets)))))
-    return _table(comparison, "sweeps", "Sweeps", "The figures behind Figure 2.", datasets, sections)
+        sections.append(
+            Section("", list(map(Row, labels, _with_best(own, keys, datasets, SELECT if is_selected else ""))))
+        )
+    bold = "the best mean on the selecting images, whatever the reported ones show" if is_selected else _BEST
+    return _table(comparison, "sweeps", "Sweeps", "The numbers behind Figure 2.", datasets, sections, bold)
 
 
 def epoch_note(comparison: Comparison) -> str:
-    images = "the reported images, which flatters every method" if comparison.protocol == "paper" else "held-out images"
+    images = (
+        "the reported images, which biases every method upwards" if comparison.has_selection_bias else "held-out images"
+    )
     where = "" if comparison.rule is Rule.LAST else f", chosen on {images}"
+    if comparison.protocol == "cv":
+        return f"Each run pools the predictions of five folds. Each fold gives {DESCRIPTIONS[comparison.rule]}{where}."
     return f"Each run gives {DESCRIPTIONS[comparison.rule]}{where}."
 
 
@@ -82,23 +94,23 @@ def _with_empty_rows(run: Sequence[RowKey], in_paper: Sequence[tuple[str, str]])
     return sorted([*run, *(RowKey(*pair) for pair in lacking)], key=RowKey.order)
 
 
-def _with_best(comparison: Comparison, keys: Sequence[RowKey], datasets: Mapping[str, str]) -> list[list[Entry]]:
-    """Each column's best mean among the rows of one backbone is bold, as it is printed: ties are all bold."""
-    grid = [
-        [
-            over_seeds(cell.values(metric, comparison.rule), cell)
-            if (cell := comparison.cells.get((key, name)))
-            else DASH
-            for name in datasets
-            for metric in METRICS
-        ]
-        for key in keys
-    ]
-    rivals = defaultdict(list)
-    for key, entries in zip(keys, grid, strict=True):
-        for column, entry in enumerate(entries):
-            if entry is not DASH:
-                rivals[key.backbone, column].append((round(entry.numbers[""], 1), entries))
+def _with_best(
+    comparison: Comparison, keys: Sequence[RowKey], datasets: Mapping[str, str], judged_on: str = ""
+) -> list[list[Entry]]:
+    """Each column's best mean among the rows of one backbone is bold, to one decimal: ties are all bold.
+
+    `judged_on` is the prefix of the metrics that say which is best.
+    """
+    grid, rivals = [], defaultdict(list)
+    for key in keys:
+        entries: list[Entry] = []
+        for column, (name, metric) in enumerate(itertools.product(datasets, METRICS)):
+            cell = comparison.cells.get((key, name))
+            entries.append(over_seeds(cell.values(metric, comparison.rule), cell) if cell else DASH)
+            if cell and all(run.has(judged_on + metric) for run in cell.runs):
+                mean = 100 * cell.mean(judged_on + metric, comparison.rule)
+                rivals[key.backbone, column].append((round(mean, 1), entries))
+        grid.append(entries)
     for (_, column), scored in rivals.items():
         best = max(mean for mean, _ in scored)
         for mean, entries in scored:
@@ -113,8 +125,9 @@ def _table(
     caption: str,
     datasets: Mapping[str, str],
     sections: Sequence[Section],
+    bold: str = _BEST,
 ) -> Table:
-    notes = [f"Percent. {SPREAD_NOTE} Bold: the best mean for a backbone.", epoch_note(comparison)]
+    notes = [f"Percent. {SPREAD_NOTE} Bold: {bold}.", epoch_note(comparison)]
     notes += sorted({note for cell in comparison.cells.values() for note in cell.spec.description.data_departures})
     if older := sorted({f"{c.spec.method} on {c.spec.description.dataset_title}" for c in comparison.superseded}):
         notes.append(f"Runs with another version of the code, weights or data are left out for {', '.join(older)}.")

@@ -1,8 +1,10 @@
 """What the trainer needs from a backbone."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from drbench.spec import TrainableBlocks
@@ -33,9 +35,18 @@ class Backbone(nn.Module):
     def run_frozen(self, images: Tensor) -> Hidden:
         raise NotImplementedError
 
+    def narrow(self, hidden: Hidden, dtype: torch.dtype) -> Hidden:
+        """As a cache holds it: the bulk, which is the first part, in `dtype`, and statistics in float32."""
+        return hidden[0].to(dtype), *hidden[1:]
+
     def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
         """The pooled feature and, if `needs_tokens`, the patch tokens."""
         raise NotImplementedError
+
+    def twin(self) -> Self:
+        """One that trains apart from this one, and shares its frozen parameters."""
+        frozen = {id(parameter): parameter for parameter in self.parameters() if not parameter.requires_grad}
+        return copy.deepcopy(self, frozen)
 
     def trained_blocks(self) -> list[nn.Module]:
         """The repeated units that train, such as a ViT's blocks or a ResNet's bottlenecks."""
@@ -48,8 +59,8 @@ class Backbone(nn.Module):
         return self
 
     def _first_trained(self, depth: int) -> int:
-        if self.trainable_blocks == "all":
-            return 0
+        if isinstance(self.trainable_blocks, str):
+            return 0 if self.trainable_blocks == "all" else depth
         if self.trainable_blocks > depth:
             raise ValueError(f"trainable_blocks must be at most {depth}, or all, not {self.trainable_blocks}")
         return depth - self.trainable_blocks
@@ -64,6 +75,7 @@ def _trained_blocks(module: nn.Module) -> Iterator[nn.Module]:
     lists = nn.Sequential | nn.ModuleList
     for child in module.children():
         if isinstance(module, lists) and not isinstance(child, lists) and list(child.children()):
-            yield from [child] * any(parameter.requires_grad for parameter in child.parameters())
+            if any(parameter.requires_grad for parameter in child.parameters()):
+                yield child
         else:
             yield from _trained_blocks(child)

@@ -1,6 +1,7 @@
 """From a card to a backbone."""
 
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from drbench.errors import InputError
 from drbench.spec import Recipe
 from drbench.training.backbones.base import Backbone
 from drbench.training.backbones.checkpoints import read_checkpoint
+from drbench.training.backbones.frozen import FrozenBackbone
 from drbench.training.backbones.staged import StagedBackbone
 from drbench.training.backbones.vit import VitBackbone
 
@@ -38,6 +40,8 @@ def outline_backbone(card: BackboneCard, recipe: Recipe, *, needs_tokens: bool =
 
 
 def _assemble(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
+    if recipe.trainable_blocks == "none":
+        return FrozenBackbone(_assemble(card, replace(recipe, trainable_blocks=0), needs_tokens))
     size = recipe.image_size
     try:
         model = _create_model(card, size)

@@ -24,6 +24,8 @@ class VitBackbone(Backbone):
 
     @property
     def hidden_kind(self) -> str:
+        if self._cached_standardised:
+            return f"{super().hidden_kind}, standardised"
         return "class token" if self.trainable_blocks == 0 and self._class_token_only else super().hidden_kind
 
     def run_frozen(self, images: Tensor) -> Hidden:

@@ -1,0 +1,138 @@
+"""Takes a request through its checks to this machine's devices or to Slurm: all of `bench run` but the printing."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from rich.filesize import decimal
+
+from drbench.errors import InputError
+from drbench.schedule.devices import Slot, make_slots
+from drbench.schedule.grid import Grid, Request, expand
+from drbench.schedule.patients import refresh_patients
+from drbench.schedule.preflight import Places, ReadyRun, check
+from drbench.schedule.remaining import Remaining
+from drbench.schedule.slurm.cluster import Cluster, SlurmRequest, connect
+from drbench.wording import count
+from drbench_datasets.audit import leaks
+from drbench_datasets.parallel import Progress
+
+if TYPE_CHECKING:
+    from drbench.schedule.execution import Display
+    from drbench.training.caches import Caches
+
+
+class Observer(Protocol):
+    """Whoever is told what is happening."""
+
+    def note(self, message: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def checking(self) -> AbstractContextManager[Progress]: ...
+
+    def training(self, remaining: Remaining) -> "AbstractContextManager[Display]": ...
+
+
+@dataclass(frozen=True)
+class Runner:
+    places: Places
+    observer: Observer
+    keep_weights: bool = True
+    command: str = ""
+    """As the runs record it."""
+
+    def plan(self, request: Request) -> Grid:
+        grid = expand(request, self.places.root)
+        for warning in grid.warnings:
+            self.observer.warn(warning)
+        return grid
+
+    def run(
+        self, request: Request, devices: str = "auto", jobs_per_device: int = 1, slurm: SlurmRequest | None = None
+    ) -> list[ReadyRun]:
+        """Here it returns when every run has finished or failed, and on Slurm when they are submitted."""
+        if slurm is None:
+            return self.train(self.plan(request), make_slots(devices, jobs_per_device))
+        cluster = connect(slurm, devices, self.places.store.path)
+        return self.submit(self.plan(request), cluster)
+
+    def train(self, grid: Grid, slots: list[Slot]) -> list[ReadyRun]:
+        from drbench.schedule.execution import Mirror, execute
+
+        store = self.places.store
+        runs, pending = self._check(grid, ", ".join(dict.fromkeys(slot.name for slot in slots)))
+        if not pending:
+            self._note_requested(runs)
+            Mirror(store, self.observer.warn).sync()
+            return runs
+        from drbench.schedule.workload import Workload  # imports timm, which a finished grid need not wait for
+
+        workload = Workload(pending)
+        self._announce_caches(workload.caches_on(run, slot) for run in pending for slot in set(slots))
+        for run in pending:
+            run.enqueue()
+        self._note_requested(runs)
+        sizes = {run.folder: (run.variant, workload.costs[run.folder]) for run in pending}
+        with self.observer.training(Remaining(sizes, len(slots))) as display:
+            execute(workload.tasks(), slots, store, display)
+        return runs
+
+    def submit(self, grid: Grid, cluster: Cluster) -> list[ReadyRun]:
+        from drbench.schedule.slurm.submission import expected_caches, submit
+        from drbench.schedule.workload import Workload
+
+        runs, pending = self._check(grid, f"Slurm, on {'GPUs' if cluster.uses_gpus else 'CPUs'}")
+        workload, note = Workload(pending), self.observer.note
+        self._announce_caches(expected_caches(workload, run, cluster) for run in pending)
+        submission = submit(workload, cluster, self.places.store)
+        self._note_requested(runs)
+        if waiting := len(pending) - submission.runs:
+            note(f"{count(waiting, 'run')} in the queue already.")
+        if submission.runs:
+            first, *arrays = submission.job_ids
+            note(
+                f"Submitted {count(submission.runs, 'run')} as job {', '.join(arrays)}, after the caches in job "
+                f"{first}. `scancel {' '.join(submission.job_ids)}` stops them."
+            )
+        note("You can log out. `bench status` shows the progress, and `bench report` what has finished.")
+        return runs
+
+    def _check(self, grid: Grid, where: str) -> tuple[list[ReadyRun], list[ReadyRun]]:
+        """All runs, and the unfinished ones."""
+        with self.observer.checking() as progress:
+            runs = check(
+                grid.runs, self.places, keep_weights=self.keep_weights, command=self.command, progress=progress
+            )
+        datasets = {run.spec.dataset: run.dataset for run in runs if run.spec.protocol != "cv"}  # folds have no leaks
+        if leaking := [f"{name} ({found})" for name, dataset in datasets.items() if (found := leaks(dataset))]:
+            self.observer.warn(f"Leaks in {', '.join(leaking)}. `bench data audit` lists them.")
+        pending = [run for run in runs if not run.folder.is_done()]
+        todo = f"{len(pending):,} to train on {where}" if pending else "nothing to train"
+        self.observer.note(f"{count(len(runs), 'run')}: {len(runs) - len(pending):,} finished earlier, {todo}.")
+        return runs, pending
+
+    def _announce_caches(self, plans: "Iterable[Caches]") -> None:
+        from drbench.schedule.disk import caches_to_write
+
+        for array in caches_to_write(plans, self.places.cache):
+            self.observer.note(f"Caching {array.title} will take {decimal(array.nbytes)} in {array.folder.parent}.")
+
+    def _note_requested(self, runs: list[ReadyRun]) -> None:
+        for run in runs:
+            run.folder.tidy()  # a worker may have been killed between finishing and tidying up
+        self.places.store.note_requested(run.spec.cell_id for run in runs)
+        if refreshed := refresh_patients(runs, self.places.store):
+            self.observer.note(f"The patient ids have changed, and were updated in {count(refreshed, 'finished run')}.")
+
+
+def slurm_request(executor: str, options: SlurmRequest, jobs_per_device: int) -> SlurmRequest | None:
+    """None for this machine. Raises `InputError` for options that do not go with the executor."""
+    if executor not in ("local", "slurm"):
+        raise InputError(f"--executor takes local or slurm, not '{executor}'.")
+    if executor == "local" and options != SlurmRequest():
+        raise InputError("Options for Slurm were given without --executor slurm. Add that, or leave them out.")
+    if executor == "slurm" and jobs_per_device > 1:
+        raise InputError("On Slurm each run has a job of its own. Use --max-jobs instead of --jobs-per-device.")
+    return options if executor == "slurm" else None

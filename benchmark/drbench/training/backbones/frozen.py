@@ -1,0 +1,44 @@
+"""A backbone of which nothing trains, so that its features themselves are cached."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from drbench.training.backbones.base import Backbone, Hidden
+
+
+class FrozenBackbone(Backbone):
+    def __init__(self, headless: Backbone) -> None:
+        """`headless` has `trainable_blocks=0`, which leaves only its final norm and pooling to freeze."""
+        super().__init__(headless.model.requires_grad_(False).eval(), "none", headless.needs_tokens)
+        self._halves = headless.run_frozen, headless.forward
+        # The network is no submodule: it must stay in eval mode, and walking it would slow every quick epoch.
+        vars(self)["model"] = self._modules.pop("model")
+
+    @property
+    def hidden_kind(self) -> str:
+        return "pooled features and tokens" if self.needs_tokens else "pooled features"
+
+    def run_frozen(self, images: Tensor) -> Hidden:
+        first, second = self._halves
+        pooled, tokens = second(first(images))
+        return (pooled.float(),) if tokens is None else (pooled.float(), tokens)
+
+    def narrow(self, hidden: Hidden, dtype: torch.dtype) -> Hidden:
+        return hidden[0], *(tokens.to(dtype) for tokens in hidden[1:])
+
+    def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
+        return hidden[0], hidden[1] if self.needs_tokens else None
+
+    def twin(self) -> Self:
+        return self
+
+    def trained_blocks(self) -> list[nn.Module]:
+        return []
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to` calls."""
+        self.model._apply(fn)
+        return self

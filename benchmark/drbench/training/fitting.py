@@ -1,0 +1,122 @@
+"""The fits of one run, one after the other, with the data open once."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from drbench.fits import Epoch, Fit, chosen_epoch, chosen_fits, selection_curves
+from drbench.selection import merit
+from drbench.settings import Value, describe
+from drbench.store import TRAINING, RunFolder
+from drbench.training.assembly import Assembly
+from drbench.training.backbones import Backbone
+from drbench.training.compilation import compile_if_worthwhile
+from drbench.training.device import Compute
+from drbench.training.environment import peak_memory
+from drbench.training.feed import Feed
+from drbench.training.journal import Journal, take_back_final_files
+from drbench.training.ledger import Ledger
+from drbench.training.memory import is_out_of_memory, recompute_activations
+from drbench.training.pooling import parts_of, write_result
+from drbench.training.trainer import Diverged, Trainer
+from drbench.training.tuning import draw_trials
+from drbench_datasets.dataset import Dataset
+from drbench_datasets.files import write_json
+from drbench_datasets.parallel import Progress, silent
+from drbench_datasets.protocols import Split
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fitter:
+    folder: RunFolder
+    assembly: Assembly
+    compute: Compute
+    backbone: Backbone
+    """As it is before any training."""
+    dataset: Dataset
+    feed: Feed
+    keep_weights: bool = True
+    progress: Progress = silent
+
+    def finish_run(self, splits: Sequence[Split]) -> None:
+        """Train the fits that have not ended yet, and write the run's result."""
+        folder, spec = self.folder, self.folder.spec
+        take_back_final_files(folder)
+        ledger, trials = Ledger(folder, self.keep_weights), draw_trials(spec.search_space, spec.tune)
+        for number, split in enumerate(splits):
+            for trial, drawn in trials.items():
+                if not ledger.has(number, trial):
+                    self._fit(ledger, split, number, trial, drawn)
+            if number not in chosen_fits(ledger.fits):
+                cause = next(fit.divergence for fit in ledger.fits if fit.split == number)
+                ledger.forget(number)  # so that the next command tries again
+                raise Diverged(f"all {len(trials)} trials diverged on split {number}; in trial 0, {cause}")
+        write_result(folder, ledger, self.dataset, splits)
+        costs = {
+            "seconds": sum(fit.seconds for fit in ledger.fits),
+            "trained_parameters": chosen_fits(ledger.fits)[0].trained_parameters,
+        }
+        write_json(folder.result_file, {**costs, **peak_memory(self.compute)})
+        folder.tidy()
+
+    def _fit(self, ledger: Ledger, split: Split, number: int, trial: int, drawn: Mapping[str, Value]) -> None:
+        spec = self.folder.spec
+        name = f"Split {number}, trial {trial}" if spec.fit_count > 1 else None
+        if name:
+            logger.info("%s: %s", name, describe(drawn) or "nothing drawn")
+        trainer = self._trainer(split, drawn)
+        journal = Journal(self.folder, trainer, self.keep_weights, name)
+        journal.resume()
+        score, divergence = None, ""
+        try:
+            self._train(trainer, journal, split, earlier_fits=number * max(spec.tune, 1) + trial)
+            kappas, f1s = selection_curves([chosen_epoch(journal.history)])
+            score = float(merit(kappas[0], f1s[0]))
+        except Diverged as error:
+            if not spec.tune:
+                raise
+            logger.warning("%s diverged: %s", name, error)
+            divergence = str(error)
+        seconds = sum(epoch.seconds for epoch in journal.history)
+        ledger.add(Fit(number, trial, dict(drawn), score, seconds, trainer.grader.trained_size(), divergence), journal)
+
+    def _trainer(self, split: Split, drawn: Mapping[str, Value]) -> Trainer:
+        folder, assembly, fits = self.folder, self.assembly.for_trial(drawn), self.folder.spec.fit_count
+        grader = assembly.grader(self.backbone.twin() if fits > 1 else self.backbone, self.compute)
+        if is_frugal := folder.short_of_memory_file.exists():
+            recompute_activations(grader.backbone)
+        is_compiled = not is_frugal and compile_if_worthwhile(
+            grader.backbone, assembly.outline, assembly.recipe, fits * len(split.train), self.compute
+        )
+        size = grader.trained_size()
+        folder.note_environment(
+            {"trained_parameters": size, "compiled": is_compiled, "activation_checkpointing": is_frugal}
+        )
+        return Trainer(grader, self.feed, self.dataset, np.array(split.train), assembly.recipe, assembly.seed)
+
+    def _train(self, trainer: Trainer, journal: Journal, split: Split, earlier_fits: int) -> None:
+        epochs, parts = self.assembly.recipe.epochs, parts_of(split)
+        steps, fits = epochs * trainer.steps_per_epoch, self.folder.spec.fit_count
+
+        def show_step() -> None:
+            self.progress(TRAINING, earlier_fits * steps + trainer.optimiser.steps, fits * steps)
+
+        show_step()
+        for epoch in range(len(journal.history) + 1, epochs + 1):
+            started = time.perf_counter()
+            try:
+                losses = trainer.train_epoch(epoch, show_step)
+                validation = trainer.validate(parts)
+            except Exception as error:  # some operations refuse what is not finite, before the trainer can see it
+                if isinstance(error, Diverged) or is_out_of_memory(error) or trainer.grader.is_finite():
+                    raise
+                raise Diverged(f"the weights are no longer finite in epoch {epoch}; try a lower lr") from error
+            seconds = time.perf_counter() - started
+            journal.record(Epoch(epoch, losses, validation.metrics, seconds, time.time()), validation)
+            figures = {**losses, **validation.metrics}
+            logger.info("Epoch %d: %s", epoch, ", ".join(f"{name} {value:.4f}" for name, value in figures.items()))
