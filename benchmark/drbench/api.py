@@ -38,7 +38,7 @@ def run(
     settings: Mapping[str, object] | Iterable[str] = (),
     plugins: Location | Iterable[Location] = (),
     devices: Listed = "auto",
-    jobs_per_device: int = 1,
+    jobs_per_device: int | None = None,
     data: Location | None = None,
     results: Location = RESULTS,
     no_weights: bool = False,
@@ -69,7 +69,7 @@ def run(
     from drbench_datasets.root import Root
 
     for name, number in {"jobs_per_device": jobs_per_device, "cpus": cpus, "max_jobs": max_jobs}.items():
-        if not isinstance(number, int) or number < 1:
+        if number is not None and (not isinstance(number, int) or number < 1):
             raise InputError(f"{name} takes a whole number of 1 or more, not {number!r}.")
     methods, datasets, backbone = (None if each is None else _joined(each) for each in (methods, datasets, backbone))
     files = [_path(each) for each in ([plugins] if isinstance(plugins, str | PathLike) else plugins)]

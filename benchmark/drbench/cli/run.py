@@ -52,7 +52,12 @@ def run(
     ] = None,
     plugins: Plugins = None,
     devices: Annotated[str, typer.Option(metavar="auto|cpu|0,1", help="auto is every GPU, or else the CPU.")] = "auto",
-    jobs_per_device: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Runs that share a device.")] = 1,
+    jobs_per_device: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=256, metavar="N", help="Runs that share a device: 1, or a CPU's cores for a frozen backbone."
+        ),
+    ] = None,
     data: Data = DATA,
     results: Results = RESULTS,
     no_weights: Annotated[bool, typer.Option("--no-weights", help="Keep no trained weights, to save disk.")] = False,

@@ -1,17 +1,19 @@
 """The slots that runs take turns in."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from joblib import cpu_count
 
 from drbench.errors import InputError
 from drbench.settings import split_list
+from drbench.training.worker import CACHING_THREADS
 
 # By default glibc hands every large tensor back to the system, and the next step pays for its page faults again.
 _KEEP_FREED_MEMORY = {
     "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 34}:glibc.malloc.hugetlb=1"
 }
+_MAX_FROZEN_JOBS = 8  # each takes most of a gigabyte
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Slot:
     gpu: int | None
     """Its number among the GPUs that this process sees; None for the CPU."""
     threads: int
+    caching_threads: int = 0
+    """If set, its worker builds caches with this many, and no other run starts meanwhile."""
 
     @property
     def name(self) -> str:
@@ -39,6 +43,8 @@ class Slot:
         if self.gpu is not None and (inherited := split_list(os.environ.get("CUDA_VISIBLE_DEVICES", ""))):
             visible = inherited[self.gpu]
         defaults = {"OMP_NUM_THREADS": str(self.threads), **(_KEEP_FREED_MEMORY if self.gpu is None else {})}
+        if self.caching_threads and "OMP_NUM_THREADS" not in os.environ:
+            defaults[CACHING_THREADS] = str(self.caching_threads)
         return {**defaults, **os.environ, "CUDA_VISIBLE_DEVICES": visible}
 
 
@@ -49,6 +55,14 @@ def make_slots(devices: str, jobs_per_device: int, gpu_count: int | None = None)
     gpus = _gpus(devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count)
     threads = max(1, cpu_count() // (len(gpus) * jobs_per_device))
     return [Slot(gpu, threads) for _ in range(jobs_per_device) for gpu in gpus]
+
+
+def frozen_slots(devices: str, jobs_per_device: int | None = None) -> list[Slot]:
+    """For runs on a wholly frozen backbone. On a CPU their caches gain from every core, and their fits from none."""
+    if (slots := make_slots(devices, jobs_per_device or 1))[0].gpu is not None:
+        return slots
+    slots = make_slots(devices, jobs_per_device or min(cpu_count(), _MAX_FROZEN_JOBS))
+    return [replace(slot, caching_threads=cpu_count()) for slot in slots]
 
 
 def _gpus(devices: str, count: int) -> list[int | None]:

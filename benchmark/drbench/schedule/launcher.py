@@ -103,7 +103,7 @@ class Launcher:
         with self._guard:
             building = {cache for task, used in self._active.items() for cache in task.missing_caches(used)}
             for task in () if self._stopped.is_set() else self._waiting:
-                is_blocked = building and building & task.missing_caches(slot)
+                is_blocked = building and (slot.caching_threads or building & task.missing_caches(slot))
                 if not is_blocked and not (task.folder.work.exists() and task.folder.is_locked()):
                     self._waiting.remove(task)
                     self._active[task] = slot

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from rich.filesize import decimal
 
 from drbench.errors import InputError
-from drbench.schedule.devices import Slot, make_slots
+from drbench.schedule.devices import Slot, frozen_slots, make_slots
 from drbench.schedule.grid import Grid, Request, expand
 from drbench.schedule.patients import refresh_patients
 from drbench.schedule.preflight import Places, ReadyRun, check
@@ -50,11 +50,18 @@ class Runner:
         return grid
 
     def run(
-        self, request: Request, devices: str = "auto", jobs_per_device: int = 1, slurm: SlurmRequest | None = None
+        self,
+        request: Request,
+        devices: str = "auto",
+        jobs_per_device: int | None = None,
+        slurm: SlurmRequest | None = None,
     ) -> list[ReadyRun]:
         """Here it returns when every run has finished or failed, and on Slurm when they are submitted."""
         if slurm is None:
-            return self.train(self.plan(request), make_slots(devices, jobs_per_device))
+            grid = self.plan(request)
+            if all(run.variant.recipe.trainable_blocks == "none" for run in grid.runs):
+                return self.train(grid, frozen_slots(devices, jobs_per_device))
+            return self.train(grid, make_slots(devices, jobs_per_device or 1))
         cluster = connect(slurm, devices, self.places.store.path)
         return self.submit(self.plan(request), cluster)
 
@@ -127,12 +134,12 @@ class Runner:
             self.observer.note(f"The patient ids have changed, and were updated in {count(refreshed, 'finished run')}.")
 
 
-def slurm_request(executor: str, options: SlurmRequest, jobs_per_device: int) -> SlurmRequest | None:
+def slurm_request(executor: str, options: SlurmRequest, jobs_per_device: int | None) -> SlurmRequest | None:
     """None for this machine. Raises `InputError` for options that do not go with the executor."""
     if executor not in ("local", "slurm"):
         raise InputError(f"--executor takes local or slurm, not '{executor}'.")
     if executor == "local" and options != SlurmRequest():
         raise InputError("Options for Slurm were given without --executor slurm. Add that, or leave them out.")
-    if executor == "slurm" and jobs_per_device > 1:
+    if executor == "slurm" and (jobs_per_device or 1) > 1:
         raise InputError("On Slurm each run has a job of its own. Use --max-jobs instead of --jobs-per-device.")
     return options if executor == "slurm" else None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from drbench.metrics import macro_f1, qwk
+from drbench.schedule.devices import frozen_slots
 from drbench.selection import merit
 from drbench.spec import Description, RunSpec
 from drbench.speed.cases import Trial
@@ -28,7 +29,7 @@ from drbench_datasets.protocols import FOLDS, Split, make_splits
 
 def our_fits(trial: Trial) -> Side:
     """All that a worker does once the features are cached, with its log, its saves and its result."""
-    assembly, compute, dataset = trial.assembly, Compute.on(trial.device, trial.recipe.precision), trial.dataset
+    assembly, compute, dataset = trial.assembly, _as_in_a_worker(trial), trial.dataset
     trial.cache.mkdir(parents=True, exist_ok=True)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", filename=trial.cache / "log.txt")
     np.save(trial.cache / "features.npy", _features(trial))
@@ -48,7 +49,7 @@ def our_fits(trial: Trial) -> Side:
 
 
 def bare_fits(trial: Trial) -> Side:
-    compute, splits = Compute.on(trial.device, trial.recipe.precision), make_splits(trial.dataset, "cv", 0)
+    compute, splits = _as_in_a_worker(trial), make_splits(trial.dataset, "cv", 0)
     views = torch.from_numpy(_features(trial)).to(compute.device).unflatten(0, (2, -1))
     grades = torch.tensor([sample.grade for sample in trial.dataset.samples], device=compute.device)
     size = sum(parameter.numel() for parameter in _bare_model(trial, views).parameters())
@@ -85,6 +86,12 @@ def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tenso
     model.load_state_dict(best_state)
     with torch.no_grad():
         return model(views[0, test])
+
+
+def _as_in_a_worker(trial: Trial) -> Compute:
+    if trial.device == "cpu":
+        torch.set_num_threads(frozen_slots("cpu")[0].threads)
+    return Compute.on(trial.device, trial.recipe.precision)
 
 
 def _bare_model(trial: Trial, views: Tensor) -> nn.Module:

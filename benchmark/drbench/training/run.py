@@ -2,9 +2,14 @@
 
 import gc
 import logging
+import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+
+import torch
 
 from drbench.errors import InputError
 from drbench.spec import WEIGHTS
@@ -15,6 +20,7 @@ from drbench.training.device import Compute
 from drbench.training.environment import describe_environment
 from drbench.training.fitting import Fitter
 from drbench.training.memory import is_out_of_memory
+from drbench.training.worker import CACHING_THREADS
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.files import write_json
 from drbench_datasets.memo import remembered_sha256
@@ -59,7 +65,8 @@ def _train(folder: RunFolder, device: str) -> None:
     folder.note_environment(environment)
     logger.info("%s: %s", spec.label, environment)
     backbone = assembly.backbone().to(compute.device)
-    feed = caches.open(backbone, compute, progress, resident=not folder.short_of_memory_file.exists())
+    with _threads(os.environ.get(CACHING_THREADS) if caches.to_write() else None):
+        feed = caches.open(backbone, compute, progress, resident=not folder.short_of_memory_file.exists())
     fitter = Fitter(folder, assembly, compute, backbone, dataset, feed, folder.job().keep_weights, progress)
     fitter.finish_run(make_splits(dataset, spec.protocol, spec.seed))
 
@@ -80,6 +87,18 @@ def _inputs(folder: RunFolder, device: str, progress: Progress) -> tuple[Assembl
     assembly, compute = Assembly.of(spec, kind, files), Compute.on(device, spec.recipe.precision)
     caches = assembly.caches(dataset, spec.weights.get(WEIGHTS, ""), compute.dtype, Path(job.cache))
     return assembly, compute, dataset, caches
+
+
+@contextmanager
+def _threads(count: str | None) -> Iterator[None]:
+    usual = torch.get_num_threads()
+    if count:
+        torch.set_num_threads(int(count))
+    try:
+        yield
+    finally:
+        if count:
+            torch.set_num_threads(usual)
 
 
 def _changed(what: str) -> InputError:

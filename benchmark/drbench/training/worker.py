@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 DISK_FULL = errno.ENOSPC
 """An exit status, since a full disk may leave no other way to say so."""
+CACHING_THREADS = "DRBENCH_CACHING_THREADS"
+"""The variable through which a worker is lent the idle slots' cores."""
 
 
 def disk_full(folder: RunFolder) -> str:
