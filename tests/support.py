@@ -18,6 +18,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from PIL import Image
+from torchvision import transforms
 
 from drbench.errors import InputError
 from drbench.metrics import macro_f1, qwk
@@ -26,6 +28,8 @@ from drbench.schedule.preflight import Places, check
 from drbench.spec import Description, Recipe, RunSpec
 from drbench.store import Epoch, Job
 from drbench.training.worker import work
+from drbench_datasets.cards import Card
+from drbench_datasets.dataset import Dataset, Sample
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import write_json
 from drbench_datasets.images import save
@@ -38,6 +42,8 @@ REAL_DATA = Path(os.environ.get("DRBENCH_TEST_DATA", REPOSITORY.parent / "shared
 STORED = REPOSITORY / "tests" / "stored"
 
 SMALL = ("--profile", "smoke", "--seeds", "0", "--devices", "cpu")
+FROZEN = ("trainable_blocks=none", "neck=32", "dropout=0.2", "batch_size=8")
+"""Makes the smoke profile like the frozen one."""
 
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="no real images; set DRBENCH_TEST_DATA")
 
@@ -91,6 +97,25 @@ def photograph(path, seed, grade=1):
     """A small fundus on a wide background, different for each seed."""
     save(np.pad(draw_fundus(grade, np.random.default_rng(seed)), ((0, 0), (30, 30), (0, 0))), path)
     return path
+
+
+def dataset_of(rows):
+    """From rows of grade, split, patient and pixel digest. It has no files."""
+    samples = (
+        Sample(str(n), Path(), grade, split, patient, pixels, pixels, False)
+        for n, (grade, split, patient, pixels) in enumerate(rows)
+    )
+    return Dataset(Card("made-up", "made-up"), tuple(samples))
+
+
+def plain_image(sample, flip):
+    steps = [
+        transforms.Resize((32, 32)),
+        transforms.RandomHorizontalFlip(float(flip)),
+        transforms.ToTensor(),
+        transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ]
+    return transforms.Compose(steps)(Image.open(sample.path))
 
 
 def wait_until(condition, seconds=120, pause=0.05):
@@ -194,16 +219,22 @@ def store_run(store, spec, curve, *, ended=1e9, done=True):
     return folder
 
 
+def store_predictions(store, spec, truth, scores, patients=None):
+    """A finished folder with these scores for each epoch and image."""
+    grades = scores.round().clip(0, 4).astype(np.int16)
+    folder = store_run(store, spec, [(qwk(truth, each), macro_f1(truth, each)) for each in grades])
+    np.savez(folder.predictions_file, truth=truth, patient=patients or [""] * len(truth), grade=grades, score=scores)
+    return folder
+
+
 def simulate_run(store, spec, *, images=200, epochs=6, noise=0.8, patients=False, dim=8):
     """A finished folder with made-up predictions, which improve over the epochs and have errors of size `noise`."""
     shared, own = np.random.default_rng(images), np.random.default_rng(int(spec.run_id, 16))
     truth = shared.choice(5, images, p=[0.4, 0.15, 0.25, 0.1, 0.1])
     errors = 0.8 * shared.normal(size=images) + 0.3 * own.normal(size=images) + 0.3 * own.normal(size=(epochs, images))
     scores = (truth + noise * errors * (1 + 1 / np.arange(1, epochs + 1))[:, None]).astype(np.float32)
-    grades = scores.round().clip(0, 4).astype(np.int16)
-    folder = store_run(store, spec, [(qwk(truth, each), macro_f1(truth, each)) for each in grades])
-    patient = [str(index // 4) * patients for index in range(images)]
-    np.savez(folder.predictions_file, truth=truth, patient=patient, grade=grades, score=scores)
+    patient = [str(index // 4) if patients else "" for index in range(images)]
+    folder = store_predictions(store, spec, truth, scores, patient)
     np.save(folder.features_file, (truth[:, None] + own.normal(size=(images, dim))).astype(np.float32))
     return folder
 

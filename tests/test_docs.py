@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 from typer.main import get_command
 
+from drbench import api
 from drbench.cli import app
 from drbench.store import FORMAT
 from drbench_datasets.cards import CARDS
@@ -69,11 +71,18 @@ def test_the_python_examples(workplace):
     names = {}
     for block in blocks(REPOSITORY / "docs/using-models.md", "python"):
         exec(block.replace("RUN_ID", workplace), names)
-    assert len(names["graded"]) == 26 and set(names["runs"].method) == {"mse", "corn", "dodr"}
+    assert len(names["graded"]) == 26 and set(names["runs"].method) == {"mse", "corn", "dodr", "gol"}
     assert len(names["losses"]) == 7 and all(
         loss.isfinite() and loss.requires_grad for loss in names["losses"].values()
     )
     assert all(parameter.grad.abs().sum() > 0 for parameter in names["backbone"].parameters())
+
+
+def test_the_example_of_a_grid_from_python(workplace, monkeypatch):
+    monkeypatch.setattr(api, "run", partial(api.run, dry_run=True))  # real training needs the downloads
+    names = {}
+    exec(blocks(REPOSITORY / "docs/running.md", "python")[0], names)
+    assert len(names["runs"]) == 15 and "corn" in set(names["verdicts"].method)
 
 
 def test_the_readme_shows_the_manuals_method():

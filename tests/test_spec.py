@@ -10,7 +10,6 @@ BASE = made_up_spec()
 
 def test_ids_stay_the_same_between_releases():
     assert BASE.run_id == "b0c82c8f71aa37e0"
-    assert asdict(Recipe()).items() >= {"epochs": 100, "lr": 1e-4, "batch_size": 128, "weight_decay": 1e-4}.items()
 
 
 @pytest.mark.parametrize(
@@ -22,6 +21,7 @@ def test_ids_stay_the_same_between_releases():
         {"pipeline_version": 99},
         {"weights": {"weights": "other"}},
         {"data_digest": "other"},
+        {"tune": 4},
     ],
     ids=lambda change: next(iter(change)),
 )

@@ -8,9 +8,11 @@ import torch
 from drbench.speed import plain
 from drbench.speed.cases import CASES, make_trial
 from drbench.speed.comparison import Timings, summarise
+from drbench.speed.frozen import bare_fit
 from drbench.speed.plain import PlainLoop
 from drbench.speed.sides import Setup, our_side
 from drbench.training import trainer
+from drbench_datasets.protocols import make_splits
 from support import bench
 
 
@@ -21,7 +23,7 @@ def test_one_off_costs_are_spread_over_the_epochs_of_a_run():
     assert summarise(ours, theirs, images=8, epochs=100).items() >= {**expected, "images_per_second": 8}.items()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [name for name in CASES if name != "frozen"])
 def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
     """On one batch without flips or dropout, where the order of the images cannot matter."""
     trial = make_trial(replace(CASES[case], cpu_images=8), "cpu", tmp_path, stand_ins=True)
@@ -42,11 +44,19 @@ def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
-def test_the_command_prints_json_and_leaves_nothing(tmp_path, monkeypatch):
+def test_the_bare_loop_of_the_frozen_case_really_learns(tmp_path):
+    trial = make_trial(replace(CASES["frozen"], cpu_images=8000), "cpu", tmp_path, stand_ins=True)
+    grades, split = torch.arange(400) % 5, make_splits(trial.dataset, "cv", 0)[0]
+    views = torch.randn(2, 400, 48) + grades[:, None]
+    assert (bare_fit(trial, views, grades, split) - grades[split.report]).abs().mean() < 0.4
+
+
+@pytest.mark.parametrize("case", ["retfound", "frozen"])
+def test_the_command_prints_json_and_leaves_nothing(tmp_path, monkeypatch, case):
     monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path))
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
-    said = bench("speed", "--smoke", "--cases", "retfound", "--rounds", 2, "--device", "cpu", "--json").stdout
+    said = bench("speed", "--smoke", "--cases", case, "--rounds", 2, "--device", "cpu", "--json").stdout
     [result] = json.loads(said)
-    assert result["case"] == "retfound" and result["stand_ins"] and not any(tmp_path.iterdir())
+    assert result["case"] == case and result["stand_ins"] and not any(tmp_path.iterdir())
     assert 0 < result["speedup_min"] <= result["speedup"] <= result["speedup_max"]
     assert result["trained_parameters"] == result["plain_trained_parameters"]

@@ -1,5 +1,4 @@
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 from hypothesis import given
@@ -7,18 +6,8 @@ from hypothesis import strategies as st
 
 from drbench.selection import choose_epoch
 from drbench.store import chosen_epoch
-from drbench_datasets.cards import Card
-from drbench_datasets.dataset import Dataset, Sample
 from drbench_datasets.protocols import assign_roles
-from support import plan, predictions, train_here
-
-
-def dataset_of(rows):
-    samples = (
-        Sample(str(n), Path(), grade, split, patient, pixels, pixels, False)
-        for n, (grade, split, patient, pixels) in enumerate(rows)
-    )
-    return Dataset(Card("made-up", "made-up"), tuple(samples))
+from support import dataset_of, plan, predictions, train_here
 
 
 @given(st.integers(0, 1000), st.booleans())

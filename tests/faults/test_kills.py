@@ -10,28 +10,35 @@ import time
 
 import numpy as np
 import psutil
+import pytest
 import torch
 
 from drbench.store import State, Store
 from drbench.training.worker import work
-from support import BENCH, SMALL, bench, mirrored, plan, predictions, wait_until
+from support import BENCH, FROZEN, SMALL, bench, mirrored, plan, predictions, train_here, wait_until
 
 
-def test_twenty_kills_lose_nothing(places, monkeypatch):
-    """The methods draw random numbers, and an epoch is so short that much of the time goes into writing."""
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a worker for a folder at once, with its imports done."""
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
-    context = multiprocessing.get_context("forkserver")  # workers that start at once, with their imports done
+    context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["drbench.training.run", "drbench.training.worker", "torch._dynamo"])
-    grid = ("poes,aordr", "epochs=25", "dropout=0.2", "trainable_blocks=1")
 
-    def start(folder):
-        code = "import pathlib; from drbench import store; from drbench.training.worker import work\n"
+    def start_worker(folder, preamble=""):
+        code = f"import pathlib; from drbench import store; from drbench.training.worker import work\n{preamble}\n"
         process = context.Process(
             target=exec, args=(f"{code}work(store.RunFolder(pathlib.Path({str(folder.path)!r})), 'cpu')", {})
         )
         process.start()
         return process
 
+    return start_worker
+
+
+def test_twenty_kills_lose_nothing(places, start):
+    """The methods draw random numbers, and an epoch is so short that much of the time goes into writing."""
+    grid = ("poes,aordr", "epochs=25", "dropout=0.2", "trainable_blocks=1")
     expected = []
     for run in plan(places, *grid):
         assert work(run.folder, "cpu") == 0
@@ -55,6 +62,32 @@ def test_twenty_kills_lose_nothing(places, monkeypatch):
         assert all(np.array_equal(array, arrays[name]) for name, array in predictions(folder).items())
         assert folder.weights_file.read_bytes() == weights
     assert interrupted >= 15
+
+
+@pytest.mark.parametrize("saves_epochs", [False, True])
+def test_a_tuned_cross_validation_ends_the_same_however_often_it_is_killed(places, start, saves_epochs):
+    grid, flags = ("poes", *FROZEN, "epochs=6"), {"protocol": "cv", "tune": 4}
+    [folder] = train_here(places, *grid, **flags)
+    files = [folder.features_file, folder.chosen_file, *folder.weights_files]
+    arrays, contents = predictions(folder), [file.read_bytes() for file in files]
+    shutil.rmtree(places.store.path)
+    shutil.rmtree(places.cache)
+    plan(places, *grid, **flags)
+
+    preamble = "from drbench.training import journal; journal._QUICK_FIT_SECONDS = 0" if saves_epochs else ""
+    chance, kills = random.Random(0), 0
+    while not folder.is_done():
+        before, process = folder.fits(), start(folder, preamble)
+        if kills >= 2 and len(before) < 20:  # the first two fall while it starts and caches, and the last as it ends
+            wait_until(lambda: len(folder.fits()) > len(before) or not process.is_alive(), pause=0.002)  # noqa: B023
+        process.join(chance.uniform(0, 0.1 if kills >= 2 and len(before) < 20 else 0.1 * (1 + kills)))
+        process.kill()
+        process.join()
+        assert folder.fits()[: len(before)] == before and not folder.failure()
+        kills += 1
+    assert kills >= 5 and predictions(folder).keys() == arrays.keys()
+    assert all(np.array_equal(array, arrays[name]) for name, array in predictions(folder).items())
+    assert [file.read_bytes() for file in files] == contents
 
 
 def test_a_killed_worker_fails_its_run_alone_and_the_next_command_resumes_it(generated, store):

@@ -32,6 +32,10 @@ def test_lists_as_people_type_them():
     assert len(runs) == 2 * 5 * 2
 
 
+def test_seeds_may_be_ranges():
+    assert [run.seed for run in grid(datasets="aptos", seeds="0-2, 7,1 - 3").runs] == [0, 1, 2, 7, 3]
+
+
 def test_a_setting_that_a_method_lacks_does_not_multiply_its_runs():
     found = [(each.name, each.overrides) for each in variants("mse,dodr", "lambda=0.5,1,1.0")]
     assert found == [("mse", {}), ("dodr", {"lambda": 0.5}), ("dodr", {})]
@@ -83,7 +87,7 @@ def test_a_bad_setting_names_its_cause(assignment, message):
         grid("dodr", assignment)
 
 
-@pytest.mark.parametrize("seeds", ["-1", "a", "1.5", ",", "all"])
+@pytest.mark.parametrize("seeds", ["-1", "a", "1.5", ",", "all", "4-0", "0-", "0-2-4", "0-999999999"])
 def test_bad_seeds_are_refused(seeds):
     with pytest.raises(InputError, match="--seeds"):
         grid(seeds=seeds)

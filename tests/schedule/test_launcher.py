@@ -1,15 +1,18 @@
 import json
 import sys
+import time
 
 import pytest
 from filelock import FileLock
 
 from drbench.errors import InputError
-from drbench.schedule.devices import make_slots
+from drbench.schedule import devices
+from drbench.schedule.devices import frozen_slots, make_slots
 from drbench.schedule.launcher import Launcher, Task
 from drbench.schedule.remaining import Remaining
 from drbench.schedule.workload import Workload
 from drbench.store import State, Store
+from drbench.training.worker import CACHING_THREADS
 from support import made_up_spec, plan, store_run, wait_until
 
 # Stands in for training, which needs real GPUs. It can only finish once four workers have started.
@@ -47,11 +50,11 @@ def test_four_gpus_take_four_runs_at_once_and_a_crash_stops_no_other(tmp_path, m
     assert all(a[0] != b[0] or a[2] <= b[1] for a, b in zip(spans, spans[1:], strict=False))  # noqa: RUF007
 
 
-@pytest.mark.parametrize(("devices", "used"), [("auto", {"2", "GPU-f00"}), ("1", {"GPU-f00"}), ("cpu", {""})])
-def test_workers_see_only_the_visible_devices(tmp_path, monkeypatch, devices, used):
+@pytest.mark.parametrize(("asked", "used"), [("auto", {"2", "GPU-f00"}), ("1", {"GPU-f00"}), ("cpu", {""})])
+def test_workers_see_only_the_visible_devices(tmp_path, monkeypatch, asked, used):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-f00")
     folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(4)]
-    slots = make_slots(devices, 4 // len(used), gpu_count=2)
+    slots = make_slots(asked, 4 // len(used), gpu_count=2)
     list(Launcher(slots, [sys.executable, "-c", MEETING]).run([*map(Task, folders)]))
     assert {json.loads(folder.result_file.read_text())["gpu"] for folder in folders} == used
 
@@ -92,6 +95,29 @@ def test_no_slot_idles_while_a_run_could_start(tmp_path):
         finish(then=[0, 3])
         finish(0, 3, then=[])
         assert [outcome.failure for outcome in outcomes] == [None] * 9
+    finally:
+        launcher.stop()
+
+
+def test_a_frozen_grid_caches_with_every_core_and_then_trains_a_run_on_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "cpu_count", lambda: 3)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    slots, cache = frozen_slots("cpu"), tmp_path / "cache"
+    assert [(slot.threads, slot.environment()[CACHING_THREADS]) for slot in slots] == [(1, "3")] * 3
+    folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(3)]
+    launcher = Launcher(slots, [sys.executable, "-c", HELD])
+    outcomes = launcher.run(
+        [Task(folders[0], lambda slot: set() if cache.exists() else {cache}), *map(Task, folders[1:])]
+    )
+    try:
+        wait_until(folders[0].log_file.exists)
+        time.sleep(0.6)  # two of the launcher's looks
+        assert list(launcher.active()) == folders[:1]
+        cache.touch()
+        wait_until(lambda: len(launcher.active()) == 3, 30)
+        for folder in folders:
+            (folder.path / "go").touch()
+        assert len(list(outcomes)) == 3
     finally:
         launcher.stop()
 

@@ -31,6 +31,8 @@ def test_the_report_gives_the_stored_figures_from_the_stored_database(stored):
     for found in (pd.read_csv("reports/runs.csv"), load_results()):
         pd.testing.assert_frame_equal(found[expected.columns[:10]], expected.iloc[:, :10], check_dtype=False)
     assert list(pd.read_csv("reports/runs.csv").columns[: len(expected.columns)]) == list(expected.columns)
+    assert set(load_results().query("protocol != 'cv'").reported_images) == {5}
+    assert len(pd.read_csv("reports/comparisons.csv").query("method == 'corn'").p.dropna()) == 4
     assert "Tested on two" in (stored.path.parent / "reports/tables/transfer-smoke.md").read_text()
 
 
@@ -41,13 +43,21 @@ def test_the_stored_weights_grade_as_they_did(stored):
     np.testing.assert_allclose(graded.score, reported["score"][epoch], atol=1e-4)
 
 
+def test_the_stored_folds_grade_as_they_did(tmp_path, monkeypatch):
+    monkeypatch.chdir(unpack_stored(2, tmp_path / "stored"))
+    [run] = load_results().query("protocol == 'cv'").itertuples()
+    [scored] = json.loads(command("eval", run.run_id, "--datasets", "one", "--json"))
+    assert (scored["images"], scored["qwk"]) == (25, pytest.approx(run.qwk))
+
+
 def test_the_same_commands_give_the_same_ids_and_resume_the_interrupted_run(stored):
     ids = {folder.run_id for folder in stored.folders()}
     [interrupted] = [folder for folder in stored.folders() if folder.state() is State.INTERRUPTED]
-    begun = interrupted.history()
+    epochs, fits = interrupted.history(), interrupted.fits()
     commands = json.loads((stored.path.parent / "commands.json").read_text())
     assert {run["run_id"] for each in commands for run in json.loads(command(*each, "--json"))} == ids
-    assert interrupted.is_done() and begun and interrupted.history()[: len(begun)] == begun
+    assert interrupted.is_done() and (epochs or fits)
+    assert interrupted.history()[: len(epochs)] == epochs and interrupted.fits()[: len(fits)] == fits
 
 
 @pytest.mark.parametrize(

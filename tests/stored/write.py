@@ -20,25 +20,25 @@ from support import BENCH, bench, wait_until
 
 TARGET = Path(__file__).parent / f"format-{FORMAT}"
 COMMON = ["--backbone", "tiny", "--profile", "smoke", "--devices", "cpu", "--datasets", "one"]
+TUNED = ["--seeds", "0", "--protocol", "cv", "--tune", "2", "--set", "trainable_blocks=none", "--set", "neck=8"]
 FINISHED = [
-    ["run", *COMMON, "--methods", "dodr", "--seeds", "0", "--set", "k=5"],
+    ["run", *COMMON, "--methods", "dodr", "--seeds", "0", "--set", "k=5", "--set", "trainable_blocks=0"],
     ["run", *COMMON, "--methods", "mse,corn", "--seeds", "0,1", "--no-weights"],
-    ["run", *COMMON, "--methods", "mse", "--seeds", "0", "--protocol", "holdout", "--no-weights"],
+    ["run", *COMMON, "--methods", "gol", *TUNED, "--set", "epochs=3"],
 ]
-INTERRUPTED = ["run", *COMMON, "--methods", "poes", "--seeds", "0", "--no-weights"]
-INTERRUPTED += ["--set", "trainable_blocks=0", "--set", "epochs=40"]
+INTERRUPTED = ["run", *COMMON, "--methods", "poes", *TUNED, "--no-weights", "--set", "epochs=12"]
 
 
 def write(folder):
     store = Store(folder / "results")
-    generate(Root(folder / "data"), "one", train=15, crossval=5)
+    generate(Root(folder / "data"), "one", train=20, crossval=5)
     generate(Root(folder / "data"), "two", train=5, crossval=5)
     for command in FINISHED:
         bench(*command, cwd=folder)
     [kept] = store.path.glob("runs/*/weights.safetensors")
     bench("eval", kept.parent.name, "--datasets", "two", cwd=folder)
     with subprocess.Popen([BENCH, *INTERRUPTED], cwd=folder) as process:
-        wait_until(lambda: any(not run.is_done() and run.history() for run in store.folders()), pause=0.005)
+        wait_until(lambda: any(not run.is_done() and run.fits() for run in store.folders()), pause=0.005)
         process.kill()
     bench("report", "--no-umap", cwd=folder)
     (folder / "commands.json").write_text(json.dumps([*FINISHED, INTERRUPTED], indent=1))

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from drbench import backbones
-from drbench.schedule import rehearsal
 from drbench.schedule.devices import make_slots
 from drbench.schedule.launcher import Launcher, Task
 from drbench.training import caches, compilation, device
@@ -26,7 +25,7 @@ def test_rows_arrive_in_order(budget):
     assert np.array_equal(torch.cat([batch for (batch,) in rows.batches(order, 8)]).cpu(), values[order])
 
 
-@pytest.mark.parametrize("blocks", [1, 2, "all"])
+@pytest.mark.parametrize("blocks", ["none", 1, 2, "all"])
 @pytest.mark.parametrize("resident", [True, False])
 def test_a_gpu_run_follows_the_cpu_run(places, monkeypatch, blocks, resident):
     monkeypatch.setattr(caches, "_RESIDENT_SHARE", 0.4 * resident)
@@ -50,13 +49,16 @@ def test_mixed_precision_learns(places, monkeypatch, dtype):
 
 
 def test_workers_train_on_the_gpu(places):
-    folders = [run.folder for run in plan(places, "mse,corn,dodr", "trainable_blocks=1", "precision=mixed")]
+    folders = [
+        run.folder
+        for run in plan(places, "mse,corn,dodr", "trainable_blocks=1", "precision=mixed", protocol="cv", tune=2)
+    ]
     list(Launcher(make_slots("auto", 3)).run([*map(Task, folders)]))
     assert all(folder.read(folder.result_file)["peak_gpu_memory"] > 0 for folder in folders)
 
 
 @pytest.mark.parametrize("name", registry())
-@pytest.mark.parametrize("blocks", [1, "all"])
+@pytest.mark.parametrize("blocks", ["none", 1, "all"])
 def test_no_method_makes_the_host_wait_inside_an_epoch(places, monkeypatch, name, blocks):
     train_epoch = Trainer.train_epoch
 
@@ -70,7 +72,7 @@ def test_no_method_makes_the_host_wait_inside_an_epoch(places, monkeypatch, name
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Trainer, "train_epoch", strict_epoch)
-    settings = ("precision=mixed", f"trainable_blocks={blocks}", "batch_size=13", "smoothing=true")
+    settings = ("precision=mixed", f"trainable_blocks={blocks}", "batch_size=13", "smoothing=true", "neck=32")
     [folder] = train_here(places, name, *settings, device="cuda")
     assert predictions(folder)["grade"].shape == (2, 15)
 
@@ -90,7 +92,6 @@ def test_a_compiled_run_follows_the_uncompiled_run(places, monkeypatch):
 def test_a_run_that_overflows_the_gpu_finishes_with_checkpointing(places, monkeypatch):
     deep = replace(backbones.BACKBONES["tiny"], options={"embed_dim": 384, "depth": 12, "num_heads": 6}, patch_grid=32)
     monkeypatch.setattr(backbones, "_TINY", deep)
-    monkeypatch.setattr(rehearsal, "_outlines", {})
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(4e9 / torch.cuda.mem_get_info()[1])
     try:

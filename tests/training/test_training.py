@@ -5,10 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 from sklearn.metrics import cohen_kappa_score
-from torchvision import transforms
 
 from drbench.backbones import BACKBONES
 from drbench.spec import Recipe
@@ -22,19 +20,9 @@ from drbench.training.trainer import epoch_order, seed_generators
 from drbench.training.worker import work
 from drbench_datasets.dataset import load_dataset
 from drbench_methods.dodr import odr_loss
-from support import plan, predictions, train_here
+from support import plain_image, plan, predictions, train_here
 
 TINY = BACKBONES["tiny"]
-
-
-def plain_image(sample, flip):
-    steps = [
-        transforms.Resize((32, 32)),
-        transforms.RandomHorizontalFlip(float(flip)),
-        transforms.ToTensor(),
-        transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    ]
-    return transforms.Compose(steps)(Image.open(sample.path))
 
 
 def caches_for(places, recipe, dtype=torch.float32, card=TINY, weights="", name="aptos", **options):
@@ -169,6 +157,22 @@ def test_a_resumed_run_equals_an_undisturbed_one_bit_for_bit(places, monkeypatch
     assert work(folder, "cpu") == 0
     assert (folder.history()[:stop] == before) != bool(damaged)  # the same times: not trained again
     assert np.array_equal(predictions(folder)["score"], expected) and folder.weights_file.read_bytes() == weights
+
+
+def test_a_run_of_format_1_that_had_moved_its_final_files_is_not_trained_again(places, monkeypatch):
+    [run] = plan(places)
+    interrupt_after(2, folder := run.folder, monkeypatch)
+    before = folder.history()
+    for kind, final in {"weights": folder.weights_file, "features": folder.features_file}.items():
+        next(folder.work.glob(f"{kind}-{chosen_epoch(before).epoch}.*")).replace(final)
+    weights = folder.weights_file.read_bytes()
+    assert work(folder, "cpu") == 0 and folder.history() == before and folder.weights_file.read_bytes() == weights
+
+
+def test_a_run_that_began_without_weights_has_them_if_it_is_resumed_with(places, monkeypatch):
+    [run] = plan(places, keep_weights=False)
+    interrupt_after(2, run.folder, monkeypatch)
+    assert train_here(places)[0].weights_file.exists() and run.folder.is_done()
 
 
 def test_a_state_that_is_slow_to_write_is_saved_less_often_and_still_resumes(places, monkeypatch):

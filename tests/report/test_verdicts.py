@@ -1,0 +1,134 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from drbench import api
+from drbench.errors import InputError
+from drbench.fits import Epoch
+from drbench.report.analysis.contrasts import judge_family
+from drbench.report.analysis.statistics import Difference, cross_fitted_grades, cross_fitting_parts, paired_difference
+from drbench.report.build import write_report
+from drbench.selection import Rule
+from support import command, made_up_spec, predictions, simulate_run, store_predictions, store_run
+
+
+def overall(frame, metric="qwk"):
+    return frame[(frame.dataset == "all") & (frame.metric == metric)].set_index("method")
+
+
+def test_guessing_anew_in_each_epoch_wins_table_1_and_no_verdict(store, tmp_path):
+    rng = np.random.default_rng(0)
+    truth = rng.integers(5, size=103)
+    for seed in range(10):
+        store_predictions(store, made_up_spec("mse", seed=seed), truth, rng.integers(5, size=(1, 103)).repeat(100, 0))
+        store_predictions(store, made_up_spec("restless", seed=seed), truth, rng.integers(5, size=(100, 103)))
+    means, found = api.load_results(store.path).groupby("method").qwk.mean(), api.compare(store.path)
+    assert means["restless"] - means["mse"] > 0.12
+    assert set(found.verdict) == {"cannot tell"} and found.cross_fitted.all() and found.difference.abs().max() < 0.08
+    write_report(store, tmp_path, umap=False)
+    assert "not those of Table 1's means" in (tmp_path / "tables/differences-paper.md").read_text()
+    last = api.load_results(store.path, "last").groupby("method").qwk.mean()
+    assert overall(api.compare(store.path, select="last")).difference.item() == pytest.approx(last.diff().iloc[1])
+
+
+def test_no_patients_own_grades_choose_their_epoch():
+    rng, clusters = np.random.default_rng(0), np.arange(60) // 3
+    truth, by_epoch, parts = rng.integers(5, size=60), rng.integers(5, size=(40, 60)), cross_fitting_parts(clusters, 1)
+    own = parts[0] == 0
+    assert (parts[0, ::3].repeat(3) == parts[0]).all() and own.sum() == 12
+    before, after = (
+        cross_fitted_grades(t, by_epoch, parts, 5, Rule.PAPER)[0] for t in (truth, np.where(own, 4, truth))
+    )
+    assert (before[own] == after[own]).all() and (before != after).any()
+    assert (cross_fitted_grades(truth, by_epoch, 0 * parts, 5, Rule.PAPER) == by_epoch[-1]).all()
+
+
+@pytest.mark.parametrize("margin", [0.002, 0.01, 0.05])
+def test_without_image_noise_equivalence_is_two_one_sided_t_tests(margin):
+    by_seed = np.array([0.001, 0.006, -0.002, 0.008])
+    sides = (
+        stats.ttest_1samp(by_seed, -margin, alternative="greater"),
+        stats.ttest_1samp(by_seed, margin, alternative="less"),
+    )
+    assert paired_difference(by_seed, np.zeros(9)).equivalence_p(margin) == pytest.approx(max(s.pvalue for s in sides))
+
+
+def test_better_and_worse_come_first_and_each_question_has_its_own_correction():
+    def known(estimate, deviation):
+        return Difference(estimate, 0, 4, deviation**2)
+
+    family = [
+        known(0.005, 0.001),
+        known(-0.05, 0.01),
+        known(0, 0.002),
+        known(0, 0.0055),
+        known(0, 0),
+        Difference(1, 0, 0, 0),
+    ]
+    judged = judge_family(family, margin=0.01)
+    assert [(each.verdict, each.within_margin) for each in judged] == [
+        ("better", True),
+        ("worse", False),
+        ("equivalent", True),
+        ("cannot tell", False),
+        ("equivalent", True),
+        ("cannot tell", False),
+    ]
+    assert judged[3].p_equivalence == pytest.approx(2 * stats.norm.sf(0.01 / 0.0055))
+    assert judge_family([family[3], family[5]], margin=0.01)[0].verdict == "equivalent"
+
+
+def test_the_file_and_the_api_agree_and_a_dataset_with_one_seed_is_left_out_aloud(store, tmp_path):
+    for dataset, seeds in {"aptos": 3, "ddr": 3, "idrid": 1}.items():
+        for seed in range(seeds):
+            for method, noise in {"mse": 0.8, "corn": 0.8, "dodr": 0.4}.items():
+                simulate_run(store, made_up_spec(method, dataset, seed), noise=noise, images=1000)
+    said = command("report", "--results", store.path, "--out", tmp_path, "--no-umap", "--margin", 8)
+    assert "the average leaves out IDRiD for CORN†" in " ".join(said.split())
+    written, frame = pd.read_csv(tmp_path / "comparisons.csv"), api.compare(store.path, margin=8)
+    columns = ["method", "baseline", "backbone", "profile", "protocol", "dataset", "metric", "difference", "low"]
+    assert list(written)[:12] == [*columns, "high", "p", "verdict"] and list(frame) == list(written)
+    pd.testing.assert_frame_equal(frame.iloc[:, :19], written.iloc[:, :19], check_dtype=False)
+    average = overall(frame)
+    assert average.verdict.to_dict() == {"corn": "equivalent", "dodr": "better"} and average.p["dodr"] < 1e-3
+    assert set(average.left_out) == {"idrid"} and frame[frame.dataset == "idrid"].p.isna().all()
+    both = frame.query("metric == 'qwk' and dataset in ('aptos', 'ddr')").groupby("method").difference.mean()
+    assert list(average.difference) == pytest.approx(list(both))
+    reach = np.hypot(average.half_width_seeds, average.half_width_images)
+    assert list(average.high - average.difference) == pytest.approx(list(reach))
+    assert overall(api.compare(store.path, margin=0.1)).verdict["corn"] == "cannot tell"
+    parts = pd.read_csv(tmp_path / "tables/uncertainty-paper.csv").query("section == 'Average'")
+    assert list(parts["QWK Seeds"]) == pytest.approx(list(100 * average.half_width_seeds))
+
+
+@pytest.mark.parametrize("margin", [0, -1, float("nan"), 100, "1"])
+def test_a_margin_that_means_nothing_is_refused(store, margin):
+    with pytest.raises(InputError, match="--margin takes points"):
+        api.compare(store.path, margin=margin)
+
+
+def test_with_nothing_to_compare_the_file_has_only_its_header(store, tmp_path):
+    simulate_run(store, made_up_spec())
+    write_report(store, tmp_path, umap=False)
+    assert pd.read_csv(tmp_path / "comparisons.csv").empty and "verdict" in api.compare(store.path)
+
+
+def test_patients_that_only_some_runs_know_still_cluster_the_bootstrap(store):
+    rng = np.random.default_rng(0)
+    truth, grades = rng.integers(5, size=50).repeat(8), rng.integers(5, size=(2, 1, 50)).repeat(8, axis=2)
+    for method, own in zip(("mse", "corn"), grades, strict=True):
+        folders = [store_predictions(store, made_up_spec(method, seed=seed), truth, own) for seed in range(2)]
+    unclustered = overall(api.compare(store.path)).half_width_images.item()
+    np.savez(folders[1].predictions_file, **{**predictions(folders[1]), "patient": (np.arange(400) // 8).astype(str)})
+    assert overall(api.compare(store.path)).half_width_images.item() > 2 * unclustered
+
+
+def test_a_sweep_marks_what_is_best_on_the_selecting_images(store, tmp_path):
+    for overrides, (selecting, reported) in [({}, (0.5, 0.9)), ({"lambda": 2.0}, (0.6, 0.3))]:
+        folder = store_run(store, made_up_spec("dodr", overrides=overrides, protocol="holdout"), [])
+        metrics = {"select_qwk": selecting, "select_f1": selecting, "qwk": reported, "f1": reported}
+        folder.write_history([Epoch(1, {"mse": 1}, metrics, 1, 1e9)])
+    write_report(store, tmp_path, umap=False)
+    table = (tmp_path / "tables/sweeps-paper-holdout.md").read_text()
+    assert table.count("**30.0") == 2 and "| 90.0" in table and "on the selecting images" in table
