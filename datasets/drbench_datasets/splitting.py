@@ -37,6 +37,12 @@ def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
     return list(groups.values())
 
 
+def group_numbers(images: Sequence[Splittable]) -> list[int]:
+    """Each image's linked group, numbered in the order in which they first occur."""
+    numbers = {index: number for number, group in enumerate(linked_groups(images)) for index in group}
+    return [numbers[index] for index in range(len(images))]
+
+
 def clusters_of(patients: Sequence[str | None]) -> list[int]:
     """A number for each patient, and one of its own for each image whose patient is unknown."""
     numbers: dict[object, int] = {}

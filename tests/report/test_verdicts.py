@@ -7,6 +7,7 @@ from drbench import api
 from drbench.errors import InputError
 from drbench.fits import Epoch
 from drbench.report.analysis.contrasts import judge_family
+from drbench.report.analysis.measures import measures
 from drbench.report.analysis.statistics import Difference, cross_fitted_grades, cross_fitting_parts, paired_difference
 from drbench.report.build import write_report
 from drbench.selection import Rule
@@ -122,6 +123,11 @@ def test_patients_that_only_some_runs_know_still_cluster_the_bootstrap(store):
     unclustered = overall(api.compare(store.path)).half_width_images.item()
     np.savez(folders[1].predictions_file, **{**predictions(folders[1]), "patient": (np.arange(400) // 8).astype(str)})
     assert overall(api.compare(store.path)).half_width_images.item() > 2 * unclustered
+
+
+def test_the_folds_aucs_are_averaged_whatever_their_scales():
+    truth, splits = np.tile(np.arange(5), 4), np.arange(20) // 10
+    assert measures(truth, truth, truth + 100.0 * splits, 5, splits)["auc"] == 1
 
 
 def test_a_sweep_marks_what_is_best_on_the_selecting_images(store, tmp_path):

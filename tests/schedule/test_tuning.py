@@ -27,6 +27,7 @@ class Mine(mse.Mse):
         def __post_init__(self):
             if self.delta < 0:
                 raise ValueError("delta must not be negative")
+            assert self.delta < 1000
 
     def __init__(self, task, config):
         super().__init__(task, config)
@@ -111,6 +112,7 @@ def test_a_plugin_declares_ranges_and_lists(tmp_path):
         ('{"delta": Range(0, 1, log=True)}', "above 0"),
         ('{"delta": Range(0, float("inf"))}', "delta must be a number"),
         ('{"delta": Range(-1, 1)}', "must not be negative"),
+        ('{"delta": Range(1, 2000)}', "its Config raised AssertionError"),
         ('{"steps": Range(0.5, 3)}', "steps must be a whole number"),
         ('{"kind": Range(0, 1)}', "kind is no number"),
         ('{"kind": ["a", "broken"]}', "with kind=broken from its search_space"),
@@ -140,6 +142,8 @@ def test_a_plugin_keeps_a_name_and_a_field_that_later_became_ours(places, tmp_pa
     (tmp_path / "mine.py").write_text(text)
     planned = grid("dinov2-s", "neck=wide", plugins=[tmp_path / "mine.py"], tune=None)
     assert (planned.runs[0].variant.config.neck, planned.runs[0].variant.recipe.neck) == ("wide", 256)
+    mixed = grid("mse,corn,dinov2-s", "neck=wide", "corn.neck=8", plugins=[tmp_path / "mine.py"], tune=None)
+    assert [run.variant.recipe.neck for run in mixed.runs] == [256, 8, 256]
     assert "its own setting neck" in planned.warnings[0] and "also the name of a backbone" in planned.warnings[1]
     [folder] = train_here(places, "dinov2-s", "neck=wide", plugins=[tmp_path / "mine.py"])
     assert folder.spec.config == {"neck": "wide"} and folder.spec.recipe.neck == 0

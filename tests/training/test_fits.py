@@ -228,11 +228,30 @@ def test_new_patients_give_new_folds_and_a_waiting_run_notices(places):
 def test_new_patients_reach_the_finished_runs_whose_ids_they_leave_alone(places, store):
     folders = train_here(places, "mse,corn")
     scores = predictions(folders[1])["score"]
-    name_patients(places, 5)
+    name_patients(places, 2)
     again = ["--methods", "mse", "--backbone", "tiny", "--datasets", "aptos", "--profile", "smoke", "--seeds", 0]
-    command("run", *again, "--set", "epochs=2", "--data", places.root.path, "--results", store.path)
-    assert [len(set(predictions(folder)["patient"])) for folder in store.folders()] == [3, 3]
+    command("run", *again, "--protocol", "cv", "--set", "epochs=2", "--data", places.root.path, "--results", store.path)
+    assert [len(set(predictions(folder)["patient"])) for folder in folders] == [8, 8]
+    assert [predictions(folder)["group"].max() for folder in folders] == [7, 7]
     assert np.array_equal(predictions(folders[1])["score"], scores)
+
+
+def test_identical_images_are_resampled_together_under_every_protocol(places):
+    add_shuffled(places, copies=2)
+    [folder] = train_here(places, "mse", *FROZEN, datasets="shuffled")
+    assert predictions(folder)["group"].tolist() == np.arange(40).repeat(2).tolist()
+
+
+@pytest.mark.parametrize("protocol", ["paper", "cv"])
+def test_a_plugin_whose_scores_are_whole_numbers_predicts(places, tmp_path, protocol):
+    plugin = tmp_path / "whole.py"
+    plugin.write_text(
+        "from drbench_methods import Prediction, mse\nclass Whole(mse.Mse):\n    name = 'whole'\n"
+        "    def predict(self, features):\n        return Prediction(*[super().predict(features).grade] * 2)\n"
+    )
+    [folder] = train_here(places, "whole", *FROZEN, plugins=[plugin], protocol=protocol)
+    graded = load_run(folder.run_id, places.store.path, plugins=[plugin]).predict(places.root.images / "DDR/pdr")
+    assert graded.score.between(0, 4).all() and len(graded) == 11
 
 
 def test_too_few_patients_are_refused_before_anything_is_stored(places):

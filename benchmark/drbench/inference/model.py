@@ -82,7 +82,8 @@ class TrainedModel:
         keys = torch.from_numpy(image_keys(digests))
         predictions = [grader.predict(grader.features(hidden, keys)) for grader in self.graders]
         grades = torch.stack([each.grade for each in predictions]).sort(dim=0).values[(len(predictions) - 1) // 2]
-        return grades.tolist(), torch.stack([each.score for each in predictions]).mean(dim=0).tolist()
+        scores = torch.stack([each.score for each in predictions])  # a plugin's may be whole numbers
+        return grades.tolist(), (scores[0] if len(scores) == 1 else scores.double().mean(dim=0)).tolist()
 
     def _hidden(self, images: Sequence[Pixels]) -> Hidden:
         count, compute = len(images), self.grader.compute

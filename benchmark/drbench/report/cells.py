@@ -148,7 +148,7 @@ class Comparison:
         legend = [f"{title} ({MARKS[name]})" if name in MARKS else title for name, title in self.backbones.items()]
         text = f"Backbone: {', '.join(legend)}. Profile: {self.profile}; protocol: {self.protocol}."
         if self.tune:
-            text += f" Every method is tuned over {self.tune} trials."
+            text += f" Every method is given {self.tune} trials."
         for backbone, shared in self.shared_overrides.items():
             if shared:
                 text += f" All runs on {self.backbones[backbone]} have {describe(shared)}."

@@ -18,13 +18,17 @@ class Assignment:
     """The one method or backbone that it is for."""
     key: str
     values: tuple[str, ...]
+    is_own: bool = False
+    """Whether it means the methods' own setting of that name, and not the shared one."""
 
     @property
     def target(self) -> str:
         return f"{self.scope}.{self.key}" if self.scope else self.key
 
     def reaches(self, method: Registered, backbone: str) -> bool:
-        return self.scope in (None, fold(method.preset.name), backbone) and self.key in keys_of(method)
+        name = fold(method.preset.name)
+        keys = field_names(method.method.Config) if self.is_own and self.scope != name else keys_of(method)
+        return self.scope in (None, name, backbone) and self.key in keys
 
 
 def keys_of(method: Registered) -> tuple[str, ...]:

@@ -207,6 +207,8 @@ def _look_up(request: Request, root: Root) -> _Choices:
     assignments = each(request.assignments, lambda text: parse_assignment(text, known))
     problems.raise_any()
     suite = suites[0] if suites else None
+    taken = {key for method in methods for key in field_names(method.method.Config) if key in LATER_KEYS}
+    assignments = [replace(each, is_own=each.key in taken) for each in assignments]
     datasets = datasets or list(suite.datasets if suite else PAPER_DATASETS)
     distinct_seeds = list(dict.fromkeys(itertools.chain.from_iterable(seeds)))
     return _Choices(known, methods, backbones, datasets, distinct_seeds, profiles[0], suite, assignments)
@@ -243,7 +245,10 @@ def _warnings(choices: _Choices, variants: Collection[Variant]) -> list[str]:
     for variant in variants:
         name = variant.name
         for key in field_names(variant.config).keys() & LATER_KEYS:
-            warnings.append(f"{name} has its own setting {key}, which --set reaches in place of the shared one.")
+            warnings.append(
+                f"{name} has its own setting {key}, so --set {key} means that one. Other methods get the shared one "
+                f"by name, as in --set mse.{key}=64."
+            )
         if fold(name) in LATER_BACKBONES:
             warnings.append(f"{name} is also the name of a backbone, so --set {name}.KEY reaches both.")
         if variant.tune and not variant.search_space:

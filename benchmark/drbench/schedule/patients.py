@@ -3,36 +3,53 @@
 Where patients do not shape the splits, naming them changes no run id. They still decide what the report resamples.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
 from drbench.fits import SELECT
-from drbench.schedule.preflight import ReadyRun
-from drbench.spec import RunSpec
-from drbench.store import Store, save_arrays
-from drbench_datasets.protocols import make_splits
+from drbench.store import RunFolder, Store, save_arrays
+from drbench_datasets.array_cache import Array
+from drbench_datasets.dataset import Dataset
+from drbench_datasets.errors import DataError
+from drbench_datasets.protocols import data_digest, make_splits
+from drbench_datasets.splitting import clusters_of, group_numbers
 
 
-def refresh_patients(runs: Sequence[ReadyRun], store: Store) -> int:
-    """In every finished run on the data of `runs`. Returns how many changed."""
-    current = {}
-    for key, dataset in {_data_of(run.spec): run.dataset for run in runs}.items():
-        if key[1] != "cv" and any(sample.patient for sample in dataset.samples):
-            [split] = make_splits(dataset, key[1], seed=0)
-            parts = {"patient": split.report, f"{SELECT}patient": split.select}
-            patients = np.array([sample.patient or "" for sample in dataset.samples])
-            current[key] = {name: patients[images] for name, images in parts.items() if images}
-    refreshed = 0
-    for folder in store.folders() if current else ():
-        columns = current.get(_data_of(folder.spec)) if folder.is_done() else None
-        if columns and (stored := folder.predictions(*columns)):
-            is_stale = any(not np.array_equal(values, columns[name]) for name, values in stored.items())
-            if is_stale and (arrays := folder.predictions()):
-                save_arrays(folder.predictions_file, {**arrays, **columns})
-                refreshed += 1
-    return refreshed
+def refresh_patients(datasets: Iterable[Dataset], store: Store) -> int:
+    """In every finished run on these data, under any protocol. Returns how many changed."""
+    by_name = {dataset.card.name: dataset for dataset in datasets}
+
+    @cache
+    def current(name: str, protocol: str, digest: str) -> dict[str, Array]:
+        try:
+            if name in by_name and protocol != "cv" and data_digest(by_name[name], protocol) == digest:
+                return _columns(by_name[name], protocol)
+        except DataError:  # the data no longer allow that protocol, and so are not those of the run
+            pass
+        return {}
+
+    finished = (folder for folder in store.folders() if folder.is_done())
+    return sum(
+        _refresh(each, current(each.spec.dataset, each.spec.protocol, each.spec.data_digest)) for each in finished
+    )
 
 
-def _data_of(spec: RunSpec) -> tuple[str, str, str]:
-    return spec.dataset, spec.protocol, spec.data_digest
+def _columns(dataset: Dataset, protocol: str) -> dict[str, Array]:
+    [split], samples = make_splits(dataset, protocol, seed=0), dataset.samples
+    parts = {"patient": split.report, f"{SELECT}patient": split.select}
+    columns = {name: np.array([samples[n].patient or "" for n in images]) for name, images in parts.items() if images}
+    return {**columns, "group": np.array(group_numbers([samples[n] for n in split.report]))}
+
+
+def _refresh(folder: RunFolder, columns: dict[str, Array]) -> bool:
+    stored = folder.predictions("patient", "group") if columns else None
+    if not stored or (any(stored["patient"]) and not any(columns["patient"])):  # never forget them
+        return False
+    stored.setdefault("group", np.array(clusters_of(stored["patient"].tolist())))
+    if all(np.array_equal(values, columns[name]) for name, values in stored.items()):
+        return False
+    if arrays := folder.predictions():
+        save_arrays(folder.predictions_file, {**arrays, **columns})
+    return bool(arrays)

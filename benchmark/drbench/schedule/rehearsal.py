@@ -6,6 +6,8 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
+from torch import nn
+
 from drbench.errors import InputError, Problems
 from drbench.schedule.grid import Variant
 from drbench.settings import Value, describe, field_names
@@ -48,11 +50,11 @@ def method_of(
 
 def trained_size(variant: Variant, num_grades: int) -> tuple[int, int]:
     """The number of trained parameters in the backbone, and above it."""
-    above = [*assembly_of(variant).necks(), method_of(variant, num_grades, files=None)]
-    backbone, *rest = (
-        sum(each.numel() for each in part.parameters() if each.requires_grad) for part in (outline_of(variant), *above)
+    above = nn.ModuleList([*assembly_of(variant).necks(), method_of(variant, num_grades, files=None)])
+    backbone, rest = (
+        sum(each.numel() for each in part.parameters() if each.requires_grad) for part in (outline_of(variant), above)
     )
-    return backbone, sum(rest)
+    return backbone, rest
 
 
 def rehearse(cases: Iterable[tuple[Variant, int, Mapping[str, Path]]], problems: Problems) -> None:

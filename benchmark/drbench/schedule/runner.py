@@ -130,8 +130,8 @@ class Runner:
         for run in runs:
             run.folder.tidy()  # a worker may have been killed between finishing and tidying up
         self.places.store.note_requested(run.spec.cell_id for run in runs)
-        if refreshed := refresh_patients(runs, self.places.store):
-            self.observer.note(f"The patient ids have changed, and were updated in {count(refreshed, 'finished run')}.")
+        if refreshed := refresh_patients((run.dataset for run in runs), self.places.store):
+            self.observer.note(f"Updated which images belong together in {count(refreshed, 'finished run')}.")
 
 
 def slurm_request(executor: str, options: SlurmRequest, jobs_per_device: int | None) -> SlurmRequest | None:

@@ -72,12 +72,15 @@ class Assembly:
         return self.kind(task, self.config)
 
     def necks(self) -> list[Neck]:
-        """One for the pooled features and, if the method needs them, one for the tokens."""
+        """One for the pooled features and, if the method needs them, one for the tokens. They share what fits."""
         dim, _, token_dim = feature_shapes(self.outline, self.recipe.image_size)
         standardises = self.recipe.trainable_blocks == "none"
         if not (standardises or self.recipe.neck):
             return []
-        return [Neck(inputs, self.recipe.neck, standardises) for inputs in (dim, token_dim) if inputs]
+        necks = [Neck(inputs, self.recipe.neck, standardises) for inputs in (dim, token_dim) if inputs]
+        if dim == token_dim:
+            necks[1].linear = necks[0].linear
+        return necks
 
     def grader(self, backbone: Backbone, compute: Compute, trained: Mapping[str, Tensor] | None = None) -> Grader:
         """With the tensors that a fit trained, or else as it is before the first step."""

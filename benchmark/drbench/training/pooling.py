@@ -14,7 +14,7 @@ from drbench.training.ledger import Kept, Ledger
 from drbench_datasets.array_cache import Array
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.protocols import Split
-from drbench_datasets.splitting import linked_groups
+from drbench_datasets.splitting import group_numbers
 
 
 def parts_of(split: Split) -> dict[str, Array]:
@@ -60,13 +60,10 @@ class _Pool:
             "patient": np.array([sample.patient or "" for sample in samples]),
             "truth": self._grades,
         }
-        if several := len(self._parts) > 1:
-            facts["group"] = np.empty(len(samples), np.int32)
-            for number, group in enumerate(linked_groups(samples)):
-                facts["group"][group] = number
+        columns["group"] = np.array(group_numbers([samples[index] for index in np.sort(self._images[""])]))
         for prefix, order in self.orders.items():
             columns |= {prefix + name: values[self._images[prefix][order]] for name, values in facts.items()}
-            if several:
+            if len(self._parts) > 1:
                 sizes = [len(each[prefix]) for each in self._parts]
                 columns[f"{prefix}split"] = np.arange(len(sizes), dtype=np.int16).repeat(sizes)[order]
         return columns

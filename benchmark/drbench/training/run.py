@@ -15,6 +15,7 @@ from drbench.errors import InputError
 from drbench.spec import WEIGHTS
 from drbench.store import Activity, RunFolder
 from drbench.training.assembly import Assembly, method_class
+from drbench.training.backbones.frozen import CachedFeatures
 from drbench.training.caches import Caches
 from drbench.training.device import Compute
 from drbench.training.environment import describe_environment
@@ -64,7 +65,8 @@ def _train(folder: RunFolder, device: str) -> None:
     environment = describe_environment(compute)
     folder.note_environment(environment)
     logger.info("%s: %s", spec.label, environment)
-    backbone = assembly.backbone().to(compute.device)
+    is_idle = spec.recipe.trainable_blocks == "none" and not caches.to_write()
+    backbone = CachedFeatures(assembly.kind.needs_tokens) if is_idle else assembly.backbone().to(compute.device)
     with _threads(os.environ.get(CACHING_THREADS) if caches.to_write() else None):
         feed = caches.open(backbone, compute, progress, resident=not folder.short_of_memory_file.exists())
     fitter = Fitter(folder, assembly, compute, backbone, dataset, feed, folder.job().keep_weights, progress)

@@ -30,8 +30,9 @@ def search_space(method: Registered, config: Any, usual_lr: float, fixed: Collec
     try:
         for key, values in _declared(method).items():
             axes.append(_axis(config, key, values, len(axes)))
-    except (InputError, ValueError) as error:
-        raise InputError(f"{blame(method)} has a bad search_space: {str(error).rstrip('.')}.") from None
+    except Exception as error:  # a plugin's Config may refuse a value in any way
+        cause = str(error) if isinstance(error, InputError | ValueError) else f"its Config raised {error!r}"
+        raise InputError(f"{blame(method, error)} has a bad search_space: {cause.rstrip('.')}.") from None
     return [axis for axis in axes if axis.key not in fixed]
 
 

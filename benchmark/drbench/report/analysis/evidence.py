@@ -114,7 +114,7 @@ def _examine(run: FinishedRun, folder: RunFolder, draws: _Draws, comparison: Com
         truth,
         scores,
         confusion_matrix(truth, grades, num_grades),
-        measures(truth, grades, scores, num_grades),
+        measures(truth, grades, scores, num_grades, splits),
         metrics[:, 0],
         metrics[:, 1:],
         optimism,

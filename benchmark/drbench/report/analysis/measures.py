@@ -11,9 +11,13 @@ REFERABLE_FROM = 2
 
 
 def measures(
-    truth: NDArray[np.integer], grades: NDArray[np.integer], scores: NDArray[np.floating], num_grades: int
+    truth: NDArray[np.integer],
+    grades: NDArray[np.integer],
+    scores: NDArray[np.floating],
+    num_grades: int,
+    splits: NDArray[np.integer] | None = None,
 ) -> dict[str, float]:
-    """A measure that these images cannot give is left out."""
+    """A measure that these images cannot give is left out. `splits` says which split's model gave each score."""
     confusion = confusion_matrix(truth, grades, num_grades)
     errors = np.abs(truth.astype(int) - grades)
     present = np.flatnonzero(confusion.sum(axis=1))
@@ -29,5 +33,10 @@ def measures(
     if num_grades == len(GRADE_FOLDERS) and 0 < referable.sum() < len(truth):  # defined on the five-grade scale only
         found["sensitivity"] = referred[referable].mean()
         found["specificity"] = 1 - referred[~referable].mean()
-        found["auc"] = roc_auc_score(referable, scores)
+        # Different models' scores have different scales, so their AUCs are averaged and not pooled.
+        parts = [np.full(len(truth), True)] if splits is None else [splits == split for split in np.unique(splits)]
+        if aucs := [
+            roc_auc_score(referable[own], scores[own]) for own in parts if 0 < referable[own].sum() < own.sum()
+        ]:
+            found["auc"] = np.mean(aucs)
     return {name: float(value) for name, value in found.items()}

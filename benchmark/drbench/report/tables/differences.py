@@ -181,11 +181,9 @@ def _epoch_note(comparison: Comparison) -> str:
 
 
 def _interval_note(verdicts: Verdicts) -> str:
-    unit = "one by one, since no patients are known"
+    unit = "not by patient, since none are known"
     if verdicts.evidence.knows_patients:
         unit = "by patient where that is known"
-    if verdicts.comparison.protocol == "cv":
-        unit += "; identical images together"
     return (
         f"Points, with a 95% interval that covers seed noise and the sampling of the reported images ({unit}). "
         "n marks fewer than three paired seeds; one seed gives no interval."

@@ -76,6 +76,8 @@ def sweep_table(comparison: Comparison, sweeps: Sequence[Sweep]) -> Table:
             Section("", list(map(Row, labels, _with_best(own, keys, datasets, SELECT if is_selected else ""))))
         )
     bold = "the best mean on the selecting images, whatever the reported ones show" if is_selected else _BEST
+    if comparison.protocol == "cv":
+        bold += ". One fold's selecting images are other folds' test images, so only --tune keeps the two fully apart"
     return _table(comparison, "sweeps", "Sweeps", "The numbers behind Figure 2.", datasets, sections, bold)
 
 

@@ -65,5 +65,8 @@ def chosen_trials(comparison: Comparison, evidence: Evidence) -> Table:
         f"How often each trial was chosen, over all splits and seeds. {comparison.conditions}",
         [Column("", "Settings"), *(Column("Times chosen", title) for title in comparison.datasets.values())],
         sections,
-        ["Each split takes the trial with the best (QWK + 1)/2 + F1 on its own selecting images."],
+        [
+            "Each split takes the trial with the best (QWK + 1)/2 + F1 on its own selecting images. A trial that "
+            "would repeat another, since too little is left to draw, is not trained."
+        ],
     )

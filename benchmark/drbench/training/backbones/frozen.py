@@ -9,13 +9,27 @@ from torch import Tensor, nn
 from drbench.training.backbones.base import Backbone, Hidden
 
 
-class FrozenBackbone(Backbone):
+class CachedFeatures(Backbone):
+    """All that training needs of a frozen backbone once its features are cached. It has no weights to load."""
+
+    def __init__(self, needs_tokens: bool) -> None:
+        super().__init__(nn.Identity(), "none", needs_tokens)
+
+    def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
+        return hidden[0], hidden[1] if self.needs_tokens else None
+
+    def twin(self) -> Self:
+        return self
+
+
+class FrozenBackbone(CachedFeatures):
     def __init__(self, headless: Backbone) -> None:
         """`headless` has `trainable_blocks=0`, which leaves only its final norm and pooling to freeze."""
-        super().__init__(headless.model.requires_grad_(False).eval(), "none", headless.needs_tokens)
+        super().__init__(headless.needs_tokens)
         self._halves = headless.run_frozen, headless.forward
-        # The network is no submodule: it must stay in eval mode, and walking it would slow every quick epoch.
-        vars(self)["model"] = self._modules.pop("model")
+        # The network is no submodule: it must stay in eval mode, and is no part of what a fit saves.
+        del self.model
+        vars(self)["model"] = headless.model.requires_grad_(False).eval()
 
     @property
     def hidden_kind(self) -> str:
@@ -28,15 +42,6 @@ class FrozenBackbone(Backbone):
 
     def narrow(self, hidden: Hidden, dtype: torch.dtype) -> Hidden:
         return hidden[0], *(tokens.to(dtype) for tokens in hidden[1:])
-
-    def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
-        return hidden[0], hidden[1] if self.needs_tokens else None
-
-    def twin(self) -> Self:
-        return self
-
-    def trained_blocks(self) -> list[nn.Module]:
-        return []
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to` calls."""
