@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from drbench.schedule.grid import Request, expand
 from drbench.schedule.preflight import Places, check
 from drbench.spec import Description, Recipe, RunSpec
 from drbench.store import Epoch, Job
+from drbench.training.journal import Journal
 from drbench.training.worker import work
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import Dataset, Sample
@@ -40,6 +42,8 @@ REPOSITORY = Path(__file__).parents[1]
 BENCH = str(Path(sys.executable).with_name("bench"))
 REAL_DATA = Path(os.environ.get("DRBENCH_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 STORED = REPOSITORY / "tests" / "stored"
+EXAMPLE = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / "own-method.md").read_text(), re.DOTALL)[1]
+"""The manual's plugin."""
 
 SMALL = ("--profile", "smoke", "--seeds", "0", "--devices", "cpu")
 FROZEN = ("trainable_blocks=none", "neck=32", "dropout=0.2", "batch_size=8")
@@ -162,6 +166,19 @@ def train_here(places, methods="mse", *assignments, device="cpu", **flags):
     for folder in folders:
         assert work(folder, device) == 0, folder.failure()
     return folders
+
+
+def interrupt_after(epoch, folder, monkeypatch):
+    record = Journal.record
+
+    def record_then_stop(self, row, validation):
+        record(self, row, validation)
+        if row.epoch == epoch:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "record", record_then_stop)
+        work(folder, "cpu")
 
 
 def predictions(folder):

@@ -1,5 +1,6 @@
 """The manual's commands and Python examples work, and its links lead somewhere."""
 
+import io
 import re
 import shlex
 import shutil
@@ -13,9 +14,11 @@ from typer.main import get_command
 
 from drbench import api
 from drbench.cli import app
-from drbench.store import FORMAT
+from drbench.report.build import write_report
+from drbench.store import FORMAT, Store
+from drbench.study import read_study
 from drbench_datasets.cards import CARDS
-from support import REPOSITORY, command, photograph, unpack_stored
+from support import REPOSITORY, command, made_up_spec, photograph, simulate_run, unpack_stored
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), *REPOSITORY.glob("reports/reference/*.md")]
 
@@ -39,9 +42,16 @@ def workplace(tmp_path_factory):
     (folder / "grades.csv").write_text("image,grade\n" + "".join(rows))
     photograph(folder / "left.jpg", 99)
     shutil.copytree(folder / "results", folder / "second")
+    (folder / "study.toml").write_text(blocks(REPOSITORY / "docs/studies.md", "toml")[0])
+    (folder / "results/reference").symlink_to(REPOSITORY / "results/reference")
+    for method in ("mse", "corn"):  # stand-ins for the study's runs, whose training needs the downloads
+        simulate_run(
+            Store(folder / "results"), made_up_spec(method, backbone="dinov2-s", profile="frozen", protocol="cv")
+        )
     [weights] = folder.glob("results/runs/*/weights.safetensors")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        patch.setattr("sys.stdin", io.StringIO())
         command("data", "generate")
         command("data", "generate", "idrid")
         yield weights.parent.name
@@ -99,6 +109,20 @@ def test_the_readmes_table_is_that_of_the_reference_runs():
             seeds = 100 * runs[(runs.method == method) & (runs.dataset == dataset)][metric]
             figures = {0: "–", 1: f"{seeds.mean():.1f} (n=1)", 3: f"{seeds.mean():.1f} ± {seeds.std():.1f}"}
             assert cell == figures[len(seeds)], (method, dataset, metric)
+
+
+def test_the_readmes_first_table_is_that_of_the_reference_pack(tmp_path):
+    command("unpack", REPOSITORY / "results/reference", "--results", tmp_path)
+    study = read_study(REPOSITORY / "results/reference/methods.toml").narrowed("mse,corn,dodr")
+    means, differences = (
+        write_report(Store(tmp_path), tmp_path / "out", study=study, umap=False).chapters[0].main_tables
+    )
+    readme = (REPOSITORY / "README.md").read_text()
+    for row, versus in zip(means.sections[0].rows, [None, *differences.sections[0].rows], strict=True):
+        cells = [row.label, *(entry.plain for entry in row.entries)]
+        if versus:
+            cells += [f"{versus.entries[n].plain}, {versus.entries[n + 2].plain}" for n in (0, 4)]
+        assert f"| {' | '.join(cells)} |" in readme
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))

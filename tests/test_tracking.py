@@ -105,10 +105,9 @@ def test_a_mirror_that_failed_catches_up_on_every_run(store):
     warnings = []
     mirror = Mirror(store, warnings.append)
     first, second = (store_run(store, made_up_spec(seed=seed), CURVE) for seed in (0, 1))
-    whole = first.history_file.read_bytes()
-    first.history_file.write_text("{")
+    (store.path / ".mlflow.lock").mkdir()
     for _ in range(2):
         mirror.sync([first])
-    first.history_file.write_bytes(whole)
+    (store.path / ".mlflow.lock").rmdir()
     mirror.sync([second])
     assert len(warnings) == 1 and len(Tracker(store).finished_runs()) == 2

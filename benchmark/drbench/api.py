@@ -1,17 +1,19 @@
 """drbench from Python. docs/using-models.md has examples."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from drbench.errors import InputError, RunsFailed
 from drbench.locations import DATA, RESULTS, cache_folder
 from drbench.schedule.slurm.cluster import SlurmRequest
 from drbench.selection import Rule
+from drbench.settings import joined
 from drbench.store import Store
-from drbench.suites import DEFAULT_BASELINE, DEFAULT_MARGIN
+from drbench.study import Study, read_study
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,18 +32,19 @@ def run(
     datasets: Listed | None = None,
     *,
     backbone: Listed | None = None,
-    seeds: Listed = (0, 1, 2),
+    seeds: Listed | None = None,
     suite: str | None = None,
-    profile: str = "paper",
-    protocol: str = "paper",
+    profile: str | None = None,
+    protocol: str | None = None,
     tune: int | None = None,
     settings: Mapping[str, object] | Iterable[str] = (),
     plugins: Location | Iterable[Location] = (),
-    devices: Listed = "auto",
+    study: Location | None = None,
+    devices: Listed | None = None,
     jobs_per_device: int | None = None,
     data: Location | None = None,
-    results: Location = RESULTS,
-    no_weights: bool = False,
+    results: Location | None = None,
+    no_weights: bool | None = None,
     dry_run: bool = False,
     executor: str = "local",
     partition: str | None = None,
@@ -52,7 +55,7 @@ def run(
     max_jobs: int = SlurmRequest.max_jobs,
     sbatch: Mapping[str, object] | Iterable[str] = (),
 ) -> "pd.DataFrame":
-    """`bench run`, with keywords named as its flags and `--set` as `settings`.
+    """`bench run`, with keywords named as its flags and `--set` as `settings`. None is the flag's default.
 
     Returns the finished runs of this grid, with the columns of `runs.csv`; with `dry_run`, the planned ones. Raises
     `InputError` before any run starts, or `RunsFailed` after all have ended. Progress goes to the logger `drbench`.
@@ -65,25 +68,29 @@ def run(
     from drbench.schedule.log_observer import LogObserver
     from drbench.schedule.preflight import Places
     from drbench.schedule.runner import Runner, slurm_request
-    from drbench.tracking import FinishedRun
+    from drbench.summary.loading import load_summary
     from drbench_datasets.root import Root
 
     for name, number in {"jobs_per_device": jobs_per_device, "cpus": cpus, "max_jobs": max_jobs}.items():
         if number is not None and (not isinstance(number, int) or number < 1):
             raise InputError(f"{name} takes a whole number of 1 or more, not {number!r}.")
-    methods, datasets, backbone = (None if each is None else _joined(each) for each in (methods, datasets, backbone))
+    listed = {"methods": methods, "datasets": datasets, "backbone": backbone, "seeds": seeds, "devices": devices}
+    given: dict[str, Any] = {name: joined(values) for name, values in listed.items() if values is not None}
+    given |= {"suite": suite, "profile": profile, "protocol": protocol, "tune": tune, "data": data, "results": results}
+    given |= {"jobs_per_device": jobs_per_device, "no_weights": no_weights}
+    read = _study(study, None)
+    flags = {**(read.flags if read else {}), **{name: value for name, value in given.items() if value is not None}}
     files = [_path(each) for each in ([plugins] if isinstance(plugins, str | PathLike) else plugins)]
-    request = Request(
-        methods, datasets, backbone, _joined(seeds), profile, _pairs(settings), suite, files, protocol, tune
-    )
+    request, jobs_per_device = Request.of(flags, _pairs(settings), files, read), flags.get("jobs_per_device")
     options = SlurmRequest(partition, account, time, memory, cpus, max_jobs, _pairs(sbatch))
     slurm = slurm_request(executor, options, jobs_per_device)
-    places = Places(Root(_path(data or os.environ.get("DRBENCH_DATA") or DATA)), Store(_path(results)), cache_folder())
-    runner = Runner(places, LogObserver(), not no_weights, request.command)
+    root = Root(_path(flags.get("data") or os.environ.get("DRBENCH_DATA") or DATA))
+    places = Places(root, Store(_path(flags.get("results", RESULTS))), cache_folder())
+    runner = Runner(places, LogObserver(), not flags.get("no_weights"), request.command)
     if dry_run:
-        return pd.DataFrame([planned.record for planned in runner.plan(request).runs])
-    folders = [ready.folder for ready in runner.run(request, _joined(devices), jobs_per_device, slurm)]
-    finished = [FinishedRun.of(folder) for folder in folders if folder.is_done()]
+        return pd.DataFrame(runner.preview(runner.plan(request)))
+    folders = [ready.folder for ready in runner.run(request, flags.get("devices", "auto"), jobs_per_device, slurm)]
+    finished = [load_summary(folder) for folder in folders if folder.is_done()]
     frame = runs_frame(group_runs(finished, Rule.PAPER, {}), Rule.PAPER)
     if not slurm and (failed := [folder for folder in folders if not folder.is_done()]):
         raise RunsFailed(
@@ -94,16 +101,22 @@ def run(
 
 def compare(
     results: Location = RESULTS,
-    baseline: str = DEFAULT_BASELINE,
+    baseline: str | None = None,
     *,
-    margin: float = DEFAULT_MARGIN,
-    select: Rule | str = Rule.PAPER,
+    margin: float | None = None,
+    select: Rule | str | None = None,
+    study: Location | None = None,
+    methods: Listed | None = None,
 ) -> "pd.DataFrame":
     """Each method against the baseline, as in the report's `comparisons.csv`. `margin` is in points. Needs no torch."""
     from drbench.report.formats.comparisons_csv import comparisons_frame
     from drbench.report.verdicts import judge
 
-    return comparisons_frame(judge(Store(_path(results)), Rule(select), baseline, margin)[1])
+    found, verdicts = judge(
+        Store(_path(results)), Rule(select) if select else None, baseline, margin, _study(study, methods)
+    )
+    _warn(found.warnings)
+    return comparisons_frame(verdicts)
 
 
 def load_run(
@@ -122,23 +135,32 @@ def load_run(
 
 def load_results(results: Location = RESULTS, select: Rule | str = Rule.PAPER) -> "pd.DataFrame":
     """One row per finished run, with the columns of the report's `runs.csv`. Needs no torch."""
-    from drbench.report.cells import compare as group_runs
+    from drbench.report.cells import comparisons_of
     from drbench.report.formats.runs_csv import runs_frame
-    from drbench.tracking import synced_runs
+    from drbench.results import read_results
 
-    store, rule = Store(_path(results)), Rule(select)
-    return runs_frame(group_runs(synced_runs(store)[1], rule, store.requested()), rule)
+    rule, found = Rule(select), read_results(Store(_path(results)))
+    _warn(found.warnings)
+    if found.standing.superseded or found.standing.other_version:
+        _warn(["These runs are of several versions. Leave out the superseded ones, and average within a cell_id."])
+    return runs_frame(comparisons_of(found.runs, found.standing, rule), rule)
+
+
+def _study(file: Location | None, methods: Listed | None) -> Study | None:
+    study = None if file is None else read_study(_path(file))
+    return study if methods is None else (study or Study()).narrowed(joined(methods))
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        logging.getLogger("drbench").warning("%s", warning)
 
 
 def _path(location: Location) -> Path:
     return Path(location).expanduser()
 
 
-def _joined(values: object) -> str:
-    return ",".join(map(str, values)) if isinstance(values, Iterable) and not isinstance(values, str) else str(values)
-
-
 def _pairs(given: Mapping[str, object] | Iterable[str]) -> tuple[str, ...]:
     if isinstance(given, Mapping):
-        return tuple(f"{key}={_joined(values)}" for key, values in given.items())
+        return tuple(f"{key}={joined(values)}" for key, values in given.items())
     return (given,) if isinstance(given, str) else tuple(given)

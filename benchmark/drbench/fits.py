@@ -1,7 +1,7 @@
 """A run is made of fits: one training on each split, for each trial. These are their records."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from drbench.selection import Rule, choose_epoch
 from drbench.settings import Value
@@ -19,6 +19,8 @@ class Epoch:
     metrics: dict[str, float]
     seconds: float
     ended: float
+    logged: dict[str, float] = field(default_factory=dict)
+    """The means of what the method logged."""
 
 
 @dataclass(frozen=True)

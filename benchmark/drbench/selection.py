@@ -29,6 +29,19 @@ def choose_epoch(qwk: ArrayLike, f1: ArrayLike, rule: Rule | str = Rule.PAPER) -
     return max(pareto_front(kappas, f1s), key=lambda epoch: round(merits[epoch - 1], 12))
 
 
+def choose_epochs(qwk: NDArray[np.floating], f1: NDArray[np.floating], rule: Rule) -> NDArray[np.int64]:
+    """`choose_epoch` for each column of [epochs, curves], but for ties closer than rounding."""
+    if rule is Rule.LAST:
+        return np.full(qwk.shape[1], len(qwk))
+    merits = _scaled(qwk) + _scaled(f1) if rule is Rule.PAPER else merit(qwk, f1)
+    return merits.round(12).argmax(axis=0) + 1
+
+
+def has_selection_bias(protocol: str, rule: Rule) -> bool:
+    """Whether the reported images choose the epoch."""
+    return protocol == "paper" and rule is not Rule.LAST
+
+
 def merit(qwk: ArrayLike, f1: ArrayLike) -> NDArray[np.float64]:
     """The score of the rule `code`. Unlike that of `paper`, it compares across curves, and so it chooses trials."""
     return (np.asarray(qwk, np.float64) + 1) / 2 + np.asarray(f1, np.float64)
@@ -45,5 +58,6 @@ def pareto_front(qwk: ArrayLike, f1: ArrayLike) -> list[int]:
     return sorted(front)
 
 
-def _scaled(series: NDArray[np.float64]) -> NDArray[np.float64]:
-    return (series - series.min()) / (np.ptp(series) or 1)
+def _scaled(series: NDArray[np.floating]) -> NDArray[np.floating]:
+    spread = np.ptp(series, axis=0)
+    return (series - series.min(axis=0)) / np.where(spread > 0, spread, 1)

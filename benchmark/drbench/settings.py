@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from drbench.errors import InputError
 
 Value = bool | int | float | str
 Settings = TypeVar("Settings")
@@ -92,3 +95,20 @@ def _convert(text: str, kind: type) -> Value | None:
 def split_list(text: str) -> tuple[str, ...]:
     """The distinct items of a comma-separated list."""
     return tuple(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
+
+
+def joined(values: object) -> str:
+    """A value, or a list of them, as a flag takes it."""
+    return ",".join(map(str, values)) if isinstance(values, Iterable) and not isinstance(values, str) else str(values)
+
+
+def means(text: str, value: Value) -> bool:
+    """Whether a user who typed `text` asked for `value`."""
+    return text.casefold() == value.casefold() if isinstance(value, str) else _convert(text, type(value)) == value
+
+
+def parse_seeds(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,9})(?: *[-–] *([0-9]{1,9}))?", text)
+    if not match or not (seeds := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise InputError(f"--seeds takes whole numbers from 0 to 999,999,999, such as 0,1,2 or 0-4, not '{text}'.")
+    return seeds

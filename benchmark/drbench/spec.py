@@ -1,14 +1,17 @@
 """What a run computes, and the id that follows from it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal
 
+from drbench.errors import InputError
 from drbench.settings import Value, changed_values, describe, field_names, values_of
 from drbench_datasets.files import digest_of
 
 PIPELINE_VERSION = 1
 """Raise it when a change to training or preprocessing changes results. It is part of every run id and cache key."""
+
+DEFAULT_BACKBONE = "vit-b16"
 
 TrainableBlocks = int | Literal["all", "none"]
 
@@ -88,6 +91,8 @@ class Description:
     suffixes: list[str] = field(default_factory=list)
     splits: int = 1
     """How many the protocol makes."""
+    preset_backbone: str | None = None
+    """The one that the method takes unasked, if it is not the usual one."""
 
 
 @dataclass(frozen=True)
@@ -110,11 +115,15 @@ class RunSpec:
     tune: int = 0
     """The number of trials, or 0 if it is not tuned."""
     search_space: list[Axis] = field(default_factory=list)
+    known_cell_id: str = ""
+    """Only in a summary from which a part of the identity was taken out."""
 
     @cached_property
     def cell_id(self) -> str:
         """Shared by the runs that differ in seed alone."""
-        identity = {**asdict(self), "recipe": changed_values(self.recipe)}
+        if self.known_cell_id:
+            return self.known_cell_id
+        identity = {**self.to_dict(), "recipe": changed_values(self.recipe)}
         del identity["seed"], identity["description"]
         if not self.tune:
             del identity["tune"], identity["search_space"]
@@ -140,8 +149,21 @@ class RunSpec:
         overrides = f" ({details})" if details else ""
         return f"{self.method}{overrides} · {self.backbone} · {self.dataset} · seed {self.seed}"
 
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value or key != "known_cell_id"}
+
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RunSpec":
-        parts = {"recipe": Recipe(**stored["recipe"]), "description": Description(**stored["description"])}
+        """Raises `InputError` if it was computed with something that this release lacks."""
+        strays = (stored.keys() - _names(cls)) | (stored["recipe"].keys() - _names(Recipe))
+        if strays:
+            raise InputError(f"it has the setting {min(strays)}, from a newer drbench; upgrade to read it")
+        about = Description(
+            **{key: value for key, value in stored["description"].items() if key in _names(Description)}
+        )
         space = [Axis(**axis) for axis in stored.get("search_space", ())]
-        return cls(**{**stored, **parts, "search_space": space})
+        return cls(**{**stored, "recipe": Recipe(**stored["recipe"]), "description": about, "search_space": space})
+
+
+def _names(kind: type) -> set[str]:
+    return {each.name for each in fields(kind)}

@@ -1,9 +1,12 @@
 """Arrays that are computed once, by whichever process needs them first, and then read as memory maps."""
 
+import json
 import os
+import zlib
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,9 +14,15 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from drbench_datasets.files import write_json
 from drbench_datasets.parallel import Progress, silent
 
 Array = NDArray[Any]
+
+_ABOUT = "about.json"
+"""The title, the rows of a chunk, and how the files stood when they were last found whole."""
+_SUMS = "checksums"
+"""Four bytes for each chunk."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,18 @@ class ArrayCache:
         return self.nbytes - sum(_size(path) for path, _ in self._files("partial"))
 
     def is_whole(self) -> bool:
-        return all(_size(path) == self.rows * column.nbytes for path, column in self._files("bin"))
+        """A file that was touched since it was last found whole is read again, and compared with its checksums."""
+        files = self._files("bin")
+        if not all(_size(path) == self.rows * column.nbytes for path, column in files):
+            return False
+        about, marks = _about(self.folder), _marks(files)
+        if about.get("marks") == marks:
+            return True
+        if "chunk_rows" not in about or _intact_rows(self, "bin", about["chunk_rows"], marks) < self.rows:
+            return False
+        with suppress(OSError):
+            write_json(self.folder / _ABOUT, {**about, "marks": marks}, durable=False)
+        return True
 
     def open(
         self, compute: Callable[[range], Sequence[Array]], chunk_rows: int, progress: Progress = silent
@@ -62,27 +82,66 @@ class ArrayCache:
     def _fill(self, compute: Callable[[range], Sequence[Array]], chunk_rows: int, progress: Progress) -> None:
         # Plain writes, since a full disk kills a process that writes through a memory map.
         partial = self._files("partial")
-        written = min(_size(path) // column.nbytes for path, column in partial)
-        resume_at = written - written % chunk_rows
+        resume_at = _intact_rows(self, "partial", chunk_rows, _marks(partial)) // chunk_rows * chunk_rows
+        about = {"title": self.title, "chunk_rows": chunk_rows}
+        write_json(self.folder / _ABOUT, about)
         with ExitStack() as stack:
+            sums = stack.enter_context((self.folder / _SUMS).open("ab", buffering=0))
+            sums.truncate(4 * (resume_at // chunk_rows))
             files: list[BinaryIO] = [stack.enter_context(path.open("ab")) for path, _ in partial]
             for file, column in zip(files, self.columns, strict=True):
                 file.truncate(resume_at * column.nbytes)
             for start in range(resume_at, self.rows, chunk_rows):
                 progress(f"Caching {self.title}", start, self.rows)
                 rows = range(start, min(start + chunk_rows, self.rows))
+                checksum = 0
                 for file, column, chunk in zip(files, self.columns, compute(rows), strict=True):
                     if chunk.shape != (len(rows), *column.shape) or chunk.dtype != column.dtype:
                         raise ValueError(f"{self.title}: got {chunk.dtype} {chunk.shape} for rows of {column}")
-                    file.write(np.ascontiguousarray(chunk).data)
+                    file.write(content := np.ascontiguousarray(chunk).data)
+                    checksum = zlib.crc32(content, checksum)
+                sums.write(checksum.to_bytes(4))
             for file in files:
                 file.flush()
                 os.fsync(file.fileno())
         for path, _ in partial:
             path.replace(path.with_suffix(".bin"))
+        write_json(self.folder / _ABOUT, {**about, "marks": _marks(self._files("bin"))})
 
     def _files(self, suffix: str) -> list[tuple[Path, Column]]:
         return [(self.folder / f"{index}.{suffix}", column) for index, column in enumerate(self.columns)]
+
+
+def title_of(folder: Path) -> str | None:
+    return _about(folder).get("title")
+
+
+def _about(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads((folder / _ABOUT).read_bytes()))
+    return {}
+
+
+def _marks(files: Sequence[tuple[Path, Column]]) -> str:
+    stats = (path.stat() for path, _ in files if path.exists())
+    return " ".join(f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for stat in stats)
+
+
+@lru_cache(maxsize=64)  # a scheduler keeps asking about a damaged cache until it is rebuilt
+def _intact_rows(cache: ArrayCache, suffix: str, chunk_rows: int, marks: str) -> int:
+    """How many of the first rows still have their checksums."""
+    intact = 0
+    with suppress(FileNotFoundError), ExitStack() as stack:
+        sums = (cache.folder / _SUMS).read_bytes()
+        files = [(stack.enter_context(path.open("rb")), column) for path, column in cache._files(suffix)]
+        for offset in range(0, len(sums), 4):
+            rows, checksum = min(chunk_rows, cache.rows - intact), 0
+            for file, column in files:
+                checksum = zlib.crc32(file.read(rows * column.nbytes), checksum)
+            if checksum.to_bytes(4) != sums[offset : offset + 4]:
+                break
+            intact += rows
+    return intact
 
 
 def _size(path: Path) -> int:

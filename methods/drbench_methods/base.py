@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -89,6 +89,8 @@ class Method(nn.Module):
     """Its name in tables, if that differs."""
     version: ClassVar[int] = 1
     """Raise it when results would change."""
+    identified_by: ClassVar[Literal["text", "version"]] = "text"
+    """A plugin's runs are named by its file's text and its `version`, or by that alone."""
     presets: ClassVar[tuple[Preset, ...]] = ()
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The settings that a profile changes, by profile."""
@@ -112,6 +114,7 @@ class Method(nn.Module):
         super().__init__()
         self.task = task
         self.config = config or self.Config()
+        self.logged_values: dict[str, list[Tensor | float]] = {}
 
     def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
         """Named scalar terms, already weighted. The trainer sums and logs them."""
@@ -119,6 +122,12 @@ class Method(nn.Module):
 
     def predict(self, features: Features) -> Prediction:
         raise NotImplementedError
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a number that is no loss term. The harness logs its mean over each epoch's calls."""
+        self.logged_values.setdefault(name, []).append(
+            value.detach().float().mean() if isinstance(value, Tensor) else value
+        )
 
     def start_epoch(self, epoch: int) -> None:
         """Called before each epoch, counting from 1."""

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -32,7 +33,9 @@ class Registered:
     @property
     def version(self) -> str:
         """Changes whenever results would."""
-        return f"{self.method.version}+{self.source.digest}" if self.source else str(self.method.version)
+        if self.source is None:
+            return str(self.method.version)
+        return f"{self.method.version}+{'version' if self.method.identified_by == 'version' else self.source.digest}"
 
 
 def registry() -> dict[str, Registered]:
@@ -50,5 +53,10 @@ def defined_in(module: ModuleType, source: Source | None = None) -> list[Registe
         if issubclass(method, Method) and "name" in own and f"{method.__module__}.".startswith(f"{module.__name__}."):
             summary = inspect.cleandoc(method.__doc__ or "").partition("\n")[0]
             plain = Preset(method.name, own.get("title", method.name), summary)
-            found += [Registered(method, preset, source) for preset in (plain, *own.get("presets", ()))]
+            presets = own.get("presets", ())
+            if not (isinstance(presets, Iterable) and all(isinstance(each, Preset) for each in presets)):
+                raise TypeError(
+                    f'the presets of {method.name} must be a tuple, such as (Preset("name", "Title", "", {{"k": 5}}),)'
+                )
+            found += [Registered(method, preset, source) for preset in (plain, *presets)]
     return found

@@ -1,5 +1,8 @@
-"""`bench report` on made-up runs of the paper's sizes, and on ten times as many. Run with `make benchmark-report`."""
+"""`bench report` on made-up runs of the paper's sizes, beside the first release. Run with `make benchmark-report`."""
 
+import json
+import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,30 +13,46 @@ from drbench.schedule.grid import Request, expand
 from drbench.store import Store
 from drbench_datasets.cards import CARDS
 from drbench_datasets.root import Root
-from support import BENCH, made_up_spec, measure, simulate_run
+from support import REPOSITORY, made_up_spec, measure, simulate_run
+
+RELEASE = "d09c2ec"
 
 
-def report_cost(folder, seeds):
-    """From the folders alone, so that building MLflow's database counts too."""
-    runs = expand(Request(suite="paper", seeds=",".join(map(str, range(seeds)))), Root(folder)).runs
+def make_runs(folder):
+    """In format 1, which both sides read: without summaries, and without MLflow's database."""
+    runs = expand(Request(suite="paper"), Root(folder)).runs
     for run in runs:
         variant, images = run.variant, sum(CARDS[run.dataset].counts["crossval"])
         options = {"backbone": variant.backbone.name, "overrides": variant.overrides, "synthetic": True}
-        simulate_run(
-            Store(folder / "results"),
-            made_up_spec(variant.name, run.dataset, run.seed, **options),
-            images=images,
-            epochs=100,
-        )
-    seconds, memory = measure([BENCH, "report", "--no-umap"], folder)
-    assert len(pd.read_csv(folder / "reports/runs.csv")) == len(runs)
-    print(f"{len(runs):,} runs: {seconds:.0f} s, {memory:.0f} MB", flush=True)
+        spec = made_up_spec(variant.name, run.dataset, run.seed, **options)
+        made, stored = simulate_run(Store(folder / "results"), spec, images=images, epochs=100), spec.to_dict()
+        del stored["tune"], stored["search_space"], stored["recipe"]["neck"]
+        del stored["description"]["splits"], stored["description"]["preset_backbone"]
+        made.spec_file.write_text(json.dumps({"format": 1, "spec": stored}))
+        history = [{key: row[key] for key in row if key != "logged"} for row in made.read(made.history_file)]
+        made.history_file.write_text(json.dumps(history, indent=1))
+    return len(runs)
+
+
+def report_seconds(source, folder, count):
+    paths = ":".join(str(source / name) for name in ("benchmark", "methods", "datasets"))
+    command = ["env", f"PYTHONPATH={paths}", sys.executable, "-P", "-m", "drbench", "report", "--no-umap"]
+    seconds, _ = measure(command, folder)
+    assert len(pd.read_csv(folder / "reports/runs.csv")) == count
     return seconds
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        few, many = (
-            report_cost(Path(sys.argv[1] if sys.argv[1:] else scratch, str(seeds)), seeds) for seeds in (3, 30)
-        )
-    print(f"ratio {many / few:.1f}")
+        release, ours, theirs = (Path(scratch, name) for name in ("release", "ours", "theirs"))
+        release.mkdir()
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, capture_output=True, check=True)
+        subprocess.run(["tar", "x"], cwd=release, input=archive.stdout, check=True)
+        count = make_runs(ours)
+        shutil.copytree(ours, theirs)
+        for which in ("first", "second"):
+            before, now = report_seconds(release, theirs, count), report_seconds(REPOSITORY, ours, count)
+            print(
+                f"{count} runs, the {which} report: {now:.1f} s against {before:.1f} s, or {now / before:.2f}",
+                flush=True,
+            )

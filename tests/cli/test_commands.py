@@ -126,10 +126,18 @@ def test_the_ui_serves_the_runs_on_loopback(store):
         except OSError:
             return None
 
-    with psutil.Popen([BENCH, "ui", "--results", store.path, "--port", str(port)]) as server:
+    with psutil.Popen([BENCH, "ui", "--results", store.path, "--port", str(port)], stdout=subprocess.PIPE) as server:
         try:
-            [run] = wait_until(search)["runs"]
-            sockets = [each for child in server.children(recursive=True) for each in child.net_connections()]
+            assert f"http://127.0.0.1:{port}/" in server.stdout.readline().decode()
+            [run] = search()["runs"]
+            address = f"http://127.0.0.1:{port}/get-artifact?path=summary.json&run_uuid={run['info']['run_id']}"
+            assert json.load(urllib.request.urlopen(address))["metrics"]["qwk"] == 0.5
+            sockets = [
+                each
+                for child in server.children(recursive=True)
+                if child.status() != psutil.STATUS_ZOMBIE
+                for each in child.net_connections()
+            ]
         finally:
             for process in [*server.children(recursive=True), server]:
                 process.kill()

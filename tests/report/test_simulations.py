@@ -7,6 +7,7 @@ from drbench.report.analysis import statistics
 from drbench.report.analysis.contrasts import judge_family
 from drbench.report.analysis.statistics import average, paired_difference, weighted_metrics
 from drbench.selection import Rule, choose_epoch
+from drbench.summary import resampling
 from drbench_datasets.protocols import make_splits
 from support import dataset_of
 
@@ -41,13 +42,13 @@ def noisy_and_steady(rng, truth):
 @pytest.mark.parametrize(("methods", "datasets", "images"), [(guessers, 1, 103), (noisy_and_steady, 4, 400)])
 def test_equal_methods_are_seldom_called_different_once_the_epochs_are_cross_fitted(methods, datasets, images):
     rng, weights, trials = np.random.default_rng(0), weights_for(np.arange(images)), 500
-    parts = statistics.cross_fitting_parts(np.arange(images))
+    parts = resampling.cross_fitting_parts(np.arange(images))
 
     def as_in_table_1(truth, by_epoch):
         return by_epoch[[choose_epoch(*weighted_metrics(truth, by_epoch, weights[:, :1], 5)[..., 0]) - 1]]
 
     def cross_fitted(truth, by_epoch):
-        return statistics.cross_fitted_grades(truth, by_epoch, parts, 5, Rule.PAPER)
+        return resampling.cross_fitted_grades(truth, by_epoch, parts, 5, [Rule.PAPER])[Rule.PAPER]
 
     false = {as_in_table_1: np.zeros(2), cross_fitted: np.zeros(2)}
     for _ in range(trials):

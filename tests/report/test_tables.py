@@ -187,8 +187,8 @@ def test_a_new_report_removes_its_own_stale_files_and_no_others(store, tmp_path)
     assert [name for name in report(store) if "paper" not in name] == ["runs.csv", "mine.tex"]
 
 
-@pytest.mark.parametrize("old", [{"method_version": "0"}, {"weights": {"weights": "old"}}, {"pipeline_version": 0}])
-def test_generations_never_share_a_table_and_the_last_one_asked_for_is_shown(store, old):
+@pytest.mark.parametrize("old", [{"weights": {"weights": "old"}}, {"pipeline_version": 0}])
+def test_versions_of_the_weights_or_the_pipeline_never_share_a_table_and_the_last_one_asked_for_is_shown(store, old):
     for dataset in ("aptos", "ddr"):
         cell(store, "dodr", dataset, [0.11], **old)
     cell(store, "dodr", "ddr", [0.22], ended=1.1e9, overrides={"k": 5})

@@ -8,9 +8,10 @@ from drbench.errors import InputError
 from drbench.fits import Epoch
 from drbench.report.analysis.contrasts import judge_family
 from drbench.report.analysis.measures import measures
-from drbench.report.analysis.statistics import Difference, cross_fitted_grades, cross_fitting_parts, paired_difference
+from drbench.report.analysis.statistics import Difference, paired_difference
 from drbench.report.build import write_report
 from drbench.selection import Rule
+from drbench.summary.resampling import cross_fitted_grades, cross_fitting_parts
 from support import command, made_up_spec, predictions, simulate_run, store_predictions, store_run
 
 
@@ -39,10 +40,11 @@ def test_no_patients_own_grades_choose_their_epoch():
     own = parts[0] == 0
     assert (parts[0, ::3].repeat(3) == parts[0]).all() and own.sum() == 12
     before, after = (
-        cross_fitted_grades(t, by_epoch, parts, 5, Rule.PAPER)[0] for t in (truth, np.where(own, 4, truth))
+        cross_fitted_grades(t, by_epoch, parts, 5, [Rule.PAPER])[Rule.PAPER][0]
+        for t in (truth, np.where(own, 4, truth))
     )
     assert (before[own] == after[own]).all() and (before != after).any()
-    assert (cross_fitted_grades(truth, by_epoch, 0 * parts, 5, Rule.PAPER) == by_epoch[-1]).all()
+    assert (cross_fitted_grades(truth, by_epoch, 0 * parts, 5, [Rule.PAPER])[Rule.PAPER] == by_epoch[-1]).all()
 
 
 @pytest.mark.parametrize("margin", [0.002, 0.01, 0.05])
@@ -115,13 +117,17 @@ def test_with_nothing_to_compare_the_file_has_only_its_header(store, tmp_path):
     assert pd.read_csv(tmp_path / "comparisons.csv").empty and "verdict" in api.compare(store.path)
 
 
-def test_patients_that_only_some_runs_know_still_cluster_the_bootstrap(store):
+def test_new_patients_renew_a_summary_and_runs_that_disagree_on_them_are_named(store, tmp_path):
     rng = np.random.default_rng(0)
     truth, grades = rng.integers(5, size=50).repeat(8), rng.integers(5, size=(2, 1, 50)).repeat(8, axis=2)
     for method, own in zip(("mse", "corn"), grades, strict=True):
-        folders = [store_predictions(store, made_up_spec(method, seed=seed), truth, own) for seed in range(2)]
-    unclustered = overall(api.compare(store.path)).half_width_images.item()
-    np.savez(folders[1].predictions_file, **{**predictions(folders[1]), "patient": (np.arange(400) // 8).astype(str)})
+        for seed in range(2):
+            store_predictions(store, made_up_spec(method, seed=seed), truth, own)
+    unclustered, warned = overall(api.compare(store.path)).half_width_images.item(), []
+    for folder in store.folders():
+        np.savez(folder.predictions_file, **{**predictions(folder), "patient": (np.arange(400) // 8).astype(str)})
+        warned.append("disagree on which" in " ".join(write_report(store, tmp_path, umap=False).chapters[0].warnings))
+    assert warned == [True, True, True, False]
     assert overall(api.compare(store.path)).half_width_images.item() > 2 * unclustered
 
 

@@ -50,6 +50,12 @@ def test_the_stored_folds_grade_as_they_did(tmp_path, monkeypatch):
     assert (scored["images"], scored["qwk"]) == (25, pytest.approx(run.qwk))
 
 
+def test_the_stored_pack_gives_the_stored_figures(tmp_path):
+    command("unpack", STORED / "format-2/pack", "--results", tmp_path)
+    expected = pd.read_csv(STORED / "format-2/runs.csv").iloc[:, :10]
+    pd.testing.assert_frame_equal(load_results(tmp_path).iloc[:, :10], expected, check_dtype=False)
+
+
 def test_the_same_commands_give_the_same_ids_and_resume_the_interrupted_run(stored):
     ids = {folder.run_id for folder in stored.folders()}
     [interrupted] = [folder for folder in stored.folders() if folder.state() is State.INTERRUPTED]

@@ -41,6 +41,7 @@ def write(folder):
         wait_until(lambda: any(not run.is_done() and run.fits() for run in store.folders()), pause=0.005)
         process.kill()
     bench("report", "--no-umap", cwd=folder)
+    bench("pack", "--out", "pack", cwd=folder)
     (folder / "commands.json").write_text(json.dumps([*FINISHED, INTERRUPTED], indent=1))
     shutil.copy(folder / "reports/runs.csv", folder)
     for leftover in ("reports", "cache"):

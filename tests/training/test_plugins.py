@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 
 import pandas as pd
@@ -8,9 +7,8 @@ import pytest
 from drbench.errors import InputError
 from drbench.training.plugins import all_methods
 from drbench.training.worker import work
-from support import REPOSITORY, bench, plan, predictions
+from support import EXAMPLE, bench, plan, predictions
 
-EXAMPLE = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / "own-method.md").read_text(), re.DOTALL)[1]
 LOSS = 'return {"huber": nn.functional.huber_loss(scores, grades.float(), delta=self.config.delta)}'
 SCORE = "self.head(features.pooled).squeeze(1), self.task"
 

@@ -15,12 +15,11 @@ from drbench.training import journal
 from drbench.training.backbones import build_backbone, outline_backbone
 from drbench.training.caches import Caches
 from drbench.training.device import Compute
-from drbench.training.journal import Journal
 from drbench.training.trainer import epoch_order, seed_generators
 from drbench.training.worker import work
 from drbench_datasets.dataset import load_dataset
 from drbench_methods.dodr import odr_loss
-from support import plain_image, plan, predictions, train_here
+from support import interrupt_after, plain_image, plan, predictions, train_here
 
 TINY = BACKBONES["tiny"]
 
@@ -121,19 +120,6 @@ def test_a_finished_folder_holds_every_epochs_predictions_and_the_chosen_epochs_
 def test_no_weights_keeps_all_else(places):
     [folder] = train_here(places, keep_weights=False)
     assert not folder.weights_file.exists() and folder.features_file.exists()
-
-
-def interrupt_after(epoch, folder, monkeypatch):
-    record = Journal.record
-
-    def record_then_stop(self, row, validation):
-        record(self, row, validation)
-        if row.epoch == epoch:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "record", record_then_stop)
-        work(folder, "cpu")
 
 
 @pytest.mark.parametrize(

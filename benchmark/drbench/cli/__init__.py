@@ -4,11 +4,15 @@ import atexit
 import gc
 import signal
 import sys
+from collections.abc import Callable
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
-from drbench.cli import data, demo, inference, listing, report, run, speed, status, ui
+from drbench.cli import clean, data, demo, inference, listing, packs, report, run, speed, status, ui
 from drbench.cli.output import complain
+from drbench.cli.parsing import StrictCommand
 from drbench.errors import InputError
 from drbench_datasets.errors import DataError
 
@@ -19,16 +23,43 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("demo")(demo.demo)
-app.command("list")(listing.list_choices)
-app.command("run")(run.run)
-app.command("status")(status.status)
-app.command("report")(report.report)
-app.command("ui")(ui.ui)
-app.command("predict")(inference.predict)
-app.command("eval")(inference.evaluate)
-app.command("speed")(speed.speed)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "list": listing.list_choices,
+    "run": run.run,
+    "status": status.status,
+    "report": report.report,
+    "ui": ui.ui,
+    "pack": packs.pack,
+    "unpack": packs.unpack,
+    "clean": clean.clean,
+    "predict": inference.predict,
+    "eval": inference.evaluate,
+    "speed": speed.speed,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name, cls=StrictCommand)(_command)
+for _info in data.app.registered_commands:
+    _info.cls = StrictCommand
 app.add_typer(data.app, name="data")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        try:
+            print(f"drbench {metadata.version('drbench')}")
+        except metadata.PackageNotFoundError:
+            print("drbench, from a checkout that is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import typer
 from drbench.cli import output
 from drbench.cli.executors import require_finished, terminal_runner
 from drbench.cli.options import Results, expand_home
-from drbench.cli.report import REPORTS, report
+from drbench.cli.report import REPORTS, show_report
 from drbench.locations import RESULTS, cache_folder
 
 _DATASET = "demo"
@@ -37,4 +37,4 @@ def demo(
         generate(root, _DATASET)
     runner = terminal_runner(Places(root, Store(results), cache_folder()))
     require_finished(runner.run(Request(_METHODS, _DATASET, "tiny", profile="smoke"), "cpu", min(cpu_count(), 6)))
-    report(results, out, no_umap=True)
+    show_report(results, out, umap=False)

@@ -13,6 +13,7 @@ from drbench.cli.options import Data, Device, Json, Plugins, Results
 from drbench.errors import Problems
 from drbench.locations import DATA, RESULTS, cache_folder
 from drbench.store import Store
+from drbench.training.breakpoints import no_breakpoints
 from drbench_datasets.errors import DataError
 
 Weights = Annotated[
@@ -20,6 +21,7 @@ Weights = Annotated[
 ]
 
 
+@no_breakpoints()
 def predict(
     run_id: Annotated[str, typer.Argument(metavar="RUN_ID", help="From `bench status`. A unique prefix is enough.")],
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", readable=False, help="Photographs or folders.")],
@@ -53,6 +55,7 @@ def predict(
         raise typer.Exit(2)
 
 
+@no_breakpoints()
 def evaluate(
     run_ids: Annotated[list[str], typer.Argument(metavar="RUN_ID...", help="Unique prefixes are enough.")],
     datasets: Annotated[str, typer.Option(metavar="LIST|all", help="all is the paper's four.")],

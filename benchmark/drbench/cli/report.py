@@ -1,13 +1,14 @@
 """`bench report`."""
 
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import Results, expand_home
+from drbench.cli.options import Results, StudyFile, expand_home, study_flags
 from drbench.locations import RESULTS
 from drbench.selection import Rule
 from drbench.suites import DEFAULT_BASELINE, DEFAULT_MARGIN
@@ -16,39 +17,65 @@ REPORTS = Path("reports")
 
 
 def report(
+    context: typer.Context,
     results: Results = RESULTS,
     out: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="Where the files go.")] = REPORTS,
-    select: Annotated[Rule, typer.Option(help="The rule that chooses each run's epoch.")] = Rule.PAPER,
+    study: StudyFile = None,
+    methods: Annotated[str | None, typer.Option(metavar="LIST", help="Show only these, in this order.")] = None,
+    select: Annotated[
+        Rule | None, typer.Option(help="The rule that chooses each run's epoch; paper by default.")
+    ] = None,
     baseline: Annotated[
-        str, typer.Option(metavar="METHOD", help="What the others are tested against.")
-    ] = DEFAULT_BASELINE,
+        str | None,
+        typer.Option(metavar="METHOD", help=f"What the others are tested against; {DEFAULT_BASELINE} by default."),
+    ] = None,
     no_umap: Annotated[bool, typer.Option("--no-umap", help="Skip the slowest panels.")] = False,
     margin: Annotated[
-        float, typer.Option(metavar="POINTS", help="A difference that is surely smaller makes two methods equivalent.")
-    ] = DEFAULT_MARGIN,
+        float | None,
+        typer.Option(
+            metavar="POINTS", help=f"Methods that surely differ by less are equivalent; {DEFAULT_MARGIN:g} by default."
+        ),
+    ] = None,
 ) -> None:
     """Write the tables, statistics and figures of the finished runs, and one page that holds them all."""
-    from drbench.report.build import write_report
-    from drbench.report.findings import divergence_notes
-    from drbench.report.formats.terminal import print_table
+    from drbench.study import Study
+
+    read, flags = study_flags(context, study)
+    if methods is not None:
+        read = (read or Study()).narrowed(methods)
+    show_report(
+        flags.get("results", results), out, rule=select, baseline=baseline, umap=not no_umap, margin=margin, study=read
+    )
+
+
+def show_report(results: Path, out: Path, **options: Any) -> None:
+    """`options` are those of `write_report`."""
+    from drbench.mirroring import mirroring
+    from drbench.results import tracking_server
     from drbench.store import Store
 
-    with output.err.status("Writing the report"):
-        written = write_report(Store(results), out, select, baseline, umap=not no_umap, margin=margin)
+    store = Store(results)
+    with output.err.status("Writing the report"), nullcontext() if tracking_server() else mirroring(store, output.warn):
+        from drbench.report.build import write_report
+        from drbench.report.formats.terminal import print_table
+
+        written = write_report(store, out, **options)
     for chapter in written.chapters:
         for table in chapter.main_tables:
             print_table(table, output.out)
-        for sentence in divergence_notes(chapter.comparison):
+        for sentence in chapter.warnings:
             output.warn(sentence)
         for omission in chapter.omissions:
             output.note(f"Not shown. {omission}", "dim")
         if chapter.gap_commands:
             output.say("With your --data and --results, these fill the empty and short cells:")
             output.say("\n".join(f"  {command}" for command in chapter.gap_commands))
+    for warning in written.warnings:
+        output.warn(warning)
     if states := Counter(folder.state() for folder in written.unfinished):
         listed = ", ".join(f"{number:,} {state}" for state, number in states.items())
         output.warn(f"Unfinished runs are left out: {listed}. See `bench status`.")
     output.say(
-        f"The report is in {out.absolute() / 'index.html'}, beside runs.csv, comparisons.csv, "
+        f"The report is in {out.absolute() / written.page}, beside runs.csv, comparisons.csv, "
         "report.tex, tables/ and figures/."
     )

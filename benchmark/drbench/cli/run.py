@@ -1,6 +1,7 @@
 """`bench run`."""
 
-from pathlib import Path
+import bdb
+import traceback
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -8,14 +9,17 @@ from rich.filesize import decimal
 
 from drbench.cli import output
 from drbench.cli.executors import require_finished, terminal_runner
-from drbench.cli.options import Data, Json, Plugins, Results
+from drbench.cli.options import Data, Json, Plugins, Results, StudyFile, study_flags
 from drbench.cli.status import run_records
+from drbench.errors import InputError
 from drbench.locations import DATA, RESULTS, cache_folder
 from drbench.schedule.slurm.cluster import SlurmRequest
 from drbench.settings import describe
+from drbench_datasets.errors import DataError
 
 if TYPE_CHECKING:
-    from drbench.schedule.grid import Grid
+    from drbench.schedule.grid import Grid, Request
+    from drbench.schedule.runner import Runner
 
 
 def _slurm(metavar: str, text: str, **limits: Any) -> Any:
@@ -23,6 +27,7 @@ def _slurm(metavar: str, text: str, **limits: Any) -> Any:
 
 
 def run(
+    context: typer.Context,
     methods: Annotated[str | None, typer.Option(metavar="LIST|all", help="See `bench list`.")] = None,
     datasets: Annotated[
         str | None, typer.Option(metavar="LIST|all", help="all, the default, is the paper's four.")
@@ -51,6 +56,7 @@ def run(
         typer.Option("--set", metavar="KEY=V,V...", help="Such as epochs=10 or dodr.k=15. Several values make a grid."),
     ] = None,
     plugins: Plugins = None,
+    study: StudyFile = None,
     devices: Annotated[str, typer.Option(metavar="auto|cpu|0,1", help="auto is every GPU, or else the CPU.")] = "auto",
     jobs_per_device: Annotated[
         int | None,
@@ -62,6 +68,10 @@ def run(
     results: Results = RESULTS,
     no_weights: Annotated[bool, typer.Option("--no-weights", help="Keep no trained weights, to save disk.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and estimate the disk.")] = False,
+    debug: Annotated[
+        bool,
+        typer.Option("--debug", help="Train the first run here, where print and breakpoint work, and keep nothing."),
+    ] = False,
     json: Json = False,
     executor: Annotated[
         Literal["local", "slurm"], typer.Option(case_sensitive=False, help="slurm submits a job array, and returns.")
@@ -81,14 +91,24 @@ def run(
     from drbench.store import Store
     from drbench_datasets.root import Root
 
+    read, flags = study_flags(context, study)
+    given = {"methods": methods, "datasets": datasets, "backbone": backbone, "seeds": seeds, "suite": suite}
+    given |= {"profile": profile, "protocol": protocol}
+    request = Request.of({**given, "tune": tune, **flags}, assignments or (), plugins or (), read)
+    devices, jobs_per_device = flags.get("devices", devices), flags.get("jobs_per_device", jobs_per_device)
     options = SlurmRequest(partition, account, time, memory, cpus, max_jobs, tuple(sbatch or ()))
     slurm = slurm_request(executor, options, jobs_per_device)
-    request = Request(
-        methods, datasets, backbone, seeds, profile, assignments or (), suite, plugins or (), protocol, tune
-    )
-    runner = terminal_runner(Places(Root(data), Store(results), cache_folder()), not no_weights)
+    places = Places(Root(flags.get("data", data)), Store(flags.get("results", results)), cache_folder())
+    runner = terminal_runner(places, not flags.get("no_weights", no_weights))
     if dry_run:
-        _show_plan(runner.plan(request), data, not no_weights, json)
+        _show_plan(runner, runner.plan(request), json)
+        return
+    if debug:
+        if slurm or json:
+            raise InputError(
+                "--debug trains here and keeps nothing, so it goes with neither --executor slurm nor --json."
+            )
+        _debug(runner, request, devices)
         return
     runs = runner.run(request, devices, jobs_per_device, slurm)
     if json:
@@ -98,23 +118,40 @@ def run(
         output.note("`bench report` makes the tables, and `bench ui` opens MLflow.")
 
 
-def _show_plan(grid: "Grid", data: Path, keep_weights: bool, json: bool) -> None:
+def _debug(runner: "Runner", request: "Request", devices: str) -> None:
+    try:
+        output.note(f"{runner.debug(request, devices)}. Nothing was kept.")
+    except (InputError, DataError, typer.Exit):
+        raise
+    except bdb.BdbQuit:
+        raise typer.Exit(130) from None
+    except Exception:  # the method's author wants to see it
+        traceback.print_exc()
+        raise typer.Exit(1) from None
+
+
+def _show_plan(runner: "Runner", grid: "Grid", json: bool) -> None:
     from drbench.schedule.devices import make_slots
     from drbench_datasets.protocols import split_count
-    from drbench_datasets.root import Root
 
+    records = runner.preview(grid)
     if json:
-        output.print_json([run.record for run in grid.runs])
+        output.print_json(records)
         return
     from drbench.schedule.disk import estimate  # builds every model, which the list alone does not need
 
-    disk = estimate(grid.runs, Root(data), make_slots("auto", 1)[0], keep_weights)
-    keys = ("method", "backbone", "dataset", "seed")
-    rows = ([*map(run.record.get, keys), describe(run.variant.overrides)] for run in grid.runs)
-    output.print_grid([*keys, "changed settings"], rows)
+    pending = [run for run, record in zip(grid.runs, records, strict=True) if not record["finished"]]
+    disk = estimate(pending, runner.places.root, make_slots("auto", 1)[0], runner.keep_weights)
+    keys, words = ("method", "backbone", "dataset", "seed"), {True: "finished", False: "to train", None: ""}
+    rows = (
+        [*map(record.get, keys), describe(run.variant.overrides), words[record["finished"]]]
+        for run, record in zip(grid.runs, records, strict=True)
+    )
+    output.print_grid([*keys, "changed settings", ""], rows)
     fits = split_count(grid.runs[0].protocol) * max(grid.runs[0].variant.tune, 1)
+    finished = f", of which {len(records) - len(pending):,} finished" if len(pending) < len(records) else ""
     output.say(
-        f"{output.count(len(grid.runs), 'run')}{f' of {fits:,} fits each' if fits > 1 else ''}. "
+        f"{output.count(len(records), 'run')}{f' of {fits:,} fits each' if fits > 1 else ''}{finished}. "
         f"Disk: about {decimal(disk.caches)} of caches in {cache_folder()}, "
-        f"and {decimal(disk.results)} of results{' (less with --no-weights)' if keep_weights else ''}."
+        f"and {decimal(disk.results)} of results{' (less with --no-weights)' if runner.keep_weights else ''}."
     )

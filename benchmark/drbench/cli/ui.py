@@ -19,11 +19,13 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help=f"The port on {HOST}.")] = 5000,
 ) -> None:
     """Browse and compare runs in MLflow."""
+    from drbench.results import tracking_server
     from drbench.store import Store
     from drbench.tracking import Tracker
 
     store = Store(results)
-    store.require_runs()
+    if not tracking_server():
+        store.require_runs()
     tracker = Tracker(store)
     tracker.sync_all()
     if tracker.uri.startswith(("http://", "https://")):
@@ -35,5 +37,5 @@ def ui(
         raise InputError(
             f"Port {port} cannot be used ({os.strerror(error.errno or 0)}). Give another with --port."
         ) from None
-    output.say(f"MLflow is starting at http://{HOST}:{port}{tracker.ui_path()} (Ctrl-C stops it)")
+    output.note("MLflow is starting.")
     tracker.become_ui(HOST, port)

@@ -27,6 +27,8 @@ def load_model(folder: RunFolder, device: str, plugins: Sequence[Path], weights:
     spec, who = folder.spec, f"The run {folder.run_id}"
     if not folder.is_done():
         raise InputError(f"{who} is {folder.state()}. Finish it with `bench run` first.")
+    if folder.is_unpacked():
+        raise InputError(f"{who} came from a pack, which has no weights. Delete {folder.path}, and train it here.")
     if not all(file.exists() for file in folder.weights_files):
         raise InputError(f"{who} has no weights. Delete {folder.path}, and train it again without --no-weights.")
     kind = method_class(spec, plugins)

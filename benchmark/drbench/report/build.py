@@ -1,12 +1,11 @@
 """Writes a report from a results folder."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
 from drbench.report.chapter import Chapter, write_chapter
-from drbench.report.figures.style import method_colours
+from drbench.report.files import replace_files
 from drbench.report.formats import latex, plain
 from drbench.report.formats.comparisons_csv import comparisons_frame
 from drbench.report.formats.page import render_page
@@ -14,36 +13,35 @@ from drbench.report.formats.runs_csv import runs_frame
 from drbench.report.verdicts import judge
 from drbench.selection import Rule
 from drbench.store import RunFolder, Store
-from drbench.suites import DEFAULT_BASELINE, DEFAULT_MARGIN
-from drbench_datasets.files import atomic
-
-_MANIFEST = ".written"
+from drbench.study import Study
 
 
 @dataclass(frozen=True)
 class Report:
     chapters: list[Chapter]
     unfinished: list[RunFolder]
+    warnings: list[str] = field(default_factory=list)
+    page: str = "index.html"
 
 
 def write_report(
     store: Store,
     out: Path,
-    rule: Rule = Rule.PAPER,
-    baseline: str = DEFAULT_BASELINE,
+    rule: Rule | None = None,
+    baseline: str | None = None,
     *,
     umap: bool = True,
-    margin: float = DEFAULT_MARGIN,
+    margin: float | None = None,
+    study: Study | None = None,
 ) -> Report:
-    tracker, verdicts = judge(store, rule, baseline, margin)
-    unfinished = [folder for folder in store.folders() if not folder.is_done()]
+    """What is None comes from the study, or else has its default."""
+    results, verdicts = judge(store, rule, baseline, margin, study)
     no_umap = "" if umap else "they were not asked for"
     if umap and not find_spec("umap"):
         no_umap = "they need the umap extra (pip install '.[umap]' in drbench's folder)"
 
-    comparisons = [each.comparison for each in verdicts]
-    colours = method_colours(row.method for comparison in comparisons for row in comparison.all_rows)
-    chapters = [write_chapter(each, tracker, colours, no_umap) for each in verdicts]
+    comparisons, methods = [each.comparison for each in verdicts], sorted({run.spec.method for run in results.runs})
+    chapters = [write_chapter(each, store, methods, no_umap) for each in verdicts]
     parts = [
         (
             chapter.title,
@@ -53,9 +51,9 @@ def write_report(
         for chapter in chapters
     ]
     texts = {
-        "index.html": render_page(chapters, unfinished),
+        "index.html": render_page(chapters, results.unfinished, results.warnings),
         "report.tex": latex.document(parts),
-        "runs.csv": plain.to_csv(runs_frame(comparisons, rule)),
+        "runs.csv": plain.to_csv(runs_frame(comparisons, comparisons[0].rule)),
         "comparisons.csv": plain.to_csv(comparisons_frame(verdicts)),
     }
     formats = {"tex": latex.render, "md": plain.markdown, "csv": plain.table_csv}
@@ -64,17 +62,6 @@ def write_report(
     files = {name: text.encode() for name, text in texts.items()}
     for picture in (picture for chapter in chapters for picture in chapter.pictures):
         files |= {f"figures/{picture.name}.pdf": picture.pdf, f"figures/{picture.name}.png": picture.png}
-    _replace_files(out, files)
-    return Report(chapters, unfinished)
-
-
-def _replace_files(out: Path, files: Mapping[str, bytes]) -> None:
-    """Remove what an earlier report wrote and this one does not, so that no stale table passes for a current one."""
-    manifest = out / _MANIFEST
-    earlier = set(manifest.read_text().split()) if manifest.exists() else set()
-    for name, content in {**files, _MANIFEST: "\n".join(files).encode()}.items():
-        with atomic(out / name, durable=False) as scratch:
-            scratch.write_bytes(content)
-    for path in [*out.glob("tables/*"), *out.glob("figures/*")]:
-        if path.relative_to(out).as_posix() in earlier - files.keys():
-            path.unlink()
+    renamed = replace_files(out, files)
+    kept = [f"{out / name} is your own, so it is kept, and the new one is {new}." for name, new in renamed.items()]
+    return Report(chapters, results.unfinished, results.warnings + kept, renamed.get("index.html", "index.html"))

@@ -3,16 +3,18 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from drbench.profiles import PROFILES
-from drbench.selection import Rule
+from drbench.selection import Rule, has_selection_bias
 from drbench.settings import Value, describe
-from drbench.spec import WEIGHTS, RunSpec
-from drbench.tracking import FinishedRun
+from drbench.spec import RunSpec
+from drbench.study import Study
+from drbench.summary.record import FinishedRun
+from drbench.versions import Standing, short_version, standing
 from drbench_datasets.cards import PAPER_DATASETS
-from drbench_datasets.protocols import has_selecting_images
+from drbench_datasets.files import fold
 
 METRICS = {"qwk": "QWK", "f1": "F1"}
 FULL_SEEDS = 3
@@ -36,13 +38,15 @@ class RowKey:
     method: str
     backbone: str
     overrides: Overrides = ()
+    version: str = ""
+    """Of the method, unless that is the current one."""
 
     def order(self) -> tuple[object, ...]:
         """The paper's: its baselines, then any other method, then the ablations and D-ODR."""
         methods = [*BASELINES, None, *ABLATIONS, "dodr"]
         position = methods.index(self.method if self.method in methods else None)
         values = [(name, isinstance(value, str), value) for name, value in self.overrides]
-        return position, self.method, backbone_order(self.backbone), values
+        return position, self.method, backbone_order(self.backbone), self.version, values
 
 
 def backbone_order(name: str) -> tuple[int, str]:
@@ -53,6 +57,7 @@ def backbone_order(name: str) -> tuple[int, str]:
 class Cell:
     runs: tuple[FinishedRun, ...]
     """In the order of their seeds."""
+    is_other_version: bool = False
 
     @property
     def spec(self) -> RunSpec:
@@ -61,7 +66,8 @@ class Cell:
     @cached_property
     def row(self) -> RowKey:
         spec = self.spec
-        return RowKey(spec.method, spec.backbone, tuple(sorted(spec.description.overrides.items())))
+        overrides = tuple(sorted(spec.description.overrides.items()))
+        return RowKey(spec.method, spec.backbone, overrides, short_version(spec) if self.is_other_version else "")
 
     def values(self, metric: str, rule: Rule) -> list[float]:
         return [run.chosen(metric, rule) for run in self.runs]
@@ -82,6 +88,18 @@ class Comparison:
     superseded: list[Cell] = field(default_factory=list)
     """Older versions of the cells, from before a method, its weights or the data changed."""
     tune: int = 0
+    study: Study | None = None
+    outdated: list[Cell] = field(default_factory=list)
+    """Those of the cells whose data or weights have changed since."""
+
+    @property
+    def has_papers_layout(self) -> bool:
+        """Otherwise the tables have a study's own rows and columns, and no others."""
+        return self.study is None or "suite" in self.study.flags
+
+    @cached_property
+    def marks(self) -> dict[str, str]:
+        return MARKS if self.has_papers_layout or len(self.backbones) > 1 else {}
 
     @property
     def name(self) -> str:
@@ -91,14 +109,15 @@ class Comparison:
     @property
     def has_selection_bias(self) -> bool:
         """Whether the reported images chose the epoch."""
-        return not has_selecting_images(self.protocol) and self.rule is not Rule.LAST
+        return has_selection_bias(self.protocol, self.rule)
 
     @cached_property
     def datasets(self) -> dict[str, str]:
-        """Titles by name, the paper's first."""
+        """Titles by name, the study's or the paper's first."""
         about = {dataset: cell.spec.description for (_, dataset), cell in self.cells.items()}
         synthetic = {dataset for (_, dataset), cell in self.cells.items() if cell.spec.description.synthetic}
-        names = (name for name in (*PAPER_DATASETS, *sorted(about)) if name in about)
+        first = self.study.datasets if self.study and self.study.path else PAPER_DATASETS
+        names = (name for name in (*first, *sorted(about)) if name in about)
         return {name: about[name].dataset_title + (" (synthetic)" if name in synthetic else "") for name in names}
 
     @cached_property
@@ -108,16 +127,22 @@ class Comparison:
 
     @cached_property
     def method_titles(self) -> dict[str, str]:
-        stored = {key.method: cell.spec.description.method_title for (key, _), cell in self.cells.items()}
-        return {**stored, **BASELINES, "dodr": "D-ODR", **{name: f"D-ODR {title}" for name, title in ABLATIONS.items()}}
+        cells = sorted(self.cells.values(), key=lambda cell: not cell.is_other_version)  # the current title wins
+        titles = {cell.spec.method: cell.spec.description.method_title for cell in cells}
+        titles |= {**BASELINES, "dodr": "D-ODR", **{name: f"D-ODR {title}" for name, title in ABLATIONS.items()}}
+        return {name: self.own_title(name) or title for name, title in titles.items()}
+
+    def own_title(self, method: str) -> str | None:
+        return self.study.titles.get(fold(method)) if self.study else None
 
     @cached_property
     def all_rows(self) -> list[RowKey]:
-        return sorted({key for key, _ in self.cells}, key=RowKey.order)
+        rows, named = sorted({key for key, _ in self.cells}, key=RowKey.order), self.study.methods if self.study else []
+        return sorted(rows, key=lambda key: named.index(fold(key.method))) if named else rows
 
     @cached_property
     def rows(self) -> list[RowKey]:
-        """Without the rows that vary one setting of another row on the same datasets: those are a sweep's."""
+        """Without those that belong to a sweep around another row on the same datasets."""
         return [key for key in self.all_rows if not self._is_swept(key)]
 
     @cached_property
@@ -135,17 +160,19 @@ class Comparison:
         """What sets a row apart beyond its method and its mark."""
         own = {name: value for name, value in key.overrides if name not in self.shared_overrides[key.backbone]}
         parts = [describe(own)] if own else []
-        if with_backbone and key.backbone not in MARKS and len(self.backbones) > 1:
+        if key.version:
+            parts.append(f"other version, {key.version}")
+        if with_backbone and key.backbone not in self.marks and len(self.backbones) > 1:
             parts.insert(0, self.backbones[key.backbone])
         return f" ({', '.join(parts)})" if parts else ""
 
     def label(self, key: RowKey) -> str:
-        return self.method_titles[key.method] + MARKS.get(key.backbone, "") + self.detail(key)
+        return self.method_titles[key.method] + self.marks.get(key.backbone, "") + self.detail(key)
 
     @cached_property
     def conditions(self) -> str:
         """For every caption."""
-        legend = [f"{title} ({MARKS[name]})" if name in MARKS else title for name, title in self.backbones.items()]
+        legend = [f"{title} ({MARKS[name]})" if name in self.marks else title for name, title in self.backbones.items()]
         text = f"Backbone: {', '.join(legend)}. Profile: {self.profile}; protocol: {self.protocol}."
         if self.tune:
             text += f" Every method is given {self.tune} trials."
@@ -170,48 +197,45 @@ class Comparison:
         return self.profile in PROFILES and PROFILES[self.profile].stand_ins
 
     def _is_swept(self, key: RowKey) -> bool:
-        family = [other for other in self.all_rows if (other.method, other.backbone) == (key.method, key.backbone)]
-        common = set.intersection(*(set(other.overrides) for other in family))
-        centre = RowKey(key.method, key.backbone, tuple(sorted(common)))
-        covered = all((centre, name) in self.cells for name in self.datasets if (key, name) in self.cells)
-        return covered and len(key.overrides) == len(common) + 1
+        datasets = [name for name in self.datasets if (key, name) in self.cells]
+        recorded = [run.swept for name in datasets for run in self.cells[key, name].runs if run.swept is not None]
+        swept = min(recorded, key=len) if recorded else self._inferred_sweep(key, datasets)
+        centre = replace(key, overrides=tuple(pair for pair in key.overrides if pair[0] not in swept))
+        return centre != key and all((centre, name) in self.cells for name in datasets)
+
+    def _inferred_sweep(self, key: RowKey, datasets: Sequence[str]) -> list[str]:
+        """For runs that do not record what they were asked for: the one setting that sets the row apart, if any."""
+        family = [
+            set(other.overrides)
+            for other, name in self.cells
+            if name in datasets and replace(other, overrides=key.overrides) == key
+        ]
+        own = [name for name, _ in set(key.overrides) - set.intersection(*family)]
+        return own if len(own) == 1 else []
 
 
 def compare(runs: Iterable[FinishedRun], rule: Rule, requested: Mapping[str, float]) -> list[Comparison]:
     """`requested` has the time at which each cell was last asked for."""
+    runs = list(runs)
+    return comparisons_of(runs, standing(((run.spec, run.ended) for run in runs), (), requested), rule)
+
+
+def comparisons_of(
+    runs: Iterable[FinishedRun], found: Standing, rule: Rule, study: Study | None = None
+) -> list[Comparison]:
     by_cell = defaultdict(list)
     for run in sorted(runs, key=lambda run: (run.spec.cell_id, run.spec.seed)):
         by_cell[run.spec.cell_id].append(run)
-    by_setting = defaultdict(list)
-    for cell in map(Cell, map(tuple, by_cell.values())):
-        by_setting[cell.spec.profile, cell.spec.protocol, cell.spec.tune].append(cell)
-    settings = sorted(by_setting, key=lambda key: ([*PROFILES, key[0]].index(key[0]), key[1] != "paper", key))
-    return [
-        Comparison(profile, protocol, rule, *_newest(by_setting[profile, protocol, tune], requested), tune)
-        for profile, protocol, tune in settings
-    ]
-
-
-def _newest(cells: Sequence[Cell], requested: Mapping[str, float]) -> tuple[dict[tuple[RowKey, str], Cell], list[Cell]]:
-    """Keep one version of each method's code, each backbone's weights and each dataset: the last one asked for."""
-
-    def recency(cell: Cell) -> float:
-        return requested.get(cell.spec.cell_id) or max(run.ended for run in cell.runs)
-
-    current: dict[object, object] = {}
-    newest, superseded = {}, []
-    for cell in sorted(cells, key=recency, reverse=True):
-        spec = cell.spec
-        versions = {
-            ("cell", cell.row, spec.dataset): spec.cell_id,
-            ("code", spec.method): spec.method_version,
-            ("weights", spec.backbone, spec.description.overrides.get(WEIGHTS)): spec.weights.get(WEIGHTS),
-            ("data", spec.dataset): spec.data_digest,
-            ("pipeline",): spec.pipeline_version,
-        }
-        if all(current.get(part, version) == version for part, version in versions.items()):
-            current.update(versions.items())
-            newest[cell.row, spec.dataset] = cell
+    comparisons: dict[tuple[str, str, int], Comparison] = {}
+    for cell_id, own in by_cell.items():
+        cell, spec = Cell(tuple(own), cell_id in found.other_version), own[0].spec
+        empty = Comparison(spec.profile, spec.protocol, rule, {}, tune=spec.tune, study=study)
+        comparison = comparisons.setdefault((spec.profile, spec.protocol, spec.tune), empty)
+        if cell_id in found.superseded:
+            comparison.superseded.append(cell)
         else:
-            superseded.append(cell)
-    return newest, superseded
+            comparison.cells[cell.row, spec.dataset] = cell
+        if cell_id in found.outdated_data:
+            comparison.outdated.append(cell)
+    order = sorted(comparisons, key=lambda key: ([*PROFILES, key[0]].index(key[0]), key[1] != "paper", key))
+    return [comparisons[key] for key in order]

@@ -1,20 +1,18 @@
 """All that the report says about one profile, protocol and number of trials."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from drbench.report.analysis.sweeps import sweeps
+from drbench.report.caveats import caveats
 from drbench.report.cells import Comparison
-from drbench.report.figures import diagnostics
-from drbench.report.figures.representations import representations
-from drbench.report.figures.sensitivity import sensitivity
-from drbench.report.figures.style import Picture, house_style
-from drbench.report.findings import findings
-from drbench.report.gaps import commands_for_gaps
+from drbench.report.figures.picture import Picture, remembered
+from drbench.report.findings import divergence_notes, findings
+from drbench.report.gaps import commands_for_gaps, missing_runs
 from drbench.report.tables import differences, measures, paper, published, transfer, tuning
 from drbench.report.tables.model import Table
 from drbench.report.verdicts import Verdicts
-from drbench.tracking import Tracker
+from drbench.store import Store
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,7 @@ class Chapter:
     pictures: list[Picture]
     omissions: list[str]
     gap_commands: list[str]
+    warnings: list[str]
 
     @property
     def title(self) -> str:
@@ -39,7 +38,8 @@ class Chapter:
         return self.main_tables + self.further_tables
 
 
-def write_chapter(verdicts: Verdicts, tracker: Tracker, colours: Mapping[str, str], no_umap: str) -> Chapter:
+def write_chapter(verdicts: Verdicts, store: Store, methods: Sequence[str], no_umap: str) -> Chapter:
+    """`methods` are those of the whole report."""
     comparison, evidence, baseline = verdicts.comparison, verdicts.evidence, verdicts.baseline
     swept = sweeps(comparison)
     main = [paper.table_1(comparison), paper.table_2(comparison), differences.headline(verdicts)]
@@ -48,7 +48,7 @@ def write_chapter(verdicts: Verdicts, tracker: Tracker, colours: Mapping[str, st
     further = [
         differences.by_dataset(verdicts),
         differences.uncertainty(verdicts),
-        tuning.chosen_trials(comparison, evidence),
+        tuning.chosen_trials(comparison),
         differences.ranks(comparison),
         differences.optimism(comparison, evidence),
         *beside,
@@ -59,31 +59,51 @@ def write_chapter(verdicts: Verdicts, tracker: Tracker, colours: Mapping[str, st
         measures.recall(comparison, evidence),
         measures.cost(comparison),
     ]
-    with house_style():
-        figure_3 = list(representations(comparison, evidence, tracker.store, baseline, colours, no_umap))
-        pictures = [
-            *diagnostics.intervals(comparison, verdicts.contrasts, colours),
-            *sensitivity(comparison, swept, colours),
-            *figure_3,
-            *diagnostics.confusion_matrices(comparison, evidence, colours),
-            *diagnostics.training_curves(comparison, tracker.curve, colours),
-        ]
+
+    def draw() -> list[Picture]:
+        from drbench.report.figures import drawing  # importing the plotting libraries takes seconds
+
+        return drawing.draw(verdicts, swept, store, methods, no_umap)
+
+    pictures = remembered([_inputs_of_figures(verdicts, store), methods, no_umap], draw)
+    has_figure_3, is_papers = any(each.name.startswith("figure3") for each in pictures), comparison.has_papers_layout
     omissions = {
-        "Figure 2: no setting was swept. --suite fig2 runs the paper's sweeps.": not swept,
-        "Figure 3: it needs the baseline and dodr on one backbone and dataset.": not figure_3,
-        f"Figure 3's UMAP panels: {no_umap}.": figure_3 and no_umap,
-        "The published figures: none of the paper's cells was run.": all(table.is_empty for table in beside),
-        "These runs are in the tables from MLflow, but their predictions are not here, so the analyses of images "
-        f"leave them out: {', '.join(evidence.absent)}.": evidence.absent,
+        "Figure 2: no setting was swept. --suite fig2 runs the paper's sweeps.": is_papers and not swept,
+        "Figure 3: it needs the baseline and dodr on one backbone and dataset.": is_papers and not has_figure_3,
+        f"Figure 3's UMAP panels: {no_umap}.": has_figure_3 and no_umap,
+        "The published figures: none of the paper's cells was run.": is_papers
+        and all(each.is_empty for each in beside),
+        "These runs are in the tables, but their predictions were not at hand, so the analyses of images leave them "
+        f"out: {', '.join(evidence.absent)}.": evidence.absent,
     }
+    warnings = list(divergence_notes(comparison))
+    if missing := missing_runs(comparison):
+        warnings.append(f"The study lacks runs of {', '.join(missing)}.")
+    if evidence.mixed:
+        warnings.append(
+            f"The runs on {', '.join(evidence.mixed)} disagree on which images belong to one patient, so their "
+            "intervals are unreliable. `bench run` on the data updates those whose folders are here."
+        )
+    warnings += caveats(comparison)
     return Chapter(
         comparison,
         baseline,
         verdicts.margin,
-        findings(verdicts),
+        [*findings(verdicts), *warnings],
         [table for table in main if not table.is_empty],
         [table for table in further if not table.is_empty],
         pictures,
         [sentence for sentence, applies in omissions.items() if applies],
         commands_for_gaps(comparison),
+        warnings,
     )
+
+
+def _inputs_of_figures(verdicts: Verdicts, store: Store) -> object:
+    comparison = verdicts.comparison
+    runs = [run for cell in comparison.cells.values() for run in cell.runs]
+    return [
+        [comparison.name, comparison.rule, comparison.conditions, verdicts.baseline, verdicts.margin],
+        [comparison.has_papers_layout, [*comparison.datasets.items()], [*map(comparison.label, comparison.rows)]],
+        [[run.to_text(), store.folder(run.run_id).features_file.exists()] for run in runs],
+    ]

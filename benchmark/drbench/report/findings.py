@@ -19,7 +19,7 @@ def findings(verdicts: Verdicts) -> list[str]:
         sentences.append(
             f"Not compared, since {name} was not run on the same backbone, data and seeds: {', '.join(others)}."
         )
-    sentences += [*left_out_notes(verdicts), *_resolution(contrasts), *divergence_notes(comparison)]
+    sentences += [*left_out_notes(verdicts), *_resolution(contrasts)]
     if gains := [run.optimism for run in verdicts.evidence.runs.values() if run.optimism is not None]:
         kappa, f1 = (number(100 * statistics.fmean(gain[n] for gain in gains)) for n in (0, 1))
         sentences.append(

@@ -7,14 +7,18 @@ from drbench.report.cells import FULL_SEEDS, Comparison, RowKey
 from drbench.report.tables.paper import table_1_rows, table_2_rows, table_datasets
 from drbench.settings import show
 from drbench.spec import WEIGHTS
+from drbench_datasets.files import fold
 
 
 def commands_for_gaps(comparison: Comparison) -> list[str]:
     """Without --data and --results, which depend on the machine."""
+    if comparison.study and comparison.study.path:
+        return ["bench run --study FILE"] if missing_runs(comparison) else []
     used = sorted({run.spec.seed for cell in comparison.cells.values() for run in cell.runs})
     seeds = list(dict.fromkeys([*used, *range(FULL_SEEDS)]))[:FULL_SEEDS]
     methods = defaultdict(list)
-    for row in sorted({*table_1_rows(comparison), *table_2_rows(comparison), *comparison.rows}, key=RowKey.order):
+    rows = {*table_1_rows(comparison), *table_2_rows(comparison), *comparison.rows}
+    for row in sorted((row for row in rows if not row.version), key=RowKey.order):
         cells = {name: comparison.cells.get((row, name)) for name in table_datasets(comparison)}
         if short := tuple(name for name, cell in cells.items() if cell is None or len(cell.runs) < FULL_SEEDS):
             overrides = tuple(sorted({**comparison.shared_overrides[row.backbone], **dict(row.overrides)}.items()))
@@ -37,3 +41,21 @@ def commands_for_gaps(comparison: Comparison) -> list[str]:
             words += ["--plugin", "FILE"]
         commands.append(shlex.join(words))
     return commands
+
+
+def missing_runs(comparison: Comparison) -> list[str]:
+    """Of a study file: each method and dataset that lacks a seed in the current version."""
+    study = comparison.study
+    if not (study and study.path):
+        return []
+    seeds: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for (row, dataset), cell in comparison.cells.items():
+        if not row.version:
+            seeds[fold(row.method), dataset] |= {run.spec.seed for run in cell.runs}
+    wanted = len(set().union(*study.seeds))
+    return [
+        f"{method} on {dataset} ({len(seeds[method, dataset])} of {wanted} seeds)"
+        for method in study.methods or sorted({method for method, _ in seeds})
+        for dataset in study.datasets
+        if len(seeds[method, dataset]) < wanted
+    ]

@@ -2,22 +2,23 @@
 
 import itertools
 import math
-import re
-import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from drbench.backbones import DEFAULT_BACKBONE, LATER_BACKBONES, BackboneCard, backbone_card, network_of
+from drbench.backbones import DEFAULT_BACKBONE, LATER_BACKBONES, backbone_card
 from drbench.errors import InputError, Problems, unknown
 from drbench.profiles import PROFILES, Profile
 from drbench.schedule.assignments import Assignment, parse_assignment
-from drbench.settings import Value, build, differences, field_names, split_list, values_of
-from drbench.spec import LATER_KEYS, WEIGHTS, Axis, Recipe
+from drbench.schedule.request import Request as Request
+from drbench.schedule.variants import Variant as Variant
+from drbench.schedule.variants import resolve as resolve
+from drbench.schedule.variants import tuned
+from drbench.settings import Value, field_names, parse_seeds, split_list
+from drbench.spec import LATER_KEYS, WEIGHTS
 from drbench.suites import SUITES, Suite, SuiteCell
 from drbench.training.plugins import all_methods
-from drbench.training.tuning import MAX_TRIALS, search_space
+from drbench.training.tuning import MAX_TRIALS
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 from drbench_datasets.files import fold
 from drbench_datasets.protocols import PROTOCOLS, has_selecting_images
@@ -27,70 +28,6 @@ from drbench_methods.registry import Registered
 MAX_RUNS = 100_000
 
 Parsed = TypeVar("Parsed")
-
-
-@dataclass(frozen=True)
-class Request:
-    """The flags of `bench run`, as typed."""
-
-    methods: str | None = None
-    datasets: str | None = None
-    backbones: str | None = None
-    seeds: str = "0,1,2"
-    profile: str = "paper"
-    assignments: Sequence[str] = ()
-    suite: str | None = None
-    plugins: Sequence[Path] = ()
-    protocol: str = "paper"
-    tune: int | None = None
-
-    @property
-    def command(self) -> str:
-        """The one that asks for the same runs."""
-        flags = [
-            *{"methods": self.methods, "suite": self.suite, "datasets": self.datasets}.items(),
-            *{"backbone": self.backbones, "seeds": self.seeds, "profile": self.profile}.items(),
-            *{"protocol": self.protocol, "tune": self.tune}.items(),
-            *(("set", text) for text in self.assignments),
-            *(("plugin", path) for path in self.plugins),
-        ]
-        words = (word for flag, value in flags if value is not None for word in (f"--{flag}", str(value)))
-        return shlex.join(["bench", "run", *words])
-
-
-@dataclass(frozen=True, eq=False)
-class Variant:
-    """A method on a backbone, with every setting resolved."""
-
-    method: Registered
-    backbone: BackboneCard
-    profile: Profile
-    recipe: Recipe
-    config: Any
-    weights: str | None
-    """The user's own file for the backbone."""
-    tune: int = 0
-    search_space: list[Axis] = field(default_factory=list)
-    pinned: tuple[str, ...] = ()
-    """The settings that would be drawn, had a flag or a suite not fixed them."""
-
-    @property
-    def name(self) -> str:
-        return self.method.preset.name
-
-    @property
-    def network(self) -> BackboneCard:
-        return network_of(self.backbone, self.profile.stand_ins)
-
-    @property
-    def settings(self) -> dict[str, Value]:
-        return {**values_of(self.recipe), **values_of(self.config)}
-
-    @property
-    def overrides(self) -> dict[str, Value]:
-        """A pinned setting counts even at its default, since that too sets a tuned run apart."""
-        settings, usual = self.settings, resolve(self.method, self.backbone, self.profile, {}).settings
-        return {**differences(settings, usual), **{key: settings[key] for key in self.pinned}}
 
 
 @dataclass(frozen=True)
@@ -142,12 +79,15 @@ def expand(request: Request, root: Root) -> Grid:
     variants: dict[object, Variant] = {}
     problems = Problems()
     for (method, backbone, _), sweep in zip(cells, sweeps, strict=True):
+        assigned = _sweep(choices.assignments, method, backbone.name)
+        swept = tuple(key for key, values in sweep.items() if len(values) > 1 or key not in assigned)
         for values in itertools.product(*sweep.values()):
             with problems.collect():
                 flags = dict(zip(sweep, values, strict=True))
-                variant = _tuned(resolve(method, backbone, choices.profile, flags), flags, request.tune)
-                key = variant.name, backbone.name, variant.weights, variant.pinned
-                variants[*key, *variant.settings.values()] = variant
+                variant = tuned(resolve(method, backbone, choices.profile, flags), flags, request.tune)
+                key = variant.name, backbone.name, variant.weights, variant.pinned, *variant.settings.values()
+                if key not in variants or len(swept) < len(variants[key].swept):
+                    variants[key] = replace(variant, swept=swept)
     problems.raise_any()
     runs = itertools.product(choices.datasets, variants.values(), choices.seeds)
     return Grid(
@@ -195,7 +135,7 @@ def _look_up(request: Request, root: Root) -> _Choices:
     with problems.collect():
         datasets = [] if request.datasets is None else dataset_names(request.datasets, root)
     backbones = [card.name for card in each(listed("--backbone", request.backbones), backbone_card)]
-    seeds = each(listed("--seeds", request.seeds), _seeds)
+    seeds = each(listed("--seeds", request.seeds), parse_seeds)
     if sum(map(len, seeds)) > MAX_RUNS:
         problems.add(f"--seeds names {sum(map(len, seeds)):,} seeds, and the limit is {MAX_RUNS:,} runs. Give fewer.")
     profiles = each([request.profile], _chooser("profile", PROFILES))
@@ -249,28 +189,18 @@ def _warnings(choices: _Choices, variants: Collection[Variant]) -> list[str]:
                 f"{name} has its own setting {key}, so --set {key} means that one. Other methods get the shared one "
                 f"by name, as in --set mse.{key}=64."
             )
+        defining = variant.method.preset.settings.keys() & variant.overrides.keys()
+        for each in (each for each in choices.assignments if each.key in defining and each.scope != fold(name)):
+            parent = variant.method.method.name
+            warnings.append(
+                f"--set {each.target} also replaces the {each.key} that makes {name} what it is, so it may now equal "
+                f"{parent}. To spare it, name the method, as in --set {parent}.{each.key}={each.values[0]}."
+            )
         if fold(name) in LATER_BACKBONES:
             warnings.append(f"{name} is also the name of a backbone, so --set {name}.KEY reaches both.")
         if variant.tune and not variant.search_space:
             warnings.append(f"--tune has nothing to draw for {name}, since all that it would tune is fixed.")
     return list(dict.fromkeys(warnings))
-
-
-def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags: Mapping[str, Value]) -> Variant:
-    """Later wins: backbone, profile, preset, and the values from a suite and the flags."""
-    preset = {key: value for key, value in method.preset.settings.items() if key not in profile.binding}
-    values = {**method.method.profiles.get(profile.name, {}), **preset, **flags}
-    shared = {key: value for key, value in values.items() if key not in field_names(method.method.Config)}
-    try:
-        recipe = build(Recipe, {"trainable_blocks": backbone.trainable_blocks, **profile.settings, **shared})
-    except ValueError as error:
-        raise InputError(f"{error}.") from None
-    try:
-        config = build(method.method.Config, values)
-    except ValueError as error:
-        raise InputError(f"{method.preset.name}: {error}.") from None
-    weights = str(values[WEIGHTS]) if WEIGHTS in values and not profile.stand_ins else None
-    return Variant(method, backbone, profile, recipe, config, weights)
 
 
 def _check_tune(request: Request) -> None:
@@ -283,15 +213,6 @@ def _check_tune(request: Request) -> None:
             f"--tune has nothing to select on: under the protocol {request.protocol}, the only images that are held "
             "out are the reported ones. Add --protocol cv or --protocol holdout."
         )
-
-
-def _tuned(variant: Variant, flags: Collection[str], trials: int | None) -> Variant:
-    if trials is None or trials == 1:  # the only trial is the default
-        return variant
-    usual_lr = build(Recipe, variant.profile.settings).lr
-    space = search_space(variant.method, variant.config, usual_lr, fixed=variant.method.preset.settings)
-    pinned = tuple(axis.key for axis in space if axis.key in flags)
-    return replace(variant, tune=trials, search_space=[axis for axis in space if axis.key not in pinned], pinned=pinned)
 
 
 def _sweep(assignments: Sequence[Assignment], method: Registered, backbone: str) -> dict[str, Sequence[Value]]:
@@ -307,10 +228,3 @@ def _chooser(kind: str, choices: Mapping[str, Parsed]) -> Callable[[str], Parsed
         return choices[fold(name)]
 
     return choose
-
-
-def _seeds(text: str) -> range:
-    match = re.fullmatch(r"([0-9]{1,9})(?: *[-–] *([0-9]{1,9}))?", text)
-    if not match or not (seeds := range(int(match[1]), int(match[2] or match[1]) + 1)):
-        raise InputError(f"--seeds takes whole numbers from 0 to 999,999,999, such as 0,1,2 or 0-4, not '{text}'.")
-    return seeds

@@ -1,20 +1,23 @@
 """Finds everything that would stop a run before any run starts, and gives each run its id."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from drbench.commits import commit_of
 from drbench.errors import InputError, Problems
 from drbench.schedule.grid import PlannedRun, Variant
 from drbench.settings import changed_values
 from drbench.spec import WEIGHTS, Description, RunSpec
 from drbench.store import Job, RunFolder, Store
-from drbench.training.pretrained import backbone_files, method_files
+from drbench.training.pretrained import backbone_files, cached_only, method_files
 from drbench_datasets.audit import departures_of, warnings_about
 from drbench_datasets.cards import GRADE_FOLDERS
 from drbench_datasets.dataset import Dataset, load_dataset
+from drbench_datasets.errors import DataError
 from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.protocols import data_digest, make_splits, split_count
@@ -58,6 +61,7 @@ def check(
     keep_weights: bool = True,
     command: str = "",
     progress: Progress = silent,
+    rehearses: bool = True,
 ) -> list[ReadyRun]:
     """Raises `InputError` with all problems together. Writes nothing to the results folder."""
     problems = Problems()
@@ -74,6 +78,7 @@ def check(
     files = _locate_files(dict.fromkeys(run.variant for run in runs), problems)
     digest = cache(lambda path: remembered_sha256(path, places.cache))
 
+    commits = cache(commit_of)
     ready: dict[str, ReadyRun] = {}
     unproven, unsplit = [], {}
     for run in runs:
@@ -81,21 +86,41 @@ def check(
             continue
         if data := datasets.get((run.dataset, run.protocol)):
             spec = _spec(run, data, {key: digest(path) for key, path in weights.items()}, command)
-            folder, job = places.store.folder(spec.run_id), _job(run.variant, weights, places, keep_weights)
+            folder, job = places.store.folder(spec.run_id), _job(run.variant, weights, places, keep_weights, commits)
             ready[spec.run_id] = ReadyRun(run.variant, data.dataset, spec, job, folder)
-            if folder.is_done():
+            if folder.is_done() and not folder.damage():
                 continue
             unsplit[run.dataset, run.protocol, run.seed if split_count(run.protocol) > 1 else 0] = data.dataset
         unproven.append((run.variant, data.dataset.card.num_grades if data else len(GRADE_FOLDERS), weights))
     for (_, protocol, seed), dataset in unsplit.items():
         with problems.collect():
             make_splits(dataset, protocol, seed)
-    if unproven:
+    if unproven and rehearses:
         from drbench.schedule.rehearsal import rehearse  # imports timm, which a finished grid need not wait for
 
         rehearse(unproven, problems)
     problems.raise_any()
     return list(ready.values())
+
+
+def known_ids(runs: Sequence[PlannedRun], places: Places) -> list[str | None]:
+    """None for a run whose data or weights are not at hand. It downloads nothing, and refuses nothing."""
+    datasets = {}
+    for name, protocol in dict.fromkeys((run.dataset, run.protocol) for run in runs):
+        with suppress(DataError):
+            loaded = load_dataset(places.root, name, places.cache)
+            datasets[name, protocol] = _Data(loaded, data_digest(loaded, protocol), [], [])
+    with cached_only():
+        files = _locate_files(dict.fromkeys(run.variant for run in runs) if datasets else (), Problems())
+    digest, ids = cache(lambda path: remembered_sha256(path, places.cache)), list[str | None]()
+    for run in runs:
+        data, weights = datasets.get((run.dataset, run.protocol)), files.get(run.variant)
+        ids.append(
+            _spec(run, data, {key: digest(path) for key, path in weights.items()}, "").run_id
+            if data and weights is not None
+            else None
+        )
+    return ids
 
 
 def _locate_files(variants: Iterable[Variant], problems: Problems) -> dict[Variant, dict[str, Path]]:
@@ -118,7 +143,9 @@ def _locate_files(variants: Iterable[Variant], problems: Problems) -> dict[Varia
     return found
 
 
-def _job(variant: Variant, weights: dict[str, Path], places: Places, keep_weights: bool) -> Job:
+def _job(
+    variant: Variant, weights: dict[str, Path], places: Places, keep_weights: bool, commits: Callable[[Path], str]
+) -> Job:
     source = variant.method.source
     return Job(
         data=str(places.root.path.absolute()),
@@ -126,6 +153,7 @@ def _job(variant: Variant, weights: dict[str, Path], places: Places, keep_weight
         weights={key: str(path) for key, path in weights.items()},
         keep_weights=keep_weights,
         plugin=str(source.path) if source and not source.installed else None,
+        user_commit=commits(source.path.parent if source and not source.installed else Path.cwd()),
     )
 
 
@@ -150,6 +178,7 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         preparation=card.preparation,
         suffixes=data.dataset.suffixes,
         splits=split_count(run.protocol),
+        preset_backbone=variant.method.preset.backbone,
     )
     return RunSpec(
         method=variant.name,

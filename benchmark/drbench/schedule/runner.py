@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rich.filesize import decimal
 
@@ -11,9 +11,10 @@ from drbench.errors import InputError
 from drbench.schedule.devices import Slot, frozen_slots, make_slots
 from drbench.schedule.grid import Grid, Request, expand
 from drbench.schedule.patients import refresh_patients
-from drbench.schedule.preflight import Places, ReadyRun, check
+from drbench.schedule.preflight import Places, ReadyRun, check, known_ids
 from drbench.schedule.remaining import Remaining
 from drbench.schedule.slurm.cluster import Cluster, SlurmRequest, connect
+from drbench.training.breakpoints import no_breakpoints
 from drbench.wording import count
 from drbench_datasets.audit import leaks
 from drbench_datasets.parallel import Progress
@@ -43,12 +44,33 @@ class Runner:
     command: str = ""
     """As the runs record it."""
 
+    @no_breakpoints()
     def plan(self, request: Request) -> Grid:
         grid = expand(request, self.places.root)
         for warning in grid.warnings:
             self.observer.warn(warning)
         return grid
 
+    def preview(self, grid: Grid) -> list[dict[str, Any]]:
+        """A record for each run. Its `run_id` and `finished` are None without its data and weights."""
+        ids, store = known_ids(grid.runs, self.places), self.places.store
+        folders = (run_id and store.folder(run_id) for run_id in ids)
+        finished = [folder.is_done() and not folder.damage() if folder else None for folder in folders]
+        return [
+            {**run.record, "run_id": run_id, "finished": is_finished}
+            for run, run_id, is_finished in zip(grid.runs, ids, finished, strict=True)
+        ]
+
+    def debug(self, request: Request, devices: str = "auto") -> str:
+        """Train the grid's first run in this process, and keep nothing. Returns its result in a line."""
+        from drbench.schedule.debugging import debug_run
+
+        first, *others = expand(request, self.places.root).runs
+        if others:
+            self.observer.note(f"--debug trains only the first of these {len(others) + 1:,} runs.")
+        return debug_run(first, self.places, make_slots(devices, 1)[0])
+
+    @no_breakpoints()
     def run(
         self,
         request: Request,
@@ -115,7 +137,16 @@ class Runner:
         datasets = {run.spec.dataset: run.dataset for run in runs if run.spec.protocol != "cv"}  # folds have no leaks
         if leaking := [f"{name} ({found})" for name, dataset in datasets.items() if (found := leaks(dataset))]:
             self.observer.warn(f"Leaks in {', '.join(leaking)}. `bench data audit` lists them.")
+        for run in runs:
+            if damage := run.folder.damage():
+                aside = self.places.store.set_aside(run.folder)
+                self.observer.warn(
+                    f"{run.spec.label} is trained again, and what it had is in {aside}: {damage.split('. ')[0]}."
+                )
         pending = [run for run in runs if not run.folder.is_done()]
+        begun = (run.folder for run in pending if run.folder.work.exists() and run.folder.job_file.exists())
+        if self.keep_weights and (bare := sum(not folder.job().keep_weights for folder in begun)):
+            self.observer.warn(f"{count(bare, 'run')} began with --no-weights, and must start again to have weights.")
         todo = f"{len(pending):,} to train on {where}" if pending else "nothing to train"
         self.observer.note(f"{count(len(runs), 'run')}: {len(runs) - len(pending):,} finished earlier, {todo}.")
         return runs, pending
@@ -128,6 +159,7 @@ class Runner:
 
     def _note_requested(self, runs: list[ReadyRun]) -> None:
         for run in runs:
+            run.folder.note_swept(run.variant.swept)
             run.folder.tidy()  # a worker may have been killed between finishing and tidying up
         self.places.store.note_requested(run.spec.cell_id for run in runs)
         if refreshed := refresh_patients((run.dataset for run in runs), self.places.store):

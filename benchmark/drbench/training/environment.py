@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import resource
-import subprocess
 import sys
 from contextlib import suppress
 from importlib import metadata
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from drbench.commits import commit_of
 from drbench.training.device import Compute
 
 _CHECKOUT = Path(__file__).resolve().parents[3]
@@ -36,10 +36,9 @@ def peak_memory(compute: Compute) -> dict[str, float]:
 
 
 def _git_commit() -> str:
-    with suppress(OSError, subprocess.CalledProcessError):
-        if (_CHECKOUT / ".git").exists() and (_CHECKOUT / "benchmark" / "drbench").is_dir():
-            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return subprocess.run(command, cwd=_CHECKOUT, capture_output=True, text=True, check=True).stdout.strip()
+    is_checkout = (_CHECKOUT / ".git").exists() and (_CHECKOUT / "benchmark" / "drbench").is_dir()
+    if is_checkout and (commit := commit_of(_CHECKOUT)):
+        return commit
     with suppress(metadata.PackageNotFoundError, KeyError):  # pip notes the commit when it installs from a git URL
         origin = json.loads(metadata.distribution("drbench").read_text("direct_url.json") or "{}")
         return str(origin["vcs_info"]["commit_id"])

@@ -117,6 +117,7 @@ class Fitter:
                     raise
                 raise Diverged(f"the weights are no longer finite in epoch {epoch}; try a lower lr") from error
             seconds = time.perf_counter() - started
-            journal.record(Epoch(epoch, losses, validation.metrics, seconds, time.time()), validation)
-            figures = {**losses, **validation.metrics}
+            row = Epoch(epoch, losses, validation.metrics, seconds, time.time(), trainer.take_logged())
+            journal.record(row, validation)
+            figures = {**row.logged, **losses, **validation.metrics}
             logger.info("Epoch %d: %s", epoch, ", ".join(f"{name} {value:.4f}" for name, value in figures.items()))

@@ -4,11 +4,9 @@ import dataclasses
 import hashlib
 import importlib.util
 import inspect
-import io
 import sys
-import tokenize
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import redirect_stdout
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
@@ -18,6 +16,7 @@ from typing import Any
 
 from drbench.backbones import BACKBONES, LATER_BACKBONES
 from drbench.errors import InputError, Problems, unknown
+from drbench.plugin_text import source_digest as source_digest
 from drbench.settings import build, field_names, values_of
 from drbench.spec import LATER_KEYS, SHARED_KEYS
 from drbench_datasets.files import fold, read_text
@@ -36,7 +35,10 @@ def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
     for load in loaders:
         with problems.collect(), redirect_stdout(sys.stderr):  # a plugin's prints must not spoil --json
             module, source = load()
-            found = defined_in(module, source)
+            try:
+                found = defined_in(module, source)
+            except TypeError as error:
+                raise InputError(f"{source.path}: {error}.") from None
             if not found:
                 raise InputError(f"{source.path} defines no method. Subclass drbench_methods.Method and set `name`.")
             for registered in found:
@@ -45,15 +47,6 @@ def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
                     known[fold(registered.preset.name)] = registered
     problems.raise_any()
     return known
-
-
-def source_digest(text: str) -> str:
-    """Of the text without comments and blank lines. A syntax tree would differ between versions of Python."""
-    lines = text.split("\n")
-    for token in tokenize.generate_tokens(io.StringIO(text).readline):
-        if token.type == tokenize.COMMENT:
-            lines[token.start[0] - 1] = lines[token.start[0] - 1][: token.start[1]]
-    return hashlib.sha256("\n".join(line.rstrip() for line in lines if line.strip()).encode()).hexdigest()[:16]
 
 
 def blame(registered: Registered, error: BaseException | None = None, part: str = "") -> str:
@@ -134,7 +127,16 @@ def _check_declaration(registered: Registered, known: dict[str, Registered]) -> 
         raise InputError(
             f"{blame(registered, part='Config')}: {taken[0]} is a setting of the harness. Rename the field."
         )
-    keys = [*SHARED_KEYS, *field_names(config)]
+    method, keys = registered.method, [*SHARED_KEYS, *field_names(config)]
+    tables = [registered.preset.settings, method.pretrained, method.profiles]
+    if isinstance(method.profiles, Mapping):
+        tables += method.profiles.values()
+    if not all(isinstance(table, Mapping) for table in tables):
+        raise InputError(
+            f"{blame(registered)}: a preset's settings, pretrained, profiles and each profile must be dicts."
+        )
+    if method.identified_by not in ("text", "version"):
+        raise InputError(f'{blame(registered)}: identified_by must be "text" or "version".')
     for settings in (registered.preset.settings, *registered.method.profiles.values()):
         if strays := [key for key in settings if key not in keys]:
             raise InputError(f"{blame(registered)}: {unknown('setting of a preset or profile', strays[0], keys)}")

@@ -81,12 +81,14 @@ class _Pool:
             return fits[0].history
         pooled = []
         for rows in zip(*(fit.history for fit in fits), strict=True):
-            losses = {name: statistics.fmean(row.losses.get(name, 0) for row in rows) for name in rows[0].losses}
+            losses, logged = _means([row.losses for row in rows]), _means([row.logged for row in rows])
             counts: Counter[str] = Counter()
             for row in rows:
                 counts.update(row.metrics)
             metrics = {**counts, **self._metrics(fits, [row.epoch for row in rows])}
-            pooled.append(Epoch(rows[0].epoch, losses, metrics, sum(row.seconds for row in rows), rows[-1].ended))
+            pooled.append(
+                Epoch(rows[0].epoch, losses, metrics, sum(row.seconds for row in rows), rows[-1].ended, logged)
+            )
         return pooled
 
     def chosen(self, versions: Mapping[str, Sequence[Kept]], rule: Rule) -> Chosen:
@@ -106,3 +108,8 @@ class _Pool:
             confusion = confusion_matrix(self._grades[images], np.concatenate(grades), self._dataset.card.num_grades)
             metrics |= {f"{prefix}qwk": float(qwk_of(confusion)), f"{prefix}f1": float(macro_f1_of(confusion))}
         return metrics
+
+
+def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: statistics.fmean(row[name] for row in rows if name in row) for name in names}

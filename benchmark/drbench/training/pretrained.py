@@ -1,6 +1,8 @@
 """Finds pretrained files: the user's own, or the Hugging Face hub's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -11,6 +13,16 @@ from drbench.errors import InputError
 from drbench.spec import WEIGHTS
 
 _CONFIG = "config.json"
+_may_download = ContextVar("may_download", default=True)
+
+
+@contextmanager
+def cached_only() -> Iterator[None]:
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
 
 
 def backbone_files(card: BackboneCard, own: str | None, instead: str = "") -> dict[str, Path]:
@@ -66,7 +78,7 @@ def _download_first(repository: str, names: Sequence[str]) -> Path:
         if isinstance(cached := try_to_load_from_cache(repository, name), str):
             return Path(cached)
     try:
-        return Path(hf_hub_download(repository, names[0]))
+        return Path(hf_hub_download(repository, names[0], local_files_only=not _may_download.get()))
     except RemoteEntryNotFoundError:
         if len(names) == 1:
             raise

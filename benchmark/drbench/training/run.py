@@ -63,6 +63,8 @@ def _train(folder: RunFolder, device: str) -> None:
     progress("Starting", 0, 1)
     assembly, compute, dataset, caches = _inputs(folder, device, progress)
     environment = describe_environment(compute)
+    if commit := folder.job().user_commit:
+        environment["user_git_commit"] = commit
     folder.note_environment(environment)
     logger.info("%s: %s", spec.label, environment)
     is_idle = spec.recipe.trainable_blocks == "none" and not caches.to_write()

@@ -92,6 +92,13 @@ class Trainer:
                 raise Diverged(f"the loss '{name}' became {value} in epoch {epoch}; try a lower lr")
         return losses
 
+    def take_logged(self) -> dict[str, float]:
+        """The mean of each value that the method has logged since the last call."""
+        logged = self.grader.method.logged_values
+        means = {str(name): float(sum(values) / len(values)) for name, values in logged.items()}
+        logged.clear()
+        return means
+
     @torch.no_grad()
     def validate(self, parts: Mapping[str, Indices]) -> Validation:
         """Each part's results are named with its key as a prefix. The first part's features are kept."""

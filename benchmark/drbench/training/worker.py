@@ -11,6 +11,7 @@ from pathlib import Path
 
 from drbench.errors import InputError
 from drbench.store import RunFolder
+from drbench.training.breakpoints import Breakpoint, no_breakpoints
 from drbench_datasets.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -43,13 +44,14 @@ def work(folder: RunFolder, device: str) -> int:
 
             gc.freeze()
             gc.enable()
-            train(folder, device)
+            with no_breakpoints():
+                train(folder, device)
         except Exception as error:
             logger.exception("The run failed")
             if is_disk_full(error):
                 folder.fail(disk_full(folder))
                 return DISK_FULL
-            is_explained = isinstance(error, InputError | DataError)
+            is_explained = isinstance(error, InputError | DataError | Breakpoint)
             folder.fail(str(error) if is_explained else f"{type(error).__name__}: {error}")
             return 1
     return 0

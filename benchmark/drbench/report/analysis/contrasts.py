@@ -110,9 +110,9 @@ def mean_ranks(comparison: Comparison, metric: str) -> dict[RowKey, float]:
 def _baseline_of(row: RowKey, comparison: Comparison, baseline: str) -> RowKey | None:
     """The baseline's row on the same backbone whose shared settings are closest."""
 
-    def distance(other: RowKey) -> tuple[int, int]:
+    def distance(other: RowKey) -> tuple[int, bool, int]:
         differing = set(row.overrides) ^ set(other.overrides)
-        return sum(name in SHARED_KEYS for name, _ in differing), len(differing)
+        return sum(name in SHARED_KEYS for name, _ in differing), bool(other.version), len(differing)
 
     rows = [other for other in comparison.all_rows if (other.method, other.backbone) == (baseline, row.backbone)]
     return min(rows, key=distance, default=None)

@@ -4,21 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import optimize, sparse, special
+from scipy import optimize, special
 
-from drbench.metrics import macro_f1_of, qwk_of
-from drbench.selection import Rule, choose_epoch
+from drbench.selection import Rule
+from drbench.summary.resampling import HALVINGS as HALVINGS
+from drbench.summary.resampling import RESAMPLES as RESAMPLES
+from drbench.summary.resampling import Floats as Floats
+from drbench.summary.resampling import Integers as Integers
+from drbench.summary.resampling import bootstrap_weights as bootstrap_weights
+from drbench.summary.resampling import halving_weights as halving_weights
+from drbench.summary.resampling import selection_optimisms
+from drbench.summary.resampling import weighted_metrics as weighted_metrics
 from drbench_datasets import splitting
 
-Integers = NDArray[np.integer]
-Floats = NDArray[np.floating]
-
 ALPHA = 0.05
-RESAMPLES = 1000
-HALVINGS = 20
-CROSS_FITTING_PARTS = 5
-CROSS_FITTINGS = 4
 
 _SMALLEST_P = 1e-12
 
@@ -96,55 +95,5 @@ def clusters_of(patients: Sequence[str]) -> Integers:
     return np.array(splitting.clusters_of(patients))
 
 
-def bootstrap_weights(clusters: Integers, resamples: int = RESAMPLES, seed: int = 0) -> Floats:
-    """[images, resamples]: how often each image is drawn when whole clusters are drawn with replacement."""
-    rng, count = np.random.RandomState(seed), clusters.max() + 1
-    weights = np.empty((len(clusters), resamples), np.float32)
-    for column in range(resamples):
-        weights[:, column] = np.bincount(rng.randint(count, size=count), minlength=count)[clusters]
-    return weights
-
-
-def halving_weights(clusters: Integers, halvings: int = HALVINGS, seed: int = 0) -> Floats:
-    """[images, 2 · halvings]: random halves of the clusters, and then their complements."""
-    rng, count = np.random.RandomState(seed), clusters.max() + 1
-    first = np.stack([rng.permutation(count)[clusters] < count // 2 for _ in range(halvings)], axis=1)
-    return np.concatenate([first, ~first], axis=1).astype(np.float32)
-
-
-def cross_fitting_parts(clusters: Integers, repeats: int = CROSS_FITTINGS, seed: int = 0) -> Integers:
-    """[repeats, images]: the part that each image falls into, when the clusters are dealt at random."""
-    rng, count = np.random.RandomState(seed), clusters.max() + 1
-    return np.stack([rng.permutation(count)[clusters] % CROSS_FITTING_PARTS for _ in range(repeats)])
-
-
-def weighted_metrics(truth: Integers, predicted: Integers, weights: Floats, num_grades: int) -> Floats:
-    """[images], [models, images], [images, weightings] → [QWK and F1, models, weightings]."""
-    models, images = predicted.shape
-    rows = (np.arange(models)[:, None] * num_grades + truth) * num_grades + predicted
-    ones = np.ones(rows.size, np.float32)
-    cells = sparse.csc_array((ones, rows.T.ravel(), np.arange(images + 1) * models), (models * num_grades**2, images))
-    confusions = np.moveaxis((cells @ weights).reshape(models, num_grades, num_grades, -1), 3, 1)
-    return np.stack([qwk_of(confusions), macro_f1_of(confusions)])
-
-
-def cross_fitted_grades(truth: Integers, by_epoch: Integers, parts: Integers, num_grades: int, rule: Rule) -> Integers:
-    """[repeats, images]: each image's grade at the epoch that the images of the other parts choose."""
-    repeats, count = len(parts), parts.max() + 1
-    if count == 1:  # one patient, and so nobody else to choose on
-        return by_epoch[[-1] * repeats]
-    others = (parts[:, None] != np.arange(count)[:, None]).reshape(repeats * count, -1).T.astype(np.float32)
-    kappas, f1s = weighted_metrics(truth, by_epoch, others, num_grades)
-    chosen = np.reshape(
-        [choose_epoch(*curves, rule) - 1 for curves in zip(kappas.T, f1s.T, strict=True)], (repeats, -1)
-    )
-    return np.take_along_axis(by_epoch, np.take_along_axis(chosen, parts, axis=1), axis=0)
-
-
 def selection_optimism(truth: Integers, by_epoch: Integers, halves: Floats, num_grades: int, rule: Rule) -> Floats:
-    """How much better, in QWK and F1, the chosen epoch looks on the half that chose it than on the other half."""
-    scores = weighted_metrics(truth, by_epoch, halves, num_grades)
-    count = halves.shape[1]
-    chosen = [choose_epoch(scores[0, :, half], scores[1, :, half], rule) - 1 for half in range(count)]
-    own = np.arange(count)
-    return (scores[:, chosen, own] - scores[:, chosen, (own + count // 2) % count]).mean(axis=1)
+    return selection_optimisms(truth, by_epoch, halves, num_grades, [rule])[rule]

@@ -34,7 +34,7 @@ def sweeps(comparison: Comparison) -> list[Sweep]:
             held = tuple(pair for pair in row.overrides if pair[0] != key)
             for dataset in comparison.datasets:
                 if (cell := comparison.cells.get((row, dataset))) and key in cell.spec.settings:
-                    lines[row.backbone, held, row.method, dataset].append(cell)
+                    lines[row.backbone, held, row.method, row.version, dataset].append(cell)
         panels: dict[tuple[str, Overrides], list[Cell]] = defaultdict(list)
         for (backbone, held, *_), cells in lines.items():
             if len(cells) > 1:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from drbench.report.analysis.contrasts import Contrast
 from drbench.report.analysis.evidence import Evidence
 from drbench.report.cells import METRICS, Comparison
 from drbench.report.figures.style import Picture, add_legend, finish, panels, slug
-from drbench.tracking import FinishedRun
 
 _CURVES = {"train_loss": "training loss", "val_qwk": "validation QWK", "val_f1": "validation F1"}
 _MAX_ANNOTATED_GRADES = 8
@@ -56,9 +55,7 @@ def _draw_confusion(axis: Any, counts: Any, colour: str) -> None:
         axis.text(column + 0.5, row + 0.5, f"{count:.0f}", ha="center", va="center", color=ink, size=7, in_layout=False)
 
 
-def training_curves(
-    comparison: Comparison, curve: Callable[[FinishedRun, str], list[float]], colours: Mapping[str, str]
-) -> Iterator[Picture]:
+def training_curves(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:
     for backbone, backbone_title in comparison.backbones.items():
         rows = [row for row in comparison.rows if row.backbone == backbone]
         datasets = [name for name in comparison.datasets if any((row, name) in comparison.cells for row in rows)]
@@ -71,8 +68,10 @@ def training_curves(
             for (key, label), axis in zip(_CURVES.items(), line, strict=True):
                 for row in rows:
                     if cell := comparison.cells.get((row, dataset)):
-                        mean = np.mean([curve(run, key) for run in cell.runs], axis=0)
-                        axis.plot(np.arange(1, len(mean) + 1), mean, marker="." * (len(mean) == 1), **styles[row])
+                        mean = np.mean([run.curves[key] for run in cell.runs], axis=0)
+                        axis.plot(
+                            cell.runs[0].curves["epoch"], mean, marker="." if len(mean) == 1 else "", **styles[row]
+                        )
                 axis.set(xlabel="epoch", ylabel=label, title=comparison.datasets[dataset])
                 axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
             if line[0].dataLim.ymin > 0 and line[0].dataLim.ymax > 30 * line[0].dataLim.ymin:

@@ -1,4 +1,4 @@
-"""Figure 3: the validation features and the predicted scores, for the baseline beside D-ODR."""
+"""Figure 3: the features and the predicted scores, for the baseline beside D-ODR or a study's own methods."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,25 +11,40 @@ from drbench.report.analysis.evidence import Evidence, RunEvidence
 from drbench.report.cells import Cell, Comparison
 from drbench.report.figures.style import Picture, add_legend, finish, panels, slug
 from drbench.selection import Rule
-from drbench.store import Store
+from drbench.store import RunFolder, Store
 
 _UMAP_NEIGHBOURS = 15
+_MAX_FEATURED = 3
 
 
 def representations(
     comparison: Comparison, evidence: Evidence, store: Store, baseline: str, colours: Mapping[str, str], no_umap: str
 ) -> Iterator[Picture]:
     """`no_umap` is the reason to leave the UMAP panels out, if there is one."""
-    methods = ("mse" if baseline == "dodr" else baseline, "dodr")
+    methods = _featured(comparison, baseline)
     for dataset, title in comparison.datasets.items():
         for backbone in comparison.backbones:
             cells = [
                 cell for cell in comparison.cells_on(dataset) if cell.row.backbone == backbone and evidence.of(cell)
             ]
-            pair = [next((cell for cell in cells if cell.row.method == method), None) for method in methods]
-            if pair[0] and pair[1]:
+            first, *others = (next((cell for cell in cells if cell.row.method == name), None) for name in methods)
+            if first and any(others):
                 name = f"figure3-{comparison.name}-{slug(dataset)}-{slug(backbone)}"
-                yield _figure(comparison, evidence, store, [pair[0], pair[1]], colours, no_umap, name, title)
+                yield _figure(
+                    comparison, evidence, store, [first, *filter(None, others)], colours, no_umap, name, title
+                )
+
+
+def _featured(comparison: Comparison, baseline: str) -> list[str]:
+    """The baseline first. A study features its plugins, or else its last method."""
+    others = [
+        cell.spec for name in comparison.datasets for cell in comparison.cells_on(name) if cell.row.method != baseline
+    ]
+    plugins = list(dict.fromkeys(spec.method for spec in others if "+" in spec.method_version))
+    if comparison.has_papers_layout:
+        return ["mse", "dodr"] if baseline == "dodr" else [baseline, "dodr"]
+    last = [row.method for row in comparison.rows if row.method != baseline][-1:]
+    return [baseline, *(plugins[:_MAX_FEATURED] or last)]
 
 
 def _figure(
@@ -43,22 +58,22 @@ def _figure(
     dataset: str,
 ) -> Picture:
     runs = [next(run for run in cell.runs if run.run_id in evidence.runs) for cell in cells]
-    files = [store.folder(run.run_id).features_file for run in runs]
-    if not no_umap and not all(file.exists() for file in files):
+    mapped = [] if no_umap else [found for run in runs if (found := _features(store.folder(run.run_id)))]
+    if not no_umap and len(mapped) < len(runs):
         no_umap = "the runs' features are not here"
-    if not no_umap and min(sum(evidence.runs[run.run_id].splits == 0) for run in runs) <= _UMAP_NEIGHBOURS:
+    if not no_umap and min(len(truth) for _, truth in mapped) <= _UMAP_NEIGHBOURS:
         no_umap = "there are too few images"
-    figure, axes = panels(1 if no_umap else 2, 2, (3.3, 2.7))
-    axes[-1, 1].sharey(axes[-1, 0])
+    figure, axes = panels(1 if no_umap else 2, len(cells), (3.3, 2.7))
     palette = sns.color_palette("viridis", runs[0].spec.description.num_grades)
-    for column, (cell, run, file) in enumerate(zip(cells, runs, files, strict=True)):
-        found = evidence.runs[run.run_id]
-        axes[0, column].set_title(f"{comparison.label(cell.row)} on {dataset}, seed {run.spec.seed}")
-        _draw_scores(axes[-1, column], found, colours[cell.row.method])
+    for column, (cell, run) in enumerate(zip(cells, runs, strict=True)):
+        if column:
+            axes[-1, column].sharey(axes[-1, 0])
+        axes[0, column].set_title(f"{comparison.label(cell.row)} on {dataset}, seed {run.spec.seed}", wrap=True)
+        _draw_scores(axes[-1, column], evidence.runs[run.run_id], colours[cell.row.method])
         if not no_umap:
-            first = found.splits == 0  # each fold's model has a space of its own
-            _draw_umap(axes[0, column], np.load(file)[first], np.array(palette)[found.truth[first]])
-    caption = "Predicted scores by true grade: quartiles, 5th to 95th percentiles, and the images beyond those. "
+            features, truth = mapped[column]
+            _draw_umap(axes[0, column], features, np.array(palette)[truth])
+    caption = "Predicted scores by true grade: quartiles, and 5th to 95th percentiles. "
     if no_umap:
         caption += f"The UMAP panels are left out: {no_umap}. "
     else:
@@ -69,21 +84,35 @@ def _figure(
     return finish(figure, name, f"Figure 3: {dataset}", caption + comparison.conditions, comparison.warning)
 
 
+def _features(folder: RunFolder) -> tuple[Any, Any] | None:
+    """With the true grades, for the first split's images: each fold's model has a space of its own."""
+    stored = folder.predictions("truth", "split")
+    try:
+        features = np.load(folder.features_file)
+    except (EOFError, OSError, ValueError):
+        return None
+    if not stored:
+        return None
+    first = stored["split"] == 0 if "split" in stored else slice(None)
+    return features[first], stored["truth"][first]
+
+
 def _draw_scores(axis: Any, run: RunEvidence, colour: str) -> None:
     grades = np.arange(len(run.confusion))
     axis.plot(grades, grades, color="#bbbbbb", linestyle=":", zorder=1)
-    present = np.unique(run.truth)
-    axis.boxplot(
-        [run.scores[run.truth == grade] for grade in present],
-        positions=present,
+    boxes = [
+        dict(zip(("whislo", "q1", "med", "q3", "whishi"), each, strict=True)) for each in run.score_quantiles.values()
+    ]
+    axis.bxp(
+        boxes,
+        positions=[*map(int, run.score_quantiles)],
         widths=0.55,
-        whis=(5, 95),
+        showfliers=False,
         patch_artist=True,
         boxprops={"facecolor": (colour, 0.35), "edgecolor": colour},
         medianprops={"color": colour, "linewidth": 2},
         whiskerprops={"color": colour},
         capprops={"color": colour},
-        flierprops={"marker": ".", "markersize": 3, "markerfacecolor": colour, "markeredgewidth": 0},
     )
     axis.set(xlabel="true grade", ylabel="predicted score")
 

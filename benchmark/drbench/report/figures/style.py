@@ -8,13 +8,14 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
 import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+
+from drbench.report.figures.picture import Picture as Picture
 
 # Okabe and Ito's colours for the paper's rows, and Paul Tol's for the rest; both suit colour-blind readers.
 _COLOURS = {
@@ -32,16 +33,6 @@ _COLOURS = {
     "stage-aware": "#117733",
 }
 _SPARE = ("#aa4499", "#ddcc77", "#6699cc", "#661100", "#999999")
-
-
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    title: str
-    caption: str
-    pdf: bytes
-    png: bytes
-    inches: float
 
 
 def method_colours(methods: Iterable[str]) -> dict[str, str]:

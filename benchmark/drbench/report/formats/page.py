@@ -1,6 +1,7 @@
 """The whole report as one page that needs no other file."""
 
 import base64
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from drbench.report.chapter import Chapter
 from drbench.store import RunFolder
 
 
-def render_page(chapters: Sequence[Chapter], unfinished: Sequence[RunFolder]) -> str:
+def render_page(chapters: Sequence[Chapter], unfinished: Sequence[RunFolder], warnings: Sequence[str] = ()) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -20,7 +21,7 @@ def render_page(chapters: Sequence[Chapter], unfinished: Sequence[RunFolder]) ->
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     return environment.get_template("page.html").render(
-        chapters=chapters, unfinished=unfinished, **_provenance(chapters)
+        chapters=chapters, unfinished=unfinished, warnings=warnings, **_provenance(chapters)
     )
 
 
@@ -29,10 +30,14 @@ def _provenance(chapters: Sequence[Chapter]) -> dict[str, Any]:
     versions: dict[str, set[str]] = {}
     for run in runs:
         for key, value in run.environment.items():
-            if key.startswith("version.") or key in ("git_commit", "device", "number_type"):
-                versions.setdefault(key.removeprefix("version.").replace("_", " "), set()).add(value)
+            name = key.removeprefix("earlier.").removeprefix("version.").replace("_", " ")
+            versions.setdefault(name, set()).add(value)
     descriptions = [run.spec.description for run in sorted(runs, key=lambda run: run.ended)]
+    study, scope = chapters[0].comparison.study, ""
+    if study:
+        scope = " --study FILE" if study.path else f" --methods {shlex.quote(','.join(study.methods))}"
     return {
+        "scope": scope,
         "run_count": len(runs),
         "commands": list(dict.fromkeys(filter(None, (each.command for each in descriptions)))),
         "data_warnings": sorted(

@@ -7,11 +7,13 @@ import pandas as pd
 from drbench.report.cells import Comparison
 from drbench.selection import Rule
 from drbench.settings import describe
+from drbench.versions import short_version
 
 _NAMES = ("method", "backbone", "dataset", "seed", "profile", "protocol")
 _COLUMNS = (
     *("run_id", *_NAMES, "epoch", "qwk", "f1", "select", "cell_id", "superseded", "synthetic", "overrides"),
     *("trained_parameters", "seconds", "peak_memory", "data_digest", "reported_images", "tune", "diverged_fits"),
+    "version",
 )
 
 
@@ -35,6 +37,7 @@ def runs_frame(comparisons: Sequence[Comparison], rule: Rule) -> pd.DataFrame:
             "reported_images": run.metrics.get("reported_images"),
             "tune": run.spec.tune,
             "diverged_fits": run.diverged_fits,
+            "version": short_version(run.spec),
         }
         for comparison in comparisons
         for superseded, cells in ((False, comparison.cells.values()), (True, comparison.superseded))

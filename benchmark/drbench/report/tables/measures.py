@@ -7,6 +7,7 @@ from drbench.report.analysis.evidence import Evidence
 from drbench.report.cells import Cell, Comparison
 from drbench.report.tables.model import DASH, Column, Entry, Row, Section, Table, number, over_seeds
 from drbench.report.tables.paper import SPREAD_NOTE, epoch_note
+from drbench.summary.record import FinishedRun
 
 _MEASURES = {
     "accuracy": Column("Percent", "Accuracy"),
@@ -61,7 +62,7 @@ def cost(comparison: Comparison) -> Table:
             peak("peak_memory", 1e9, 1),
             peak("peak_gpu_memory", 1e9, 1),
             peak("trained_parameters", 1e6, 2),
-            Entry("; ".join(sorted({run.environment.get("device", "unknown") for run in cell.runs}))),
+            Entry("; ".join(sorted({*map(_devices, cell.runs)}))),
         ]
 
     names = ("Seconds a run", "Host memory, GB", "GPU memory, GB", "Trained, millions", "Device")
@@ -72,6 +73,12 @@ def cost(comparison: Comparison) -> Table:
     caption = f"Time, memory and trained parameters. {comparison.conditions}"
     columns = [Column("", name) for name in names]
     return Table(f"cost-{comparison.name}", "Cost", caption, columns, _by_dataset(comparison, entries), notes)
+
+
+def _devices(run: FinishedRun) -> str:
+    return ", then ".join(
+        filter(None, [run.environment.get("earlier.device"), run.environment.get("device", "unknown")])
+    )
 
 
 def _measured(cell: Cell, evidence: Evidence, key: str, *, in_grades: bool = False) -> Entry:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from drbench.fits import SELECT
 from drbench.report.analysis.sweeps import Sweep
+from drbench.report.caveats import caveats
 from drbench.report.cells import ABLATIONS, METRICS, Comparison, RowKey
 from drbench.report.tables.model import DASH, Column, Entry, Row, Section, Table, over_seeds
 from drbench.selection import DESCRIPTIONS, Rule
@@ -22,31 +23,36 @@ _BEST = "the best mean for a backbone"
 
 
 def table_1_rows(comparison: Comparison) -> list[RowKey]:
+    if not comparison.has_papers_layout:
+        return comparison.rows
     run = [row for row in comparison.rows if row.method not in ABLATIONS]
     backbones = {row.backbone for row in run}
     return _with_empty_rows(run, [(c.method, c.backbone) for c in SUITES["table1"].cells if c.backbone in backbones])
 
 
 def table_2_rows(comparison: Comparison) -> list[RowKey]:
-    run = [row for row in comparison.rows if row.method in TABLE_2]
+    run = [row for row in comparison.rows if row.method in TABLE_2 and comparison.has_papers_layout]
     return _with_empty_rows(run, [(method, row.backbone) for row in run for method in TABLE_2])
 
 
 def table_datasets(comparison: Comparison) -> dict[str, str]:
     """The paper's four as soon as one of them was run, and then the others."""
-    papers = PAPER_DATASETS if comparison.datasets.keys() & set(PAPER_DATASETS) else ()
-    return {**{name: CARDS[name].title for name in papers}, **comparison.datasets}
+    if not (comparison.has_papers_layout and comparison.datasets.keys() & set(PAPER_DATASETS)):
+        return comparison.datasets
+    return {**{name: CARDS[name].title for name in PAPER_DATASETS}, **comparison.datasets}
 
 
 def table_1(comparison: Comparison) -> Table:
     def label(key: RowKey) -> str:
-        if key.method == "mse":
+        if key.method == "mse" and comparison.has_papers_layout and not comparison.own_title("mse"):
             return comparison.backbones[key.backbone] + comparison.detail(key, with_backbone=False)
         return comparison.label(key)
 
     keys, datasets = table_1_rows(comparison), table_datasets(comparison)
     rows = list(map(Row, map(label, keys), _with_best(comparison, keys, datasets)))
-    caption = "Performance comparison. A backbone's own row is the MSE baseline."
+    caption = "Performance comparison."
+    if comparison.has_papers_layout:
+        caption += " A backbone's own row is the MSE baseline."
     return _table(comparison, "table1", "Table 1", caption, datasets, [Section("", rows)])
 
 
@@ -54,7 +60,10 @@ def table_2(comparison: Comparison) -> Table:
     sections, datasets = [], table_datasets(comparison)
     for backbone, title in comparison.backbones.items():
         if keys := [key for key in table_2_rows(comparison) if key.backbone == backbone]:
-            labels = [TABLE_2[key.method] + comparison.detail(key, with_backbone=False) for key in keys]
+            titles = (comparison.own_title(key.method) or TABLE_2[key.method] for key in keys)
+            labels = [
+                title + comparison.detail(key, with_backbone=False) for title, key in zip(titles, keys, strict=True)
+            ]
             rows = list(map(Row, labels, _with_best(comparison, keys, datasets)))
             sections.append(Section(f"Backbone: {title}", rows))
     caption = "Ablations of D-ODR. Dir.: direction constraint; FC: forward constraint; MSD: multi-scale diffusion."
@@ -131,7 +140,6 @@ def _table(
 ) -> Table:
     notes = [f"Percent. {SPREAD_NOTE} Bold: {bold}.", epoch_note(comparison)]
     notes += sorted({note for cell in comparison.cells.values() for note in cell.spec.description.data_departures})
-    if older := sorted({f"{c.spec.method} on {c.spec.description.dataset_title}" for c in comparison.superseded}):
-        notes.append(f"Runs with another version of the code, weights or data are left out for {', '.join(older)}.")
+    notes += caveats(comparison)
     columns = [Column(dataset, metric) for dataset in datasets.values() for metric in METRICS.values()]
     return Table(f"{name}-{comparison.name}", title, f"{caption} {comparison.conditions}", columns, sections, notes)

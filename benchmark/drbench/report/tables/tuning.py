@@ -2,8 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from drbench.fits import DEFAULT, chosen_fits
-from drbench.report.analysis.evidence import Evidence
+from drbench.fits import DEFAULT
 from drbench.report.cells import METRICS, Cell, Comparison
 from drbench.report.tables.model import DASH, Column, Entry, Row, Section, Table, over_seeds
 from drbench.report.tables.paper import SPREAD_NOTE, epoch_note
@@ -41,15 +40,15 @@ def beside_default(comparison: Comparison) -> Table:
     )
 
 
-def chosen_trials(comparison: Comparison, evidence: Evidence) -> Table:
+def chosen_trials(comparison: Comparison) -> Table:
     sections = []
     for key in comparison.rows if comparison.tune else ():
         wins: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
         run_on = [name for name in comparison.datasets if (key, name) in comparison.cells]
         for name in run_on:
-            for run in evidence.of(comparison.cells[key, name]):
-                for fit in chosen_fits(run.fits).values():
-                    wins[fit.trial, describe(fit.settings) or "the defaults"][name] += 1
+            for run in comparison.cells[key, name].runs:
+                for trial, drawn in run.trials:
+                    wins[trial, describe(drawn) or "the defaults"][name] += 1
         rows = []
         for (trial, settings), counts in sorted(wins.items()):
             times = [

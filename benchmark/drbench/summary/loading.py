@@ -1,0 +1,55 @@
+"""A folder's summary, which is made on first use and again whenever the folder's files change."""
+
+import zipfile
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+
+from drbench.errors import InputError
+from drbench.locations import cache_folder
+from drbench.store import RunFolder
+from drbench.summary.record import FinishedRun
+from drbench_datasets.files import digest_of, write_text
+
+_CONTENT_VERSION = 1  # raise it when a summary gains a field, so that those whose predictions are here gain it
+
+
+def load_summary(folder: RunFolder) -> FinishedRun:
+    """Of a finished folder. Raises `InputError` if it is damaged."""
+    if folder.is_unpacked():
+        run = FinishedRun.from_text(folder.packed_file.read_bytes(), folder.packed_file)
+    else:
+        run = _remembered(folder)
+    swept = folder.swept()
+    return replace(
+        run, evaluations=folder.evaluations() or run.evaluations, swept=run.swept if swept is None else swept
+    )
+
+
+def _remembered(folder: RunFolder) -> FinishedRun:
+    mark = f'"made_from":"{_signature(folder)}",\n'
+    places = (
+        folder.summary_file,
+        cache_folder() / "summaries" / f"{digest_of(mark)[:32]}.json",
+    )  # the second if read-only
+    for place in places:
+        with suppress(InputError, OSError, UnicodeDecodeError):
+            if mark in (text := place.read_text(encoding="utf-8")):
+                return FinishedRun.from_text(text, place)
+    from drbench.summary.making import summarise  # imports SciPy, which a summary at hand need not wait for
+
+    text = summarise(folder).to_text().replace("{\n", "{\n" + mark, 1)
+    for place in places:
+        with suppress(OSError):
+            write_text(place, text, durable=False)
+            break
+    return FinishedRun.from_text(text, folder.path)
+
+
+def _signature(folder: RunFolder) -> str:
+    """By content, so that it survives copying. An archive lists its members' checksums."""
+    files = (folder.spec_file, folder.history_file, folder.result_file, folder.chosen_file, folder.environment_file)
+    sums = [zlib.crc32(file.read_bytes()) for file in files if file.exists()]
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(folder.predictions_file) as archive:
+        sums += [member.CRC for member in archive.infolist()]
+    return digest_of([_CONTENT_VERSION, sums])[:16]

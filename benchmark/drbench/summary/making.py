@@ -1,0 +1,110 @@
+"""Makes the summary of a finished run from its folder."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from drbench.fits import DEFAULT, SELECT, Chosen, Epoch, chosen_fits
+from drbench.metrics import confusion_matrix
+from drbench.selection import Rule, has_selection_bias
+from drbench.store import RunFolder
+from drbench.summary import resampling
+from drbench.summary.anonymity import public_environment, public_spec, without_paths
+from drbench.summary.measures import measures
+from drbench.summary.record import RESAMPLE_STEPS, FinishedRun, RunEvidence, chosen_key
+from drbench.summary.resampling import Floats, Integers
+from drbench_datasets.array_cache import Array
+from drbench_datasets.files import digest_of
+from drbench_datasets.splitting import clusters_of
+
+_MAX_CURVE_POINTS = 500
+_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+
+
+def summarise(folder: RunFolder) -> FinishedRun:
+    spec, history, chosen, fits = folder.spec, folder.history(), folder.chosen_by_rule(), folder.fits()
+    metrics = {**folder.read(folder.result_file), "diverged_fits": folder.diverged_fits()}
+    names = [prefix + metric for prefix in ("", SELECT, DEFAULT) for metric in ("qwk", "f1")]
+    for rule, own in chosen.items():
+        found = {"epoch": own.epoch, **{name: own.metrics[name] for name in names if name in own.metrics}}
+        metrics |= {chosen_key(name, rule): value for name, value in found.items()}
+
+    stored = folder.predictions("truth", "patient", "group", "split", "grade", "score") or {}
+    evidence, clusters, patients = {}, list[int](), []
+    if stored.keys() >= {"truth", "patient", "grade", "score"}:
+        patients = stored["patient"].tolist()
+        clusters = stored["group"].tolist() if "group" in stored else clusters_of(patients)
+        evidence = _evidence(stored, chosen, _draws(tuple(clusters)), spec.description.num_grades, spec.protocol)
+        metrics["reported_images"] = len(patients)
+    return FinishedRun(
+        folder.run_id,
+        public_spec(spec),
+        metrics,
+        history[-1].ended,
+        public_environment(folder.read(folder.environment_file) or {}),
+        first_epoch_ended=history[0].ended,
+        curves=_curves(history),
+        evidence=evidence,
+        clusters=digest_of(clusters)[:16],
+        knows_patients=any(patients),
+        trials=[(fit.trial, without_paths(fit.settings)) for fit in chosen_fits(fits).values()] if spec.tune else [],
+    )
+
+
+def _curves(history: list[Epoch]) -> dict[str, list[float]]:
+    rows = [history[n] for n in np.unique(np.linspace(0, len(history) - 1, _MAX_CURVE_POINTS).round().astype(int))]
+    curves = {
+        "train_loss": [sum(row.losses.values()) for row in rows],
+        **{f"val_{name}": [row.metrics[name] for row in rows] for name in ("qwk", "f1")},
+    }
+    short = {key: [float(f"{value:.5g}") for value in values] for key, values in curves.items()}
+    return {"epoch": [row.epoch for row in rows], **short}
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """The random choices of images that all runs on a dataset share."""
+
+    weights: Floats
+    """The images as they are, and then the bootstrap's resamples."""
+    parts: Integers
+    halves: Floats | None
+
+
+@lru_cache(maxsize=1)  # runs come dataset by dataset, and these are large
+def _draws(numbers: tuple[int, ...]) -> _Draws:
+    clusters = np.array(numbers)
+    weights = np.column_stack([np.ones(len(clusters), np.float32), resampling.bootstrap_weights(clusters)])
+    halves = resampling.halving_weights(clusters) if clusters.any() else None
+    return _Draws(weights, resampling.cross_fitting_parts(clusters), halves)
+
+
+def _evidence(
+    stored: dict[str, Array], chosen: dict[Rule, Chosen], draws: _Draws, num_grades: int, protocol: str
+) -> dict[Rule, RunEvidence]:
+    truth, by_epoch = stored["truth"], stored["grade"]
+    biased = [rule for rule in Rule if has_selection_bias(protocol, rule)]
+    cross_fitted = resampling.cross_fitted_grades(truth, by_epoch, draws.parts, num_grades, biased)
+    optimism = {}
+    if draws.halves is not None:
+        optimism = resampling.selection_optimisms(truth, by_epoch, draws.halves, num_grades, biased)
+    evidence = {}
+    for rule, own in chosen.items():
+        at = np.array(own.epochs)[stored.get("split", 0)] - 1, np.arange(len(truth))
+        grades, scores = by_epoch[at], stored["score"][at]
+        tested = cross_fitted.get(rule, grades[None])
+        metrics = resampling.weighted_metrics(truth, tested, draws.weights, num_grades).mean(axis=1)
+        quantiles = {
+            str(grade): [float(f"{value:.4g}") for value in np.quantile(scores[truth == grade], _QUANTILES)]
+            for grade in np.unique(truth)
+        }
+        evidence[rule] = RunEvidence(
+            confusion_matrix(truth, grades, num_grades),
+            measures(truth, grades, scores, num_grades, stored.get("split")),
+            quantiles,
+            metrics[:, 0],
+            np.rint(metrics[:, 1:] * RESAMPLE_STEPS) / RESAMPLE_STEPS,
+            optimism.get(rule),
+        )
+    return evidence

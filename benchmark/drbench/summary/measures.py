@@ -1,0 +1,50 @@
+"""Ordinal and clinical measures of one run's predictions."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drbench.metrics import confusion_matrix
+from drbench_datasets.cards import GRADE_FOLDERS
+
+REFERABLE_FROM = 2
+
+
+def measures(
+    truth: NDArray[np.integer],
+    grades: NDArray[np.integer],
+    scores: NDArray[np.floating],
+    num_grades: int,
+    splits: NDArray[np.integer] | None = None,
+) -> dict[str, float]:
+    """A measure that these images cannot give is left out. `splits` says which split's model gave each score."""
+    confusion = confusion_matrix(truth, grades, num_grades)
+    errors = np.abs(truth.astype(int) - grades)
+    present = np.flatnonzero(confusion.sum(axis=1))
+    found = {
+        "accuracy": np.mean(errors == 0),
+        "mae": errors.mean(),
+        "macro_mae": np.mean([errors[truth == grade].mean() for grade in present]),
+        "far_errors": np.mean(errors >= 2),
+        "mse": np.mean((scores.astype(float) - truth) ** 2),
+        **{f"recall_{grade}": confusion[grade, grade] / confusion[grade].sum() for grade in present},
+    }
+    referable, referred = truth >= REFERABLE_FROM, grades >= REFERABLE_FROM
+    if num_grades == len(GRADE_FOLDERS) and 0 < referable.sum() < len(truth):  # defined on the five-grade scale only
+        found["sensitivity"] = referred[referable].mean()
+        found["specificity"] = 1 - referred[~referable].mean()
+        # Different models' scores have different scales, so their AUCs are averaged and not pooled.
+        parts = [np.full(len(truth), True)] if splits is None else [splits == split for split in np.unique(splits)]
+        if aucs := [
+            _auc(scores[own & referable], scores[own & ~referable])
+            for own in parts
+            if 0 < referable[own].sum() < own.sum()
+        ]:
+            found["auc"] = np.mean(aucs)
+    return {name: float(value) for name, value in found.items()}
+
+
+def _auc(positive: NDArray[np.floating], negative: NDArray[np.floating]) -> float:
+    """The share of pairs in the right order, with ties as halves. Importing scikit-learn would be slower."""
+    ordered = np.sort(negative)
+    below = ordered.searchsorted(positive, "left") + ordered.searchsorted(positive, "right")
+    return float(below.mean() / (2 * len(negative)))

@@ -1,0 +1,104 @@
+"""Which runs are current, when a method's code, the weights or the data have changed between them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from drbench.spec import WEIGHTS, RunSpec
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Cell ids."""
+
+    superseded: set[str]
+    """Left out of the tables: the weights or the data differ, or a later version has the same row and seeds."""
+    other_version: set[str]
+    """Shown in marked rows: the method's code is not the current one, and nothing takes their place."""
+    outdated_data: set[str]
+    """Shown, although other data or weights were asked for later, since none of those runs has finished."""
+
+
+def standing(
+    finished: Iterable[tuple[RunSpec, float]],
+    unfinished: Iterable[RunSpec],
+    requested: Mapping[str, float],
+    current_code: Collection[str] = (),
+) -> Standing:
+    """Each finished run comes with its time. What this results folder was `requested` beats what was copied into it.
+
+    `current_code` holds the digests of the plugins as they are now, where those are known.
+    """
+    specs: dict[str, RunSpec] = {}
+    seeds, times = defaultdict(set), defaultdict[str, float](float)
+    for spec, time in finished:
+        specs[spec.cell_id] = spec
+        seeds[spec.cell_id].add(spec.seed)
+        times[spec.cell_id] = max(times[spec.cell_id], time)
+    waiting = {spec.cell_id: spec for spec in unfinished if spec.cell_id in requested}
+
+    def recency(spec: RunSpec) -> tuple[bool, float, str]:
+        return spec.cell_id in requested, requested.get(spec.cell_id, times[spec.cell_id]), spec.cell_id
+
+    def is_edited(spec: RunSpec) -> bool:
+        digest = spec.method_version.partition("+")[2]
+        return bool(current_code and digest and digest not in current_code)
+
+    latest: dict[object, object] = {}
+    for spec in sorted({**waiting, **specs}.values(), key=recency, reverse=True):
+        latest = {**_shared_versions(spec), **latest}
+        if not is_edited(spec):
+            latest.setdefault(spec.method, spec.method_version)
+
+    found, shown = Standing(set(), set(), set()), defaultdict[object, dict[object, object]](dict)
+    rows: dict[object, dict[str, set[int]]] = defaultdict(dict)
+    for spec in sorted(specs.values(), key=lambda each: (not is_edited(each), recency(each)), reverse=True):
+        table, versions = (spec.profile, spec.protocol, spec.tune), _shared_versions(spec)
+        row = rows[table, spec.method, spec.backbone, spec.dataset, tuple(sorted(spec.description.overrides.items()))]
+        is_current = latest.get(spec.method) == spec.method_version
+        is_replaced = spec.method_version in row or (
+            not is_current and seeds[spec.cell_id] <= set().union(*row.values())
+        )
+        if is_replaced or any(shown[table].get(part, version) != version for part, version in versions.items()):
+            found.superseded.add(spec.cell_id)
+            continue
+        shown[table].update(versions)
+        row[spec.method_version] = seeds[spec.cell_id]
+        if not is_current:
+            found.other_version.add(spec.cell_id)
+        if any(latest[part] != version for part, version in versions.items()):
+            found.outdated_data.add(spec.cell_id)
+    return found
+
+
+def short_version(spec: RunSpec) -> str:
+    """A plugin's is the beginning of its text's digest."""
+    number, _, digest = spec.method_version.partition("+")
+    return f"{number}+{digest[:7]}" if digest else number
+
+
+def without_usual_weights(specs: Collection[RunSpec]) -> list[RunSpec]:
+    """A file that was given by its path is no override, if other runs have the same file without asking."""
+
+    def files(spec: RunSpec, *, asked: bool) -> dict[str, object]:
+        owner = {key: spec.backbone if key == WEIGHTS else spec.method for key in spec.weights}
+        keys = (key for key in spec.weights if (key in spec.description.overrides) == asked)
+        return {key: (owner[key], key, spec.weights[key]) for key in keys}
+
+    usual = {file for spec in specs for file in files(spec, asked=False).values()}
+    found = []
+    for spec in specs:
+        if idle := {key for key, file in files(spec, asked=True).items() if file in usual}:
+            overrides = {key: value for key, value in spec.description.overrides.items() if key not in idle}
+            spec = replace(spec, description=replace(spec.description, overrides=overrides))
+        found.append(spec)
+    return found
+
+
+def _shared_versions(spec: RunSpec) -> dict[object, object]:
+    """What all methods in a table must have in common."""
+    return {
+        ("weights", spec.profile, spec.backbone, spec.description.overrides.get(WEIGHTS)): spec.weights.get(WEIGHTS),
+        ("data", spec.protocol, spec.dataset): spec.data_digest,
+        ("pipeline",): spec.pipeline_version,
+    }

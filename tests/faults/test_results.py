@@ -1,0 +1,226 @@
+"""A finished result never vanishes, is replaced or counts twice without a word."""
+
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from drbench import api
+from drbench.report.build import write_report
+from drbench.schedule.grid import Request, expand
+from drbench.store import State
+from drbench.training import device
+from drbench.training.worker import work
+from support import (
+    bench,
+    command,
+    interrupt_after,
+    made_up_spec,
+    plan,
+    predictions,
+    simulate_run,
+    store_run,
+    train_here,
+)
+
+
+def cell(store, kappas, method="mine", dataset="aptos", *, asked=True, swept=None, **fields):
+    for seed, kappa in enumerate(kappas):
+        spec = made_up_spec(method, dataset, seed, **fields)
+        folder = store_run(store, spec, [(kappa or 0, 0.1)], done=kappa is not None, ended=1e9 if asked else 2e9)
+        if swept is not None:
+            folder.note_swept(swept)
+    if asked:
+        store.note_requested([spec.cell_id])
+
+
+def shown(store):
+    """Table 1's QWK on APTOS by row, and all that the report warns of."""
+    report = write_report(store, out := store.path.parent / "report", umap=False)
+    table = pd.read_csv(out / "tables/table1-paper.csv").set_index("model")["APTOS QWK"].dropna().round()
+    return table.to_dict(), " ".join([*report.warnings, *report.chapters[0].warnings])
+
+
+@pytest.mark.parametrize(("kappas", "overrides"), [([0.2], {"epochs": 2}), ([0.2], {}), ([None] * 3, {})])
+def test_an_edit_keeps_the_earlier_seeds_in_a_marked_row_until_they_are_all_replaced(store, kappas, overrides):
+    cell(store, [0.6] * 3, method_version="1+aaaaaaaaaa")
+    cell(store, kappas, method_version="1+bbbbbbbbbb", overrides=overrides)
+    rows, said = shown(store)
+    assert rows["MINE† (other version, 1+aaaaaaa)"] == 60 and len(rows) == 1 + bool(kappas[0]) and "other code" in said
+    cell(store, [0.7] * 3, method_version="1+cccccccccc")
+    rows, said = shown(store)
+    assert rows["MINE†"] == 70 and 60 not in rows.values() and "left out for mine on APTOS" in said
+    states = json.loads(command("status", "--results", store.path, "--json"))
+    assert {(run["version"], run["superseded"]) for run in states} >= {("1+aaaaaaa", True), ("1+ccccccc", False)}
+    assert "done, superseded" in command("status", "--results", store.path)
+
+
+@pytest.mark.parametrize(
+    "theirs", [{"method_version": "1+b", "title": "Theirs"}, {"method_version": "1+a", "data_digest": "copy"}]
+)
+def test_a_run_that_was_copied_in_displaces_none_of_ours(store, theirs):
+    cell(store, [0.6] * 3, method_version="1+a")
+    cell(store, [0.1], asked=False, **theirs)
+    rows, said = shown(store)
+    assert rows == {"MINE†": 60} and "left out for mine on APTOS" in said
+
+
+def test_data_that_changed_is_mentioned_before_any_run_on_it_has_finished(store):
+    cell(store, [0.6])
+    cell(store, [None], data_digest="new")
+    assert "no newer run has finished" in shown(store)[1]
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_run_on_another_dataset_does_not_turn_a_sweep_into_rows(store, recorded):
+    for overrides in ({}, {"lambda": 0.5}, {"lambda": 1.5}, {"lambda": 2.0}):
+        cell(store, [0.5], "dodr", overrides={"epochs": 10, **overrides}, swept=["lambda"] if recorded else None)
+    cell(store, [0.5], "dodr", "ddr", swept=[] if recorded else None)
+    assert list(shown(store)[0]) == ["D-ODR† (epochs=10)"]
+
+
+def test_a_run_fills_the_row_or_the_sweep_that_it_was_asked_for(places, store, tmp_path):
+    def rows(*assignments):
+        train_here(places, "dodr", *assignments)
+        grid = {"backbone": "tiny", "profile": "smoke", "seeds": 0, "settings": ["epochs=2", *assignments]}
+        api.run("dodr", "aptos", **grid, data=places.root.path, results=store.path)
+        return [
+            dict(row.overrides).get("k")
+            for row in write_report(store, tmp_path, umap=False).chapters[0].comparison.rows
+        ]
+
+    assert rows("k=5,10,25") == [None] and rows("k=10") == rows("k=5,10") == [None, 10]
+
+
+def test_a_flag_that_undoes_an_ablation_is_named_when_planned_and_in_the_report(places, store):
+    [warning] = expand(Request(suite="table2", assignments=["hops=2"]), places.root).warnings
+    assert "dodr-no-msd" in warning and "--set dodr.hops=2" in warning
+    assert not expand(Request(suite="table2", assignments=["dodr.hops=2"]), places.root).warnings
+    for method in ("dodr", "dodr-no-msd"):
+        cell(store, [0.5], method, overrides={"hops": 2, "lambda": 1.0, "k": 25})
+    assert "equals D-ODR, for dodr-no-msd on APTOS" in shown(store)[1]
+
+
+def test_the_same_weights_from_the_hub_and_by_path_are_one_row(store):
+    same = {"weights": {"weights": "abcdef012"}, "config": {}}
+    cell(store, [0.6], **same)
+    cell(store, [0.4], dataset="ddr", overrides={"weights": "abcdef01"}, **same)
+    cell(store, [0.2], swept=[], overrides={"weights": "99999999"}, weights={"weights": "999999999"}, config={})
+    assert shown(store)[0] == {"MINE†": 60, "MINE† (weights=99999999)": 20}
+    assert (
+        pd.read_csv(store.path.parent / "report/tables/table1-paper.csv").query("model == 'MINE†'")["DDR QWK"].item()
+        == 40
+    )
+
+
+def test_a_copy_of_a_folder_is_no_further_seed(store):
+    cell(store, [0.5, 0.7])
+    folder = store.folders()[0]
+    shutil.copytree(folder.path, f"{folder.path}.bak")
+    rows, said = shown(store)
+    assert rows == {"MINE†": 60} and f"{folder.run_id}.bak is left out" in said and store.find(folder.run_id[:6])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [*product(["history.json", "spec.json", "result.json"], ["", "{}"]), ("history.json", None), ("spec.json", None)],
+)
+def test_a_damaged_run_is_named_hides_no_other_and_is_trained_again_with_nothing_lost(places, store, name, content):
+    whole, broken = train_here(places, "mse,corn")
+    (broken.path / name).unlink() if content is None else (broken.path / name).write_text(content)
+    report = write_report(store, store.path.parent / "out", umap=False)
+    assert str(broken.path / name) in report.warnings[0] and list(api.load_results(store.path).run_id) == [whole.run_id]
+    states = [run["state"] for run in json.loads(command("status", "--results", store.path, "--json"))]
+    assert states.count("done") == 1
+    if content == "":
+        grid = {"backbone": "tiny", "profile": "smoke", "seeds": 0, "settings": {"epochs": 2}}
+        assert len(api.run("mse,corn", "aptos", **grid, data=places.root.path, results=store.path)) == 2
+        assert len(list(store.path.glob(f"damaged/{broken.run_id}*/weights.safetensors"))) == 1
+
+
+def test_without_its_result_a_run_is_unfinished_and_finishes_again(places):
+    [folder] = train_here(places)
+    folder.result_file.unlink()
+    assert folder.state() is not State.DONE and work(folder, "cpu") == 0 and folder.weights_file.exists()
+
+
+def test_a_setting_that_this_release_lacks_is_named(store):
+    cell(store, [0.5, 0.7])
+    file = store.folders()[1].spec_file
+    file.write_text(file.read_text().replace('"recipe": {', '"recipe": {"warmup": 5,'))
+    rows, said = shown(store)
+    assert rows == {"MINE†": 50} and "has the setting warmup, from a newer drbench" in said
+
+
+def test_a_database_that_is_damaged_in_the_middle_is_rebuilt_by_the_report(store, tmp_path):
+    simulate_run(store, made_up_spec())
+    database = store.path / "mlflow.db"
+    with database.open("r+b") as file:
+        file.seek(database.stat().st_size // 2)
+        file.write(bytes(60_000))
+    assert "MLflow" not in bench("report", "--no-umap", cwd=tmp_path).stderr
+    assert (store.path / "mlflow.damaged.db").exists() and list(
+        store.path.glob("artifacts/drbench/*/artifacts/summary.json")
+    )
+    synced = database.stat().st_mtime_ns
+    bench("report", "--no-umap", cwd=tmp_path)
+    assert database.stat().st_mtime_ns == synced
+
+
+def test_a_read_only_results_folder_is_reported_and_packed(store, tmp_path):
+    simulate_run(store, made_up_spec())
+    store_run(store, made_up_spec("corn"), [], done=False)
+    (view := tmp_path / "view").mkdir()
+    if subprocess.run(["mount", "--bind", "-o", "ro", store.path, view], capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    try:
+        command("report", "--results", view, "--out", tmp_path / "out", "--no-umap")
+        command("pack", "--results", view, "--out", tmp_path / "pack")
+    finally:
+        subprocess.run(["umount", "--lazy", view], check=True)
+    assert (tmp_path / "out/tables/measures-paper.csv").exists() and len(list((tmp_path / "pack").iterdir())) == 1
+
+
+def test_a_run_that_resumes_on_another_device_remembers_the_first(places, store, tmp_path, monkeypatch):
+    [run] = plan(places, "mse", "epochs=3")
+    first = device.Compute(torch.device("cpu"), torch.float32).device_name
+    interrupt_after(1, run.folder, monkeypatch)
+    monkeypatch.setattr(device.Compute, "device_name", "Another")
+    assert work(run.folder, "cpu") == 0
+    write_report(store, tmp_path, umap=False)
+    assert pd.read_csv(tmp_path / "tables/cost-smoke.csv").Device.item() == f"{first}, then Another"
+
+
+def test_the_users_own_and_edited_files_in_the_reports_folder_are_kept(store, tmp_path):
+    cell(store, [0.5])
+    (out := tmp_path / "paper").mkdir()
+    (out / "report.tex").write_text("mine")
+    write_report(store, out, umap=False)
+    (out / "tables/table1-paper.tex").write_text("edited")
+    for _ in range(2):
+        assert len(write_report(store, out, umap=False).warnings) == 2
+    assert [(out / name).read_text() for name in ("report.tex", "tables/table1-paper.tex")] == ["mine", "edited"]
+    assert {path.name for path in out.rglob("*.drbench.*")} == {"report.drbench.tex", "table1-paper.drbench.tex"}
+
+
+def test_an_option_that_is_given_twice_is_never_dropped_in_silence(tmp_path):
+    assert "bench unpack" in command("report", "--results", "a", "--results=b", status=2)
+    assert "--data is given 2 times" in bench("list", "--data", "a", "--data", "b", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("files", ["images/*/0.bin", "prefixes/*/0.bin", "prefixes/*/2.bin"])
+def test_a_cache_that_was_overwritten_at_its_own_size_is_rebuilt(places, files):
+    settings = ("mse", "epochs=1", f"trainable_blocks={'all' if files.startswith('images') else 1}")
+    [folder] = train_here(places, *settings)
+    expected = predictions(folder)["score"]
+    [path] = places.cache.glob(files)
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    again = replace(places, store=type(places.store)(places.store.path.with_name("again")))
+    assert np.array_equal(predictions(train_here(again, *settings)[0])["score"], expected)
