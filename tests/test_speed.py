@@ -48,7 +48,7 @@ def test_the_bare_loop_of_the_frozen_case_really_learns(tmp_path):
     trial = make_trial(replace(CASES["frozen"], cpu_images=8000), "cpu", tmp_path, stand_ins=True)
     grades, split = torch.arange(400) % 5, make_splits(trial.dataset, "cv", 0)[0]
     views = torch.randn(2, 400, 48) + grades[:, None]
-    assert (bare_fit(trial, views, grades, split) - grades[split.report]).abs().mean() < 0.4
+    assert np.corrcoef(bare_fit(trial, views, grades, split), grades[split.report])[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("case", ["retfound", "frozen"])

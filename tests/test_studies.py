@@ -1,6 +1,7 @@
 """A researcher's own study, from its file to her table."""
 
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -11,6 +12,8 @@ from drbench.report.build import write_report
 from drbench.schedule.grid import Request, expand
 from drbench.schedule.preflight import check
 from drbench.study import read_study
+from drbench.summary.anonymity import public_spec
+from drbench_datasets.files import sha256_of
 from support import EXAMPLE, command, made_up_spec, simulate_run, snapshot, train_here
 
 STUDY = """
@@ -62,7 +65,7 @@ def test_the_report_shows_exactly_the_studys_runs_in_its_order_and_under_its_tit
     assert {run["run_id"] for run in planned if run["finished"]} == ids and snapshot(store.path / "runs") == before
     report = write_report(store, out, study=read_study(study), umap=False)
     assert "Renamed (ours)" in (out / "index.html").read_text()
-    assert "mine on ddr (2 of 3 seeds)" in report.chapters[0].warnings[0]
+    assert "mine on ddr (1 of its runs)" in report.chapters[0].warnings[0]
 
     (tmp_path / "code/mine.py").write_text(EXAMPLE.replace("1.0", "2.0"))
     write_report(store, out, study=read_study(study), umap=False)
@@ -102,10 +105,32 @@ def test_a_study_knows_its_own_runs_among_others_without_planning_them(places, t
         others |= specs(read_study(written(tmp_path, common + other)))
     study = read_study(written(tmp_path, common + text))
     own = specs(study)
+    planned = [run.spec for run in own.values()]
+    assert not study.missing(planned) and (study.missing(planned[1:]) or "all" in text)
     found = {name: study.swept_in(run.spec) for name, run in {**others, **own}.items()}
     assert {name: swept for name, swept in found.items() if swept is not None} == {
         name: list(run.variant.swept) for name, run in own.items()
     }
+
+
+def test_a_study_takes_only_the_runs_on_its_own_files(tmp_path):
+    def takes(setting, spec):
+        return read_study(written(tmp_path, f"methods = 'mse'\n[set]\n{setting}")).swept_in(spec) is not None
+
+    (tmp_path / "own.safetensors").write_bytes(b"own")
+    digest = sha256_of(tmp_path / "own.safetensors")
+    hub, own, other = (
+        made_up_spec(overrides={"weights": each[:8]}, weights={"weights": each}) for each in ("hub", digest, "other")
+    )
+    hub = replace(hub, description=replace(hub.description, overrides={}))
+    assert [takes("weights = 'own.safetensors'", spec) for spec in (hub, own, other)] == [False, True, False]
+    assert not takes("weights = 'absent.pth'", hub)
+    packed = public_spec(made_up_spec(overrides={"prior": "priors/a.npy"}))
+    assert (
+        "priors" not in str(packed)
+        and takes("prior = 'priors/a.npy'", packed)
+        and not takes("prior = 'priors/b.npy'", packed)
+    )
 
 
 def test_flags_override_the_file_and_a_file_from_windows_reads_the_same(tmp_path):

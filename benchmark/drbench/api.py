@@ -64,11 +64,11 @@ def run(
 
     from drbench.report.cells import compare as group_runs
     from drbench.report.formats.runs_csv import runs_frame
+    from drbench.results import finished_run
     from drbench.schedule.grid import Request
     from drbench.schedule.log_observer import LogObserver
     from drbench.schedule.preflight import Places
     from drbench.schedule.runner import Runner, slurm_request
-    from drbench.summary.loading import load_summary
     from drbench_datasets.root import Root
 
     for name, number in {"jobs_per_device": jobs_per_device, "cpus": cpus, "max_jobs": max_jobs}.items():
@@ -90,7 +90,7 @@ def run(
     if dry_run:
         return pd.DataFrame(runner.preview(runner.plan(request)))
     folders = [ready.folder for ready in runner.run(request, flags.get("devices", "auto"), jobs_per_device, slurm)]
-    finished = [load_summary(folder) for folder in folders if folder.is_done()]
+    finished = [finished_run(folder) for folder in folders if folder.is_done()]
     frame = runs_frame(group_runs(finished, Rule.PAPER, {}), Rule.PAPER)
     if not slurm and (failed := [folder for folder in folders if not folder.is_done()]):
         raise RunsFailed(

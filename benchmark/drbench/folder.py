@@ -25,7 +25,7 @@ from drbench.spec import RunSpec
 from drbench_datasets.files import write_bytes, write_json, write_text
 
 FORMAT = 2
-_COSTS = ("seconds", "trained_parameters", "peak_memory")
+COSTS = ("seconds", "trained_parameters", "peak_memory")
 
 
 class State(StrEnum):
@@ -150,7 +150,7 @@ class RunFolder:
         """Become a finished run that has only its summary. The folder appears whole or not at all."""
         scratch = RunFolder(self.path.with_name(f".unpacking-{uuid.uuid4().hex[:8]}"))
         write_text(scratch.packed_file, summary)
-        write_json(scratch.result_file, {key: metrics[key] for key in _COSTS}, durable=False)
+        write_json(scratch.result_file, {key: metrics[key] for key in COSTS}, durable=False)
         write_json(scratch.spec_file, {"format": FORMAT, "spec": spec.to_dict()}, durable=False)
         scratch.path.rename(self.path)
 
@@ -177,7 +177,7 @@ class RunFolder:
         if not self.is_done():
             return None
         try:
-            if not all(key in (self.read(self.result_file) or ()) for key in _COSTS):
+            if not all(key in (self.read(self.result_file) or ()) for key in COSTS):
                 raise self._damaged(self.result_file)
             if self.spec and self.is_unpacked():
                 self.read(self.packed_file)
@@ -185,6 +185,7 @@ class RunFolder:
                 raise self._damaged(self.history_file)
             elif self.spec.fit_count > 1 and not self.read(self.chosen_file):
                 raise self._damaged(self.chosen_file)
+            self.read(self.fits_file)
         except InputError as error:
             return str(error)
         return None
@@ -240,9 +241,7 @@ class RunFolder:
 
     def note_environment(self, facts: Mapping[str, object]) -> None:
         """If a run resumes on another device or with other code, what it began with is kept as `earlier.KEY`."""
-        known: dict[str, Any] = {}
-        with suppress(InputError):
-            known = self.read(self.environment_file) or {}
+        known = self.environment()
         if facts.items() <= known.items():
             return
         has_progress = self.fits_file.exists() or (self.work / "resume.pt").exists()
@@ -252,7 +251,16 @@ class RunFolder:
         write_json(self.environment_file, {**known, **facts})
 
     def evaluations(self) -> list[Evaluation]:
-        return [Evaluation(**row) for row in self.read(self.evaluations_file) or []]
+        try:
+            return [Evaluation(**row) for row in self.read(self.evaluations_file) or []]
+        except (InputError, TypeError):
+            raise InputError(f"{self.evaluations_file} is damaged. Delete it, and give `bench eval` again.") from None
+
+    def environment(self) -> dict[str, Any]:
+        """Empty if it is damaged, since no result depends on it."""
+        with suppress(InputError):
+            return self.read(self.environment_file) or {}
+        return {}
 
     def add_evaluation(self, new: Evaluation) -> None:
         """It replaces an earlier one on a dataset of that name."""

@@ -1,18 +1,24 @@
 """What the runs and the caches take on disk."""
 
 import shutil
+import tokenize
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from drbench.errors import InputError
+from drbench.plugin_text import source_digest
 from drbench.results import standing_in
 from drbench.store import RunFolder, State, Store
 from drbench.versions import short_version
 from drbench.wording import count
 from drbench_datasets.array_cache import title_of
+from drbench_datasets.errors import DataError
+from drbench_datasets.files import read_text
 
+_DIGEST = "[0-9a-f]" * 16
 _SMALL_CACHES = {
     "digests": "what is known about image and weight files",
     "summaries": "summaries of runs that are elsewhere or read-only",
@@ -49,28 +55,45 @@ def cache_items(cache: Path) -> list[Item]:
     arrays = [
         Item(title_of(folder) or f"{words}, from an earlier release", "cache", [folder])
         for name, words in {"images": "decoded images", "prefixes": "the output of frozen layers"}.items()
-        for folder in sorted(cache.glob(f"{name}/{'[0-9a-f]' * 16}"))
+        for folder in sorted(cache.glob(f"{name}/{_DIGEST}"))
     ]
-    small = {words: [*cache.glob(f"{name}/{'[0-9a-f]' * 16}*")] for name, words in _SMALL_CACHES.items()}
+    small = {words: [*cache.glob(f"{name}/{_DIGEST}*")] for name, words in _SMALL_CACHES.items()}
     return arrays + [Item(words, "cache", paths) for words, paths in small.items() if paths]
 
 
 def run_items(store: Store, folders: Iterable[RunFolder] | None = None) -> list[Item]:
     """The seeds of a cell together, as far as they are in the same state."""
     everything = store.folders()
-    superseded, groups = standing_in(store, everything).superseded, defaultdict(list)
+    found, groups = standing_in(store, everything), defaultdict(list)
     for folder in everything if folders is None else folders:
-        state = folder.state()
-        is_superseded = state is State.DONE and folder.spec.cell_id in superseded
-        groups[folder.spec.cell_id, "superseded" if is_superseded else str(state)].append(folder)
+        kind, cell_id = str(folder.state()), folder.spec.cell_id
+        if kind == State.DONE and cell_id in found.superseded:
+            kind = "superseded" if cell_id in found.replaced and not _has_todays_code(folder) else "done, in no table"
+        groups[cell_id, kind].append(folder)
     items = []
     for (_, kind), own in groups.items():
         spec = own[0].spec
         title = f"{spec.label.rpartition(' · ')[0]} · {spec.profile}, {spec.protocol} · version {short_version(spec)}"
         items.append(Item(f"{title} · {count(len(own), 'seed')}", kind, [folder.path for folder in own]))
-    if aside := sorted(store.path.glob("damaged/*")):
-        items += [] if folders is not None else [Item(f"{count(len(aside), 'run')} set aside", State.DAMAGED, aside)]
+    unreadable = [path for path in store.path.glob(f"runs/{_DIGEST}") if _has_no_spec(RunFolder(path))]
+    if folders is None and (damaged := sorted([*store.path.glob("damaged/*"), *unreadable])):
+        items.append(Item(f"{count(len(damaged), 'run')} set aside or without a spec", State.DAMAGED, damaged))
     return items
+
+
+def _has_no_spec(folder: RunFolder) -> bool:
+    with suppress(InputError):
+        return not folder.read(folder.spec_file) and (folder.spec_file.exists() or folder.is_done())
+    return True
+
+
+def _has_todays_code(folder: RunFolder) -> bool:
+    """After an edit is undone, the runs from before it are the ones that a study shows."""
+    with suppress(InputError, TypeError):
+        if plugin := folder.job().plugin:
+            with suppress(DataError, OSError, SyntaxError, tokenize.TokenError):
+                return folder.spec.method_version.endswith(source_digest(read_text(Path(plugin))))
+    return False
 
 
 def weights_of(item: Item) -> Item:

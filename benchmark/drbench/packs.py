@@ -8,6 +8,7 @@ from drbench.errors import InputError, Problems
 from drbench.results import read_results
 from drbench.store import Store
 from drbench.study import Study
+from drbench.summary.anonymity import public_spec
 from drbench.summary.loading import load_summary
 from drbench.summary.record import FinishedRun
 from drbench_datasets.files import write_text
@@ -33,7 +34,9 @@ def pack(store: Store, out: Path, study: Study | None = None) -> Transfer:
     done = Transfer(warnings=[*results.warnings])
     for run in results.runs:
         file = out / f"{run.run_id}.json"
-        run = replace(run, asked=requested.get(run.spec.cell_id, run.asked))
+        run = replace(run, spec=public_spec(run.spec), asked=requested.get(run.spec.cell_id, run.asked))
+        if not run.evidence:
+            done.warnings.append(f"{run.spec.label} has no readable predictions, so its summary supports no verdict.")
         try:
             earlier = _read(file) if file.exists() else None
         except InputError as error:

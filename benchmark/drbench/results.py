@@ -25,6 +25,13 @@ def tracking_server() -> str | None:
     return os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
+def finished_run(folder: RunFolder) -> FinishedRun:
+    """Its summary, with the settings that are paths as they were given."""
+    run, about = load_summary(folder), folder.spec.description
+    about = replace(run.spec.description, settings=about.settings, overrides=about.overrides)
+    return replace(run, spec=replace(run.spec, description=about))
+
+
 def local_runs(store: Store) -> tuple[list[FinishedRun], list[RunFolder], list[str]]:
     """The finished runs, the unfinished folders, and a warning for each folder that cannot be used."""
     (folders, warnings), runs = store.survey(), []
@@ -33,7 +40,7 @@ def local_runs(store: Store) -> tuple[list[FinishedRun], list[RunFolder], list[s
             if damage := folder.damage():
                 warnings.append(f"{folder.spec.label} is left out: {damage}")
             elif folder.is_done():
-                runs.append(load_summary(folder))
+                runs.append(finished_run(folder))
         except InputError as error:
             warnings.append(f"{folder.spec.label} is left out: {error}")
     return runs, [folder for folder in folders if not folder.is_done()], warnings
@@ -60,7 +67,7 @@ def read_results(store: Store, study: Study | None = None, *, with_server: bool 
         runs = _of_study(runs, study, store)
         unfinished = [folder for folder in unfinished if study.swept_in(folder.spec) is not None]
     timed = [(run.spec, run.asked or run.ended) for run in runs]
-    found = standing(timed, waiting, store.requested(), study.plugin_digests() if study else ())
+    found = standing(timed, waiting, store.requested(), (study or Study()).is_edited)
     return Results(runs, found, unfinished, warnings)
 
 

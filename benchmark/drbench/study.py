@@ -1,22 +1,28 @@
 """A study says which runs belong together, and how to report them. Reading one needs neither torch nor data."""
 
+import itertools
+import os
 import tokenize
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from drbench.errors import InputError, Problems, unknown
+from drbench.locations import cache_folder
 from drbench.plugin_text import BY_VERSION, source_digest
 from drbench.selection import Rule
 from drbench.settings import Value, joined, means, parse_seeds, split_list
 from drbench.spec import DEFAULT_BACKBONE, WEIGHTS, RunSpec
 from drbench.suites import SUITES, SuiteCell
+from drbench.summary.anonymity import public_value
 from drbench_datasets.cards import PAPER_DATASETS
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import fold, read_text
+from drbench_datasets.memo import remembered_sha256
 
 _LISTS = ("methods", "datasets", "backbone", "seeds", "devices")
 _SINGLES: dict[str, type] = {"suite": str, "profile": str, "protocol": str, "tune": int, "jobs_per_device": int}
@@ -57,12 +63,43 @@ class Study:
             raise InputError("--methods is empty. Give one or more, separated by commas.")
         return replace(self, flags={**self.flags, "methods": methods})
 
-    def plugin_digests(self) -> list[str]:
-        """Of its plugins as they are now. None are known unless all are."""
-        with suppress(DataError, OSError, SyntaxError, tokenize.TokenError):
-            digests = [source_digest(read_text(path)) for path in self.plugins]
-            return [*digests, BY_VERSION] if digests else []
-        return []
+    def is_edited(self, spec: RunSpec) -> bool:
+        """Whether the run's method is named in one of its plugins, none of which has the run's text any more."""
+        digest, names = spec.method_version.partition("+")[2], (f'"{spec.method}"', f"'{spec.method}'")
+        is_named = any(name in text for name in names for text in self._plugin_texts.values())
+        return is_named and digest not in ("", BY_VERSION, *self._plugin_texts)
+
+    def missing(self, specs: Collection[RunSpec]) -> list[str]:
+        """Each method and dataset for which `specs` lack a seed, a backbone or a swept value."""
+        suite, seeds = SUITES.get(fold(self.flags.get("suite", ""))), set[int]().union(*self.seeds)
+        methods = self.methods or [cell.method for cell in (suite.cells if suite else specs)]
+        lacking = []
+        for method, dataset in itertools.product(dict.fromkeys(map(fold, methods)), self.datasets):
+            own = [spec for spec in specs if (fold(spec.method), spec.dataset) == (method, dataset)]
+            if not own:
+                lacking.append(f"{method} on {dataset}")
+            elif count := sum(len(seeds - found) for found in self._seeds_by_cell(own)):
+                lacking.append(f"{method} on {dataset} ({count:,} of its runs)")
+        return lacking
+
+    @cached_property
+    def _plugin_texts(self) -> dict[str, str]:
+        """By digest, for those that can be read."""
+        texts = {}
+        for path in self.plugins:
+            with suppress(DataError, OSError, SyntaxError, tokenize.TokenError):
+                text = read_text(path)
+                texts[source_digest(text)] = text
+        return texts
+
+    def _seeds_by_cell(self, own: Sequence[RunSpec]) -> Iterator[set[int]]:
+        """For each backbone and combination of settings that it asks of one method."""
+        for cell in dict.fromkeys(self._cells(own[0])):
+            specs = [spec for spec in own if _backbone_meant(cell.backbone, spec) == spec.backbone]
+            asked = {**{key: (str(value),) for key, value in cell.settings}, **self._assigned((specs or own)[0])}
+            for values in itertools.product(*asked.values()):
+                combination = {key: (value,) for key, value in zip(asked, values, strict=True)}
+                yield {spec.seed for spec in specs if _has_settings(spec, combination)}
 
     def swept_in(self, spec: RunSpec) -> list[str] | None:
         """The settings that it sweeps for this run, or None if the run is not one of its own."""
@@ -114,14 +151,17 @@ def _backbone_meant(name: str, spec: RunSpec) -> str:
 def _has_settings(spec: RunSpec, asked: Mapping[str, Sequence[str]]) -> bool:
     if spec.description.overrides.keys() - asked.keys() or any(axis.key in asked for axis in spec.search_space):
         return False
-    # A run knows a pretrained file by its digest, and a summary knows no path.
-    return all(
-        key.endswith(WEIGHTS)
-        or str(spec.settings[key]).startswith("path-")
-        or any(means(text, spec.settings[key]) for text in texts)
-        for key, texts in asked.items()
-        if key in spec.settings
-    )
+    return all(any(_means(spec, key, text) for text in texts) for key, texts in asked.items() if key in spec.settings)
+
+
+def _means(spec: RunSpec, key: str, text: str) -> bool:
+    if key not in spec.weights:
+        value = spec.settings[key]
+        return key.endswith(WEIGHTS) or means(text, value) or public_value(text) == value  # stand-ins read no weights
+    if (file := Path(os.path.expanduser(text))).is_file():  # noqa: PTH111 (it leaves an unknown user alone)
+        return remembered_sha256(file, cache_folder()) == spec.weights[key]
+    # Without the file, as after unpacking, the run only knows that it was given one.
+    return key in spec.description.overrides or key != WEIGHTS
 
 
 def read_study(path: Path) -> Study:
@@ -145,14 +185,15 @@ def read_study(path: Path) -> Study:
             elif key in _SINGLES:
                 flags[key] = _single(key, value, _SINGLES[key])
             elif key in ("plugins", "plugin"):
-                plugins += [folder / Path(_single(key, each, str)).expanduser() for each in _values(key, value)]
+                plugins += [_path(folder, _single(key, each, str)) for each in _values(key, value)]
             elif key == "set":
                 assignments = [_assignment(*pair, folder) for pair in _flattened(_table(key, value))]
             elif key == "report":
                 report, titles = _report(_table(key, value))
             else:
                 raise unknown("key", key, [*_LISTS, *_SINGLES, "plugins", "set", "report"])
-    flags |= {key: folder / Path(flags[key]).expanduser() for key in ("data", "results") if key in flags}
+    with problems.collect():
+        flags |= {key: _path(folder, flags[key]) for key in ("data", "results") if key in flags}
     study = Study(path, flags, assignments, plugins, report, titles)
     with problems.collect():
         if not 1 <= flags.get("jobs_per_device", 1) <= 256:
@@ -164,6 +205,13 @@ def read_study(path: Path) -> Study:
     except InputError as error:
         raise InputError(*(f"{path}: {problem}" for problem in error.problems)) from None
     return study
+
+
+def _path(folder: Path, text: str) -> Path:
+    try:
+        return folder / Path(text).expanduser()
+    except RuntimeError:
+        raise InputError(f"{text} begins with the home of a user that this machine lacks. Correct the path.") from None
 
 
 def _single(key: str, value: Any, kind: type) -> Any:

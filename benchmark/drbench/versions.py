@@ -1,7 +1,7 @@
 """Which runs are current, when a method's code, the weights or the data have changed between them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from drbench.spec import WEIGHTS, RunSpec
@@ -13,6 +13,8 @@ class Standing:
 
     superseded: set[str]
     """Left out of the tables: the weights or the data differ, or a later version has the same row and seeds."""
+    replaced: set[str]
+    """Those of them whose row and seeds another cell fills."""
     other_version: set[str]
     """Shown in marked rows: the method's code is not the current one, and nothing takes their place."""
     outdated_data: set[str]
@@ -23,11 +25,11 @@ def standing(
     finished: Iterable[tuple[RunSpec, float]],
     unfinished: Iterable[RunSpec],
     requested: Mapping[str, float],
-    current_code: Collection[str] = (),
+    is_edited: Callable[[RunSpec], bool] = lambda spec: False,
 ) -> Standing:
     """Each finished run comes with its time. What this results folder was `requested` beats what was copied into it.
 
-    `current_code` holds the digests of the plugins as they are now, where those are known.
+    `is_edited` says that a run's plugin is known to have another text now.
     """
     specs: dict[str, RunSpec] = {}
     seeds, times = defaultdict(set), defaultdict[str, float](float)
@@ -40,27 +42,24 @@ def standing(
     def recency(spec: RunSpec) -> tuple[bool, float, str]:
         return spec.cell_id in requested, requested.get(spec.cell_id, times[spec.cell_id]), spec.cell_id
 
-    def is_edited(spec: RunSpec) -> bool:
-        digest = spec.method_version.partition("+")[2]
-        return bool(current_code and digest and digest not in current_code)
-
     latest: dict[object, object] = {}
     for spec in sorted({**waiting, **specs}.values(), key=recency, reverse=True):
         latest = {**_shared_versions(spec), **latest}
         if not is_edited(spec):
             latest.setdefault(spec.method, spec.method_version)
 
-    found, shown = Standing(set(), set(), set()), defaultdict[object, dict[object, object]](dict)
+    found, shown = Standing(set(), set(), set(), set()), defaultdict[object, dict[object, object]](dict)
     rows: dict[object, dict[str, set[int]]] = defaultdict(dict)
     for spec in sorted(specs.values(), key=lambda each: (not is_edited(each), recency(each)), reverse=True):
         table, versions = (spec.profile, spec.protocol, spec.tune), _shared_versions(spec)
         row = rows[table, spec.method, spec.backbone, spec.dataset, tuple(sorted(spec.description.overrides.items()))]
         is_current = latest.get(spec.method) == spec.method_version
-        is_replaced = spec.method_version in row or (
-            not is_current and seeds[spec.cell_id] <= set().union(*row.values())
-        )
-        if is_replaced or any(shown[table].get(part, version) != version for part, version in versions.items()):
+        is_covered = any(seeds[spec.cell_id] <= taken for taken in row.values())
+        is_in_the_way = spec.method_version in row or (is_covered and not is_current)
+        if is_in_the_way or any(shown[table].get(part, version) != version for part, version in versions.items()):
             found.superseded.add(spec.cell_id)
+            if is_covered:
+                found.replaced.add(spec.cell_id)
             continue
         shown[table].update(versions)
         row[spec.method_version] = seeds[spec.cell_id]

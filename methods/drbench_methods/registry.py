@@ -53,8 +53,9 @@ def defined_in(module: ModuleType, source: Source | None = None) -> list[Registe
         if issubclass(method, Method) and "name" in own and f"{method.__module__}.".startswith(f"{module.__name__}."):
             summary = inspect.cleandoc(method.__doc__ or "").partition("\n")[0]
             plain = Preset(method.name, own.get("title", method.name), summary)
-            presets = own.get("presets", ())
-            if not (isinstance(presets, Iterable) and all(isinstance(each, Preset) for each in presets)):
+            declared = own.get("presets", ())
+            presets = tuple(declared) if isinstance(declared, Iterable) else (declared,)
+            if not all(isinstance(each, Preset) for each in presets):
                 raise TypeError(
                     f'the presets of {method.name} must be a tuple, such as (Preset("name", "Title", "", {{"k": 5}}),)'
                 )

@@ -16,7 +16,8 @@ from drbench.tracking import MlflowClient, Tracker
 from support import BENCH, SMALL, bench, made_up_spec, snapshot, store_run, wait_until
 
 
-def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(generated, tmp_path):
+def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(generated, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path / "cache"))
     command = ("run", "--methods", "dodr,corn", "--datasets", "all", *SMALL, "--set", "epochs=2")
     command += ("--data", generated.path, "--jobs-per-device", 2)
     data_before = snapshot(generated.path)
@@ -128,7 +129,9 @@ def test_the_ui_serves_the_runs_on_loopback(store):
 
     with psutil.Popen([BENCH, "ui", "--results", store.path, "--port", str(port)], stdout=subprocess.PIPE) as server:
         try:
-            assert f"http://127.0.0.1:{port}/" in server.stdout.readline().decode()
+            assert (
+                f"http://127.0.0.1:{port}/" in next(line for line in server.stdout if b"MLflow is at" in line).decode()
+            )
             [run] = search()["runs"]
             address = f"http://127.0.0.1:{port}/get-artifact?path=summary.json&run_uuid={run['info']['run_id']}"
             assert json.load(urllib.request.urlopen(address))["metrics"]["qwk"] == 0.5

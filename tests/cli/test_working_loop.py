@@ -76,6 +76,12 @@ def test_a_declaration_of_the_wrong_shape_is_refused(places, tmp_path, declarati
         plan(places, "mine", plugins=[plugin(tmp_path, "pass", 'name = "mine"', f'name = "mine"; {declaration}')])
 
 
+def test_presets_may_come_from_a_generator(places, tmp_path):
+    presets = "from drbench_methods import Preset as P; presets = map(P, ['mine-2'], 'T', 'S', [{'delta': 2}])"
+    file = plugin(tmp_path, "pass", 'name = "mine"', f'name = "mine"; {presets}')
+    assert plan(places, "mine-2", plugins=[file])[0].spec.config == {"delta": 2}
+
+
 def test_a_run_records_the_commit_of_the_plugins_repository(places, tmp_path):
     (repository := tmp_path / "hers").mkdir()
     file, git = plugin(repository), ["git", "-C", repository, "-c", "user.name=a", "-c", "user.email=a@example.org"]

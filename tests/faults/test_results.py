@@ -1,6 +1,7 @@
 """A finished result never vanishes, is replaced or counts twice without a word."""
 
 import json
+import os
 import shutil
 import subprocess
 from dataclasses import replace
@@ -207,6 +208,44 @@ def test_the_users_own_and_edited_files_in_the_reports_folder_are_kept(store, tm
         assert len(write_report(store, out, umap=False).warnings) == 2
     assert [(out / name).read_text() for name in ("report.tex", "tables/table1-paper.tex")] == ["mine", "edited"]
     assert {path.name for path in out.rglob("*.drbench.*")} == {"report.drbench.tex", "table1-paper.drbench.tex"}
+    assert r"\input{tables/table1-paper.drbench.tex}" in (out / "report.drbench.tex").read_text()
+
+
+def test_a_file_that_was_edited_after_an_earlier_release_wrote_it_is_kept(store, tmp_path):
+    cell(store, [0.5])
+    for name, text, time in [
+        ("runs.csv", "old", 100),
+        (".written", "runs.csv\nreport.tex", 101),
+        ("report.tex", "edited", 900),
+    ]:
+        (tmp_path / name).write_text(text)
+        os.utime(tmp_path / name, (time, time))
+    write_report(store, tmp_path, umap=False)
+    assert (tmp_path / "report.tex").read_text() == "edited" and (tmp_path / "runs.csv").read_text() != "old"
+
+
+def test_single_seeds_of_several_versions_do_not_replace_three_of_one(store):
+    cell(store, [0.6] * 3, method_version="1+a")
+    for seed in range(3):
+        store.note_requested(
+            [store_run(store, made_up_spec("mine", seed=seed, method_version=f"1+{seed}"), [(0, 0)]).spec.cell_id]
+        )
+    assert 60 in shown(store)[0].values()
+
+
+def test_clean_spares_a_run_that_is_left_out_but_not_replaced(store):
+    cell(store, [0.6] * 3)
+    cell(store, [0.1], "corn", data_digest="new")
+    assert "nothing of that kind" in command("clean", "--results", store.path, "--superseded", "--yes")
+
+
+@pytest.mark.parametrize("name", ["predictions.npz", "environment.json"])
+def test_a_summary_outlives_the_damage_of_a_file_that_it_was_made_from(store, name):
+    for method in ("mse", "corn"):
+        folder = simulate_run(store, made_up_spec(method))
+    expected = api.compare(store.path)
+    (folder.path / name).write_bytes(b"")
+    pd.testing.assert_frame_equal(api.compare(store.path), expected)
 
 
 def test_an_option_that_is_given_twice_is_never_dropped_in_silence(tmp_path):

@@ -74,7 +74,8 @@ def test_two_users_runs_give_the_whole_report_from_the_server_alone(places, blan
 
     hers, his, both, nobodys = (Store(tmp_path / name) for name in ("hers", "his", "both", "nobodys"))
     for store, seeds in ((hers, "0"), (his, "1,2")):
-        train_here(replace(places, store=store), "mse,corn", seeds=seeds)
+        for folder in train_here(replace(places, store=store), "mse,corn", seeds=seeds):
+            folder.log_file.write_text("as the launcher would leave it")
         shutil.copytree(store.path / "runs", both.path / "runs", dirs_exist_ok=True)
     expected = report(both)
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -50,6 +50,15 @@ def test_the_stored_folds_grade_as_they_did(tmp_path, monkeypatch):
     assert (scored["images"], scored["qwk"]) == (25, pytest.approx(run.qwk))
 
 
+def test_what_an_earlier_release_logged_elsewhere_is_reported_without_its_folders(tmp_path, monkeypatch):
+    stored = unpack_stored(1, tmp_path / "stored")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{stored / 'results/mlflow.db'}")
+    command("report", "--results", tmp_path / "none", "--out", tmp_path, "--no-umap")
+    found, expected = (pd.read_csv(folder / "runs.csv").iloc[:, :10] for folder in (tmp_path, stored))
+    pd.testing.assert_frame_equal(found, expected)
+    assert "Tested on two" in (tmp_path / "tables/transfer-smoke.md").read_text()
+
+
 def test_the_stored_pack_gives_the_stored_figures(tmp_path):
     command("unpack", STORED / "format-2/pack", "--results", tmp_path)
     expected = pd.read_csv(STORED / "format-2/runs.csv").iloc[:, :10]

@@ -53,10 +53,10 @@ def clean(
     chosen += run_items(store, named.values())
     if weights:
         chosen = [own for own in map(weights_of, chosen if kinds or run_ids else runs) if own.paths]
-    folders = store.folders()
-    busy = {
-        folder.path for folder in (*in_queue(folders), *(each for each in folders if each.state() is State.RUNNING))
-    }
+    states = {folder: folder.state() for folder in store.folders()}
+    busy = {folder.path for folder in in_queue(list(states))}
+    if State.RUNNING in states.values():  # its grid may come to any unfinished run
+        busy |= {folder.path for folder in states if not folder.is_done()}
     if busy and (caches or any(path in busy for item in chosen for path in item.paths)):
         raise InputError(
             f"{output.count(len(busy), 'run')} in {results} may still need that. Wait, or stop them first."

@@ -38,7 +38,7 @@ def load_model(folder: RunFolder, device: str, plugins: Sequence[Path], weights:
             f"{folder.source_file} is a copy of it, which drbench never runs unasked."
         )
     if kind is None or spec.pipeline_version != PIPELINE_VERSION:
-        version = (folder.read(folder.environment_file) or {}).get("version.drbench", "that trained it")
+        version = folder.environment().get("version.drbench", "that trained it")
         raise InputError(f"{who} needs another version of {spec.method} or of the pipeline. Use drbench {version}.")
     trained = [_read_weights(file) for file in folder.weights_files]
     is_all_trained = spec.recipe.trainable_blocks == "all"

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from drbench.report.chapter import Chapter, write_chapter
-from drbench.report.files import replace_files
+from drbench.report.files import ReportFolder
 from drbench.report.formats import latex, plain
 from drbench.report.formats.comparisons_csv import comparisons_frame
 from drbench.report.formats.page import render_page
@@ -52,7 +52,6 @@ def write_report(
     ]
     texts = {
         "index.html": render_page(chapters, results.unfinished, results.warnings),
-        "report.tex": latex.document(parts),
         "runs.csv": plain.to_csv(runs_frame(comparisons, comparisons[0].rule)),
         "comparisons.csv": plain.to_csv(comparisons_frame(verdicts)),
     }
@@ -62,6 +61,12 @@ def write_report(
     files = {name: text.encode() for name, text in texts.items()}
     for picture in (picture for chapter in chapters for picture in chapter.pictures):
         files |= {f"figures/{picture.name}.pdf": picture.pdf, f"figures/{picture.name}.png": picture.png}
-    renamed = replace_files(out, files)
-    kept = [f"{out / name} is your own, so it is kept, and the new one is {new}." for name, new in renamed.items()]
-    return Report(chapters, results.unfinished, results.warnings + kept, renamed.get("index.html", "index.html"))
+    folder = ReportFolder(out)
+    names = {name: folder.free_name(name, content) for name, content in files.items()}
+    files["report.tex"] = latex.document(parts, names).encode()
+    names["report.tex"] = folder.free_name("report.tex", files["report.tex"])
+    folder.replace_files({names[name]: content for name, content in files.items()})
+    kept = [
+        f"{out / old} is your own, so it is kept, and the new one is {new}." for old, new in names.items() if old != new
+    ]
+    return Report(chapters, results.unfinished, results.warnings + kept, names["index.html"])

@@ -67,6 +67,8 @@ def write_chapter(verdicts: Verdicts, store: Store, methods: Sequence[str], no_u
 
     pictures = remembered([_inputs_of_figures(verdicts, store), methods, no_umap], draw)
     has_figure_3, is_papers = any(each.name.startswith("figure3") for each in pictures), comparison.has_papers_layout
+    folders = (store.folder(run_id) for run_id in sorted(evidence.runs))
+    bare = [each.run_id for each in folders if each.history_file.exists() and not each.predictions_file.exists()]
     omissions = {
         "Figure 2: no setting was swept. --suite fig2 runs the paper's sweeps.": is_papers and not swept,
         "Figure 3: it needs the baseline and dodr on one backbone and dataset.": is_papers and not has_figure_3,
@@ -75,6 +77,7 @@ def write_chapter(verdicts: Verdicts, store: Store, methods: Sequence[str], no_u
         and all(each.is_empty for each in beside),
         "These runs are in the tables, but their predictions were not at hand, so the analyses of images leave them "
         f"out: {', '.join(evidence.absent)}.": evidence.absent,
+        f"These runs have lost their predictions, and only their summaries remain: {', '.join(bare)}.": bare,
     }
     warnings = list(divergence_notes(comparison))
     if missing := missing_runs(comparison):

@@ -7,46 +7,46 @@ from pathlib import Path, PurePosixPath
 from drbench_datasets.files import atomic, sha256_of
 
 _MANIFEST = ".written"
+_ANY = "*"
+_SECONDS_OF_WRITING = 5
 
 
-def replace_files(out: Path, files: Mapping[str, bytes]) -> dict[str, str]:
-    """Returns the new name of each file whose own name is taken by one that the user wrote or edited.
+class ReportFolder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._manifest = path / _MANIFEST
+        lines = self._manifest.read_text(errors="replace").splitlines() if self._manifest.exists() else []
+        self._digests = {name: digest for name, _, digest in (line.partition(" ") for line in lines)}
 
-    What an earlier report wrote and this one does not is removed, so that no stale table passes for a current one.
-    """
-    manifest = out / _MANIFEST
-    lines = manifest.read_text(errors="replace").splitlines() if manifest.exists() else []
-    earlier = {name: digest for name, _, digest in (line.partition(" ") for line in lines)}
+    def free_name(self, name: str, content: bytes) -> str:
+        """Another one, if a file that the user wrote or edited has this."""
+        path = self._path / name
+        if not path.exists() or self._is_ours(name) or (path.is_file() and path.read_bytes() == content):
+            return name
+        return self.free_name(str(PurePosixPath(name).with_suffix(f".drbench{path.suffix}")), content)
 
-    def is_ours(name: str) -> bool:
-        """Earlier releases listed no digests."""
-        return name in earlier and (out / name).is_file() and earlier[name] in ("", sha256_of(out / name))
+    def replace_files(self, files: Mapping[str, bytes]) -> None:
+        """Remove what an earlier report wrote and this one does not, so that no stale table passes for current."""
+        present = (path for pattern in ("*", "tables/*", "figures/*") for path in self._path.glob(pattern))
+        names = (path.relative_to(self._path).as_posix() for path in present)
+        stale = [name for name in names if name not in files and self._is_ours(name)]
+        self._list(dict.fromkeys((*files, *stale), _ANY))  # until every file is replaced, one may have either content
+        for name, content in files.items():
+            _write(self._path / name, content)
+        for name in stale:
+            (self._path / name).unlink()
+        self._list({name: hashlib.sha256(content).hexdigest() for name, content in files.items()})
 
-    def is_free(name: str, content: bytes) -> bool:
-        path = out / name
-        return not path.exists() or is_ours(name) or (path.is_file() and path.read_bytes() == content)
+    def _is_ours(self, name: str) -> bool:
+        path = self._path / name
+        if name not in self._digests or not path.is_file():
+            return False
+        if not self._digests[name]:  # earlier releases listed no digests, and wrote the list last
+            return path.stat().st_mtime <= self._manifest.stat().st_mtime + _SECONDS_OF_WRITING
+        return self._digests[name] in (_ANY, sha256_of(path))
 
-    placed, renamed = {}, {}
-    for name, content in files.items():
-        target = name
-        while not is_free(target, content):
-            path = PurePosixPath(target)
-            renamed[name] = target = str(path.with_suffix(f".drbench{path.suffix}"))
-        placed[target] = content
-    digests = {name: hashlib.sha256(content).hexdigest() for name, content in placed.items()}
-    present = (
-        path.relative_to(out).as_posix() for pattern in ("*", "tables/*", "figures/*") for path in out.glob(pattern)
-    )
-    stale = [name for name in present if name not in placed and is_ours(name)]
-    listing = "".join(f"{name} {digest}\n" for name, digest in digests.items())
-    # Until every file is replaced, one may have either content.
-    _write(manifest, "".join(f"{name}\n" for name in (*placed, *stale)).encode())
-    for name, content in placed.items():
-        _write(out / name, content)
-    for name in stale:
-        (out / name).unlink()
-    _write(manifest, listing.encode())
-    return renamed
+    def _list(self, digests: Mapping[str, str]) -> None:
+        _write(self._manifest, "".join(f"{name} {digest}\n" for name, digest in digests.items()).encode())
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -7,7 +7,6 @@ from drbench.report.cells import FULL_SEEDS, Comparison, RowKey
 from drbench.report.tables.paper import table_1_rows, table_2_rows, table_datasets
 from drbench.settings import show
 from drbench.spec import WEIGHTS
-from drbench_datasets.files import fold
 
 
 def commands_for_gaps(comparison: Comparison) -> list[str]:
@@ -44,18 +43,7 @@ def commands_for_gaps(comparison: Comparison) -> list[str]:
 
 
 def missing_runs(comparison: Comparison) -> list[str]:
-    """Of a study file: each method and dataset that lacks a seed in the current version."""
-    study = comparison.study
-    if not (study and study.path):
-        return []
-    seeds: dict[tuple[str, str], set[int]] = defaultdict(set)
-    for (row, dataset), cell in comparison.cells.items():
-        if not row.version:
-            seeds[fold(row.method), dataset] |= {run.spec.seed for run in cell.runs}
-    wanted = len(set().union(*study.seeds))
-    return [
-        f"{method} on {dataset} ({len(seeds[method, dataset])} of {wanted} seeds)"
-        for method in study.methods or sorted({method for method, _ in seeds})
-        for dataset in study.datasets
-        if len(seeds[method, dataset]) < wanted
-    ]
+    """Of a study file, in the current version."""
+    study, cells = comparison.study, comparison.cells.values()
+    specs = [run.spec for cell in cells if not cell.is_other_version for run in cell.runs]
+    return study.missing(specs) if study and study.path else []

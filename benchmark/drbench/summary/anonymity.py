@@ -12,7 +12,7 @@ from drbench_datasets.files import digest_of
 
 _PUBLIC_FLAGS = ("methods", "datasets", "backbone", "seeds", "suite", "profile", "protocol", "tune", "set")
 _FILE_FLAGS = ("plugin", "study")
-_PATH = re.compile(r"(^|[\s,=])(~|\.{0,2}/|[A-Za-z]:[\\/]|\\\\)")
+_PATH = re.compile(r"[/\\]")
 
 
 def public_spec(spec: RunSpec) -> RunSpec:
@@ -21,7 +21,7 @@ def public_spec(spec: RunSpec) -> RunSpec:
     settings, overrides = without_paths(about.settings), without_paths(about.overrides)
     about = replace(about, command=_public_command(about.command), settings=settings, overrides=overrides, suffixes=[])
     config = without_paths(spec.config)
-    space = [replace(axis, values=[*map(_public_value, axis.values)]) for axis in spec.search_space]
+    space = [replace(axis, values=[*map(public_value, axis.values)]) for axis in spec.search_space]
     is_same_id = (config, space) == (spec.config, spec.search_space)
     known_id = spec.known_cell_id if is_same_id else spec.cell_id
     return replace(spec, description=about, config=config, search_space=space, known_cell_id=known_id)
@@ -34,10 +34,10 @@ def public_environment(facts: Mapping[str, object]) -> dict[str, str]:
 
 
 def without_paths(values: Mapping[str, Value]) -> dict[str, Value]:
-    return {key: _public_value(value) for key, value in values.items()}
+    return {key: public_value(value) for key, value in values.items()}
 
 
-def _public_value(value: Value) -> Value:
+def public_value(value: Value) -> Value:
     return f"path-{digest_of(value)[:8]}" if isinstance(value, str) and _PATH.search(value) else value
 
 

@@ -32,13 +32,23 @@ def _remembered(folder: RunFolder) -> FinishedRun:
         folder.summary_file,
         cache_folder() / "summaries" / f"{digest_of(mark)[:32]}.json",
     )  # the second if read-only
+    earlier = None
     for place in places:
         with suppress(InputError, OSError, UnicodeDecodeError):
-            if mark in (text := place.read_text(encoding="utf-8")):
-                return FinishedRun.from_text(text, place)
+            earlier = FinishedRun.from_text(text := place.read_text(encoding="utf-8"), place)
+            if mark in text:
+                return earlier
     from drbench.summary.making import summarise  # imports SciPy, which a summary at hand need not wait for
 
-    text = summarise(folder).to_text().replace("{\n", "{\n" + mark, 1)
+    run = summarise(folder)
+    if (
+        earlier
+        and not run.evidence
+        and earlier.first_epoch_ended == run.first_epoch_ended
+        and earlier.has_numbers_of(run)
+    ):
+        run = replace(earlier, spec=run.spec, environment=run.environment)  # the predictions were lost since
+    text = run.to_text().replace("{\n", "{\n" + mark, 1)
     for place in places:
         with suppress(OSError):
             write_text(place, text, durable=False)

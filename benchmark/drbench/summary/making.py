@@ -42,7 +42,7 @@ def summarise(folder: RunFolder) -> FinishedRun:
         public_spec(spec),
         metrics,
         history[-1].ended,
-        public_environment(folder.read(folder.environment_file) or {}),
+        public_environment(folder.environment()),
         first_epoch_ended=history[0].ended,
         curves=_curves(history),
         evidence=evidence,

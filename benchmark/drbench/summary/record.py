@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drbench.errors import InputError
+from drbench.folder import COSTS
 from drbench.selection import Rule
 from drbench.settings import Value
 from drbench.spec import RunSpec
@@ -103,7 +104,12 @@ class FinishedRun:
             known["evaluations"] = [Evaluation(**each) for each in stored.get("evaluations", ())]
             known["trials"] = [(trial, settings) for trial, settings in stored.get("trials", ())]
             run = cls(**known)
-            if run.run_id != run.spec.run_id or not run.has_numbers_of(run) or not run.curves["epoch"]:
+            if (
+                run.run_id != run.spec.run_id
+                or not run.has_numbers_of(run)
+                or not run.curves["epoch"]
+                or not run.metrics.keys() >= set(COSTS)
+            ):
                 raise ValueError
         except InputError as error:
             raise InputError(f"{origin} cannot be read: {error}.") from None

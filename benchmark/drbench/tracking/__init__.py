@@ -11,9 +11,10 @@ os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
 
 from mlflow import MlflowClient
 
+from drbench.store import Store
 from drbench.summary.record import FinishedRun
 from drbench.tracking.tracker import EXPERIMENT, Tracker, mirror_or_exit, synced_runs
 
 logging.getLogger("mlflow").setLevel(logging.WARNING)
 
-__all__ = ["EXPERIMENT", "FinishedRun", "MlflowClient", "Tracker", "mirror_or_exit", "synced_runs"]
+__all__ = ["EXPERIMENT", "FinishedRun", "MlflowClient", "Store", "Tracker", "mirror_or_exit", "synced_runs"]

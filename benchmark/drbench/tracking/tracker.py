@@ -56,6 +56,7 @@ _FIRST_EPOCH_ENDED = "drbench.first_epoch_ended"
 _SUMMARY = "drbench.summary"
 """The digest of the summary that was logged."""
 _OWNER = "drbench.results_folder"
+_ONE_BATCH = 500
 _STATUS = {State.RUNNING: "RUNNING", State.INTERRUPTED: "KILLED", State.FAILED: "FAILED", State.DONE: "FINISHED"}
 
 
@@ -230,7 +231,7 @@ class Tracker:
         metrics = [metric for epoch in history[logged:] for metric in epoch_metrics(epoch)]
         if self.is_local:
             metrics = insert_past_epochs(self.store.path / "mlflow.db", mlflow_id, metrics, self._waits_for_disk)
-        facts = {**(folder.read(folder.environment_file) or {}), "failure": (folder.failure() or "")[:1000]}
+        facts = {**folder.environment(), "failure": (folder.failure() or "")[:1000]}
         if summary:
             metrics += final_metrics(summary)
             facts = {**summary.environment, **facts, **evaluation_tags(summary.evaluations)}
@@ -239,13 +240,17 @@ class Tracker:
         if "git_commit" in facts:
             facts["mlflow.source.git.commit"] = facts["git_commit"].removesuffix("-dirty")
         changed = [RunTag(key, str(value)) for key, value in facts.items() if str(value) != tags.get(key, "")]
-        self._client.log_batch(mlflow_id, metrics, params_of(folder.spec), changed)
         if state is State.RUNNING:
             self._client.update_run(mlflow_id, _STATUS[state])
         else:
             ended = milliseconds(history[-1].ended) if history else None
             self._client.set_terminated(mlflow_id, _STATUS[state], ended)
-        self._client.log_batch(mlflow_id, tags=[RunTag(key, value) for key, value in progress.items()])
+        # The progress goes last, as the sign of a whole sync. The client sends a long batch's tags first.
+        changed += [RunTag(key, value) for key, value in progress.items()]
+        if len(metrics) > _ONE_BATCH or not self.is_local:
+            self._client.log_batch(mlflow_id, metrics)
+            metrics = []
+        self._client.log_batch(mlflow_id, metrics, params_of(folder.spec), changed)
 
     def _own(self, candidates: Sequence[Run], first_ended: str) -> Run | None:
         """The mirror of this very training, or else of an earlier one in this results folder."""

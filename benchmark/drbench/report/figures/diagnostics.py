@@ -2,11 +2,14 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from drbench.report.analysis.contrasts import Contrast
@@ -16,6 +19,7 @@ from drbench.report.figures.style import Picture, add_legend, finish, panels, sl
 
 _CURVES = {"train_loss": "training loss", "val_qwk": "validation QWK", "val_f1": "validation F1"}
 _MAX_ANNOTATED_GRADES = 8
+_PANEL, _MATRIX = (2.3, 2.5), 1.85  # inches
 
 
 def confusion_matrices(comparison: Comparison, evidence: Evidence, colours: Mapping[str, str]) -> Iterator[Picture]:
@@ -23,36 +27,42 @@ def confusion_matrices(comparison: Comparison, evidence: Evidence, colours: Mapp
         if not (cells := [cell for cell in comparison.cells_on(dataset) if evidence.of(cell)]):
             continue
         columns = min(len(cells), 3 if len(cells) in (5, 6, 9) else 4)
-        figure, axes = panels(math.ceil(len(cells) / columns), columns, (2.3, 2.5))
-        for cell, axis in itertools.zip_longest(cells, axes.flat):
-            if cell is None:
-                axis.remove()
-                continue
-            _draw_confusion(
-                axis, np.mean([run.confusion for run in evidence.of(cell)], axis=0), colours[cell.row.method]
-            )
-            axis.set_title(comparison.label(cell.row), wrap=True)
+        figure, axis = _sheet(math.ceil(len(cells) / columns), columns)
+        for number, cell in enumerate(cells):
+            corner = 0.55 + _PANEL[0] * (number % columns), 0.75 + _PANEL[1] * (number // columns)
+            counts = np.mean([run.confusion for run in evidence.of(cell)], axis=0)
+            _draw_confusion(axis, corner, counts, colours[cell.row.method], comparison.label(cell.row))
         figure.supxlabel(f"predicted grade on {title}", fontsize="medium")
-        figure.supylabel("true grade", fontsize="medium")
+        figure.supylabel("true grade", x=0.1 / figure.get_figwidth(), fontsize="medium")
         caption = f"Images, as the rounded mean over seeds; the shade is the share of the row. {comparison.conditions}"
         name = f"confusion-{comparison.name}-{slug(dataset)}"
         yield finish(figure, name, f"Confusion matrices: {title}", caption, comparison.warning)
 
 
-def _draw_confusion(axis: Any, counts: Any, colour: str) -> None:
-    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-    axis.pcolormesh(shares, cmap=sns.blend_palette(["white", colour], as_cmap=True), vmin=0, vmax=1)
-    grades = range(0, len(counts), math.ceil(len(counts) / _MAX_ANNOTATED_GRADES))
-    axis.set(aspect=1, ylim=(len(counts), 0))
-    axis.spines[:].set_visible(True)
-    axis.tick_params(labelcolor="#777777", pad=0)
-    for each in (axis.xaxis, axis.yaxis):
-        each.set_ticks(np.add(grades, 0.5), map(str, grades))
-    axis.grid(False)
+def _sheet(rows: int, columns: int) -> tuple[Figure, Any]:
+    """One bare axis in inches from the top left. An axis for each matrix would take five times as long to lay out."""
+    width, height = _PANEL[0] * columns + 0.35, _PANEL[1] * rows + 0.6
+    figure = Figure((width, height))
+    axis = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
+    axis.set_axis_off()
+    return figure, axis
+
+
+def _draw_confusion(axis: Any, corner: Any, counts: Any, colour: str, title: str) -> None:
+    size, shares = len(counts), counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+    xs, ys = (start + np.linspace(0, _MATRIX, size + 1) for start in corner)
+    axis.pcolormesh(xs, ys, shares, cmap=sns.blend_palette(["white", colour], as_cmap=True), vmin=0, vmax=1)
+    axis.add_patch(Rectangle(corner, _MATRIX, _MATRIX, fill=False, edgecolor="#cccccc"))
+    axis.text(xs.mean(), ys[0] - 0.07, textwrap.fill(title, 30), ha="center", va="bottom")
+    xs, ys = (edges[:-1] + _MATRIX / size / 2 for edges in (xs, ys))
+    centred = {"ha": "center", "va": "center", "size": 7}
+    for grade in range(0, size, math.ceil(size / _MAX_ANNOTATED_GRADES)):
+        axis.text(xs[grade], corner[1] + _MATRIX + 0.11, grade, color="#777777", **centred)
+        axis.text(corner[0] - 0.1, ys[grade], grade, color="#777777", **centred)
     is_dark = sns.utils.relative_luminance(colour) < 0.25
-    for (row, column), count in np.ndenumerate(counts) if len(counts) <= _MAX_ANNOTATED_GRADES else ():
+    for (row, column), count in np.ndenumerate(counts) if size <= _MAX_ANNOTATED_GRADES else ():
         ink = "white" if is_dark and shares[row, column] > 0.65 else "black"
-        axis.text(column + 0.5, row + 0.5, f"{count:.0f}", ha="center", va="center", color=ink, size=7, in_layout=False)
+        axis.text(xs[column], ys[row], f"{count:.0f}", color=ink, **centred)
 
 
 def training_curves(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:

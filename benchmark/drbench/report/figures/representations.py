@@ -1,5 +1,6 @@
 """Figure 3: the features and the predicted scores, for the baseline beside D-ODR or a study's own methods."""
 
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -68,7 +69,7 @@ def _figure(
     for column, (cell, run) in enumerate(zip(cells, runs, strict=True)):
         if column:
             axes[-1, column].sharey(axes[-1, 0])
-        axes[0, column].set_title(f"{comparison.label(cell.row)} on {dataset}, seed {run.spec.seed}", wrap=True)
+        axes[0, column].set_title(textwrap.fill(f"{comparison.label(cell.row)} on {dataset}, seed {run.spec.seed}", 45))
         _draw_scores(axes[-1, column], evidence.runs[run.run_id], colours[cell.row.method])
         if not no_umap:
             features, truth = mapped[column]
@@ -79,8 +80,8 @@ def _figure(
     else:
         add_legend(figure, {f"grade {n}": {"color": c, "marker": "o", "linestyle": ""} for n, c in enumerate(palette)})
         epoch = "" if comparison.rule is Rule.PAPER else ", at the epoch that the rule paper chose"
-        images = "the first fold's test images" if comparison.protocol == "cv" else "the reported images"
-        caption = f"Above: UMAP of the features of {images}{epoch}; distances in it mean little. Below: {caption}"
+        images = "features of the first fold's test images" if comparison.protocol == "cv" else "validation features"
+        caption = f"Above: UMAP of the {images}{epoch}; distances in it mean little. Below: {caption}"
     return finish(figure, name, f"Figure 3: {dataset}", caption + comparison.conditions, comparison.warning)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import matplotlib as mpl
 import seaborn as sns
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -72,8 +73,12 @@ def finish(figure: Figure, name: str, title: str, caption: str, warning: str = "
     if warning:
         figure.suptitle(warning, color="#a33", fontsize=8)
     pdf, png = io.BytesIO(), io.BytesIO()
+    figure.set_dpi(160)
+    FigureCanvasAgg(figure)
+    if engine := figure.get_layout_engine():  # once for both files, and without the trial drawing that saving makes
+        engine.execute(figure)
+        figure.set_layout_engine(None)
     figure.savefig(png, format="png", dpi=160)
-    figure.set_layout_engine("none")  # the layout is settled, and takes as long as the drawing
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Picture(name, title, caption, pdf.getvalue(), png.getvalue(), figure.get_figwidth())
 

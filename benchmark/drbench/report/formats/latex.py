@@ -1,7 +1,7 @@
 """Tables as LaTeX fragments, which need only the packages booktabs and graphicx, and one document of them all."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from drbench.report.tables.model import Entry, Table
 
@@ -53,8 +53,17 @@ def render(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def document(parts: Iterable[tuple[str, Sequence[str], Sequence[tuple[str, str]]]]) -> str:
-    """Each part is a heading, its tables' names, and its figures' names with their captions."""
+def document(
+    parts: Iterable[tuple[str, Sequence[str], Sequence[tuple[str, str]]]], files: Mapping[str, str] | None = None
+) -> str:
+    """Each part is a heading, its tables' names, and its figures' names with their captions.
+
+    `files` gives the name under which a file was really written.
+    """
+
+    def file(name: str) -> str:
+        return (files or {}).get(name, name)
+
     lines = [
         r"\documentclass{article}",
         r"\usepackage[a4paper,margin=2cm]{geometry}",
@@ -63,12 +72,11 @@ def document(parts: Iterable[tuple[str, Sequence[str], Sequence[tuple[str, str]]
     lines.append(r"\begin{document}")
     for heading, tables, figures in parts:
         lines.append(rf"\section*{{{escape(heading)}}}")
-        lines += [rf"\input{{tables/{name}}}" for name in tables]
+        lines += [rf"\input{{{file(f'tables/{name}.tex')}}}" for name in tables]
         lines.append(r"\clearpage")
         for name, caption in figures:
-            picture = (
-                rf"\includegraphics[width=0.9\linewidth,height=0.6\textheight,keepaspectratio]{{figures/{name}.pdf}}"
-            )
+            pdf = file(f"figures/{name}.pdf")
+            picture = rf"\includegraphics[width=0.9\linewidth,height=0.6\textheight,keepaspectratio]{{{pdf}}}"
             # No \caption: its running number would contradict the titles, which follow the paper's numbers.
             text = rf"\par\smallskip\raggedright {escape(caption)}"
             lines.append(rf"\begin{{figure}}[!htbp]\centering{picture}{text}\end{{figure}}")
