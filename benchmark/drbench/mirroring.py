@@ -10,7 +10,15 @@ from pathlib import Path
 from drbench.store import Store
 from drbench_datasets.files import digest_of, write_text
 
-_MIRROR = "import sys; from drbench.tracking import mirror_or_exit; mirror_or_exit(sys.argv[1])"
+# Collecting among MLflow's objects, as they are made and at exit, takes seconds.
+_MIRROR = """
+import gc, os, sys
+gc.set_threshold(200_000)
+from drbench.tracking import mirror_or_exit
+gc.freeze()
+mirror_or_exit(sys.argv[1])
+os._exit(0)
+"""
 
 
 @contextmanager

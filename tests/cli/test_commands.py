@@ -16,8 +16,10 @@ from drbench.tracking import MlflowClient, Tracker
 from support import BENCH, SMALL, bench, made_up_spec, snapshot, store_run, wait_until
 
 
-def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(generated, tmp_path, monkeypatch):
-    monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path / "cache"))
+def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(
+    generated, tmp_path, tmp_path_factory, monkeypatch
+):
+    monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path_factory.mktemp("empty")))
     command = ("run", "--methods", "dodr,corn", "--datasets", "all", *SMALL, "--set", "epochs=2")
     command += ("--data", generated.path, "--jobs-per-device", 2)
     data_before = snapshot(generated.path)

@@ -54,4 +54,6 @@ def _public_command(command: str) -> str:
             value = f"{key}=PATH"
         if flag.startswith("--") and name in (*_PUBLIC_FLAGS, *_FILE_FLAGS):
             kept += [flag, "FILE" if name in _FILE_FLAGS else value]
+    if kept == given[2:]:
+        return command
     return shlex.join(["bench", "run", *kept]) if kept else " ".join(given[:2])

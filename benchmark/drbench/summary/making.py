@@ -52,6 +52,13 @@ def summarise(folder: RunFolder) -> FinishedRun:
     )
 
 
+def _quantiles(scores: Floats) -> list[float]:
+    found = np.interp(
+        _QUANTILES, np.linspace(0, 1, len(scores)), np.sort(scores)
+    )  # np.quantile's, without its overhead
+    return [float(f"{value:.4g}") for value in found]
+
+
 def _curves(history: list[Epoch]) -> dict[str, list[float]]:
     rows = [history[n] for n in np.unique(np.linspace(0, len(history) - 1, _MAX_CURVE_POINTS).round().astype(int))]
     curves = {
@@ -95,10 +102,7 @@ def _evidence(
         grades, scores = by_epoch[at], stored["score"][at]
         tested = cross_fitted.get(rule, grades[None])
         metrics = resampling.weighted_metrics(truth, tested, draws.weights, num_grades).mean(axis=1)
-        quantiles = {
-            str(grade): [float(f"{value:.4g}") for value in np.quantile(scores[truth == grade], _QUANTILES)]
-            for grade in np.unique(truth)
-        }
+        quantiles = {str(grade): _quantiles(scores[truth == grade]) for grade in np.unique(truth)}
         evidence[rule] = RunEvidence(
             confusion_matrix(truth, grades, num_grades),
             measures(truth, grades, scores, num_grades, stored.get("split")),

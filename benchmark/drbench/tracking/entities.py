@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache
 
 from mlflow.entities import Metric, Param
 
@@ -58,6 +59,7 @@ def final_metrics(run: FinishedRun) -> list[Metric]:
     return [Metric(_legal(key), value, milliseconds(when), 0) for key, value, when in values]
 
 
+@cache  # every epoch has the same few
 def _legal(key: str) -> str:
     return re.sub(r"[^\w-]", "_", key)[:200]
 

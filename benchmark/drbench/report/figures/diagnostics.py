@@ -84,6 +84,7 @@ def training_curves(comparison: Comparison, colours: Mapping[str, str]) -> Itera
                         )
                 axis.set(xlabel="epoch", ylabel=label, title=comparison.datasets[dataset])
                 axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+                axis.locator_params("y", nbins=5)
             if line[0].dataLim.ymin > 0 and line[0].dataLim.ymax > 30 * line[0].dataLim.ymin:
                 line[0].set_yscale("log")
                 line[0].yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_formatter=NullFormatter())
