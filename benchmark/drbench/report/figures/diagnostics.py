@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from drbench.report.analysis.contrasts import Contrast
 from drbench.report.analysis.evidence import Evidence
 from drbench.report.cells import METRICS, Comparison
-from drbench.report.figures.style import Picture, add_legend, finish, panels, slug
+from drbench.report.figures.style import Picture, add_legend, finish, fix_margins, panels, slug
 
 _CURVES = {"train_loss": "training loss", "val_qwk": "validation QWK", "val_f1": "validation F1"}
 _MAX_ANNOTATED_GRADES = 8
@@ -88,7 +88,7 @@ def training_curves(comparison: Comparison, colours: Mapping[str, str]) -> Itera
             if line[0].dataLim.ymin > 0 and line[0].dataLim.ymax > 30 * line[0].dataLim.ymin:
                 line[0].set_yscale("log")
                 line[0].yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_formatter=NullFormatter())
-        add_legend(figure, {comparison.label(row): style for row, style in styles.items()})
+        fix_margins(figure, axes, add_legend(figure, {comparison.label(row): style for row, style in styles.items()}))
         caption = (
             f"Means over seeds. Each method has its own loss, so their levels do not compare. {comparison.conditions}"
         )

@@ -10,7 +10,7 @@ import seaborn as sns
 
 from drbench.report.analysis.evidence import Evidence, RunEvidence
 from drbench.report.cells import Cell, Comparison
-from drbench.report.figures.style import Picture, add_legend, finish, panels, slug
+from drbench.report.figures.style import Picture, add_legend, finish, fix_margins, panels, slug
 from drbench.selection import Rule
 from drbench.store import RunFolder, Store
 
@@ -76,6 +76,7 @@ def _figure(
             _draw_umap(axes[0, column], features, np.array(palette)[truth])
     caption = "Predicted scores by true grade: quartiles, and 5th to 95th percentiles. "
     if no_umap:
+        fix_margins(figure, axes)
         caption += f"The UMAP panels are left out: {no_umap}. "
     else:
         add_legend(figure, {f"grade {n}": {"color": c, "marker": "o", "linestyle": ""} for n, c in enumerate(palette)})

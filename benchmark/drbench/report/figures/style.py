@@ -61,11 +61,29 @@ def panels(rows: int, columns: int, size: tuple[float, float] = (2.7, 2.1), **op
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
-def add_legend(figure: Figure, lines: Mapping[str, Mapping[str, Any]]) -> None:
+def add_legend(figure: Figure, lines: Mapping[str, Mapping[str, Any]]) -> int:
+    """Returns the number of its rows."""
     handles = [Line2D([], [], **style) for style in lines.values()]
-    columns = max(1, int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, lines)))))
-    columns = math.ceil(len(lines) / math.ceil(len(lines) / columns))  # evenly filled rows
-    figure.legend(handles, list(lines), loc="outside lower center", ncols=columns, frameon=False)
+    rows = math.ceil(len(lines) / max(1, int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, lines))))))
+    figure.legend(handles, list(lines), loc="outside lower center", ncols=math.ceil(len(lines) / rows), frameon=False)
+    return rows
+
+
+def fix_margins(figure: Figure, axes: Any, legend_rows: int = 0) -> None:
+    """For panels whose labels are short. Measuring them all would take as long as drawing the figure."""
+    figure.set_layout_engine(None)
+    width, height = figure.get_figwidth(), figure.get_figheight() + 0.19 * legend_rows
+    left, right, top, bottom, gap = 0.7, 0.2, 0.65, 0.55 + 0.19 * legend_rows, 0.8  # inches
+    rows, columns = axes.shape
+    figure.set_figheight(height)
+    figure.subplots_adjust(
+        left / width,
+        bottom / height,
+        1 - right / width,
+        1 - top / height,
+        wspace=gap * columns / (width - left - right - gap * (columns - 1)),
+        hspace=gap * rows / (height - top - bottom - gap * (rows - 1)),
+    )
 
 
 def finish(figure: Figure, name: str, title: str, caption: str, warning: str = "") -> Picture:
