@@ -52,6 +52,7 @@ def test_the_recipe():
         "sampler": "shuffle",
         "lora": 0,
         "decode": "native",
+        "token_grid": 0,
     }
 
 

@@ -27,6 +27,7 @@ _RANGES = {
     "dropout": (0, 0.99),
     "neck": (0, 16_384),
     "lora": (0, 1024),
+    "token_grid": (0, 256),
 }
 
 
@@ -48,6 +49,7 @@ class Recipe:
     sampler: Sampler = "shuffle"
     lora: int = 0
     decode: Decode = "native"
+    token_grid: int = 0
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -61,7 +63,7 @@ class Recipe:
 
 WEIGHTS = "weights"
 SHARED_KEYS = (*field_names(Recipe), WEIGHTS)
-LATER_KEYS = ("neck", "augment", "sampler", "lora", "decode")
+LATER_KEYS = ("neck", "augment", "sampler", "lora", "decode", "token_grid")
 """Shared settings that plugins were once free to use as names. A method that does so keeps its own."""
 
 _OMITTED_IF_EMPTY = ("known_cell_id", "normalisation", "others")

@@ -1,4 +1,4 @@
-"""Decoders, augmentation, samplers and LoRA."""
+"""Decoders, augmentation, samplers, LoRA and the grid of tokens."""
 
 import itertools
 import shutil
@@ -270,3 +270,33 @@ def test_a_pretrained_vit_at_448_px_gives_what_its_makers_library_gives(name):
             expected = timm.create_model(card.architecture, pretrained=True, img_size=448, num_classes=0).eval()(images)
         pooled, _ = ours(ours.run_frozen(images))
     assert torch.cosine_similarity(pooled, expected) > 0.999
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "blocks", "grid"), [("tiny", 32, 1, 3), ("tiny", 32, "none", 2), ("resnet50", 96, 0, 2)]
+)
+def test_a_token_on_the_grid_is_the_mean_of_its_area(name, size, blocks, grid):
+    images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+
+    @torch.no_grad()
+    def features(token_grid):
+        recipe = Recipe(image_size=size, trainable_blocks=blocks, token_grid=token_grid)
+        backbone = build_backbone(replace(BACKBONES[name], repository=None), recipe, None, needs_tokens=True).eval()
+        return backbone(backbone.run_frozen(images))
+
+    (pooled, patches), (same, coarse) = features(0), features(grid)
+    side = round(patches.shape[1] ** 0.5)
+    enlarged = torch.nn.functional.interpolate(patches.mT.unflatten(2, (side, side)), scale_factor=grid)
+    expected = torch.nn.functional.avg_pool2d(enlarged, side).flatten(2).mT
+    assert side > grid and torch.equal(pooled, same) and torch.equal(features(side + 1)[1], patches)
+    torch.testing.assert_close(coarse, expected, rtol=1e-4, atol=1e-4 * expected.abs().max().item())
+
+
+def test_each_grid_of_tokens_has_its_own_cache_and_predicts_as_it_trained(places):
+    runs = train_here(places, "ord2seq", "trainable_blocks=none", "token_grid=0,2", "epochs=1")
+    scores = [predictions(folder)["score"] for folder in runs]
+    assert not np.allclose(*scores)
+    for folder, trained in zip(runs, scores, strict=True):
+        files = [places.root.images / name for name in predictions(folder)["image"]]
+        graded = api.load_run(folder.run_id, places.store.path).stream(files, crop=False)
+        np.testing.assert_allclose([each.score for each in graded], trained[0], atol=1e-4)

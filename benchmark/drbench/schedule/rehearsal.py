@@ -76,6 +76,7 @@ def rehearse(
             recipe.neck,
             recipe.lora,
             recipe.decode,
+            recipe.token_grid,
             num_grades,
         )
         methods[variant.name, repr(variant.config), repr(variant.search_space), shape] = (variant, num_grades, files)

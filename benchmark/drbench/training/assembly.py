@@ -25,6 +25,8 @@ from drbench_datasets.dataset import Dataset
 from drbench_datasets.domains import parts_of
 from drbench_methods import Method
 
+_SHAPING_KEYS = ("image_size", "trainable_blocks", "lora", "token_grid")
+
 
 def method_class(spec: RunSpec, plugins: Iterable[Path]) -> type[Method] | None:
     """None unless the method is at hand in the run's own version."""
@@ -61,8 +63,7 @@ class Assembly:
     @property
     def outline(self) -> Backbone:
         """The backbone's shapes, without values. Assemblies that have the same shapes share it."""
-        recipe = self.recipe
-        shape = Recipe(image_size=recipe.image_size, trainable_blocks=recipe.trainable_blocks, lora=recipe.lora)
+        shape = Recipe(**{key: getattr(self.recipe, key) for key in _SHAPING_KEYS})
         return _outline(self.card, shape, self.kind.needs_tokens)
 
     def backbone(self, *, pretrained: bool = True) -> Backbone:

@@ -24,7 +24,7 @@ class Ord2Seq(Method):
     mixed_precision = True
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "laptop": {"encoder_depth": 0},
-        "frozen": {"encoder_depth": 0, "decoder_depth": 2, "transformer_width": 128},
+        "frozen": {"encoder_depth": 0, "decoder_depth": 2, "transformer_width": 128, "token_grid": 7},
         "smoke": {"encoder_depth": 1, "decoder_depth": 1, "transformer_width": 32},
     }
     search_space: ClassVar[SearchSpace] = {"alpha": Range(0, 1)}

@@ -1,6 +1,7 @@
 """What the trainer needs from a backbone."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -21,6 +22,8 @@ class Backbone(nn.Module):
         self.model: Any = model
         self.trainable_blocks = trainable_blocks
         self.needs_tokens = needs_tokens
+        self.token_grid = 0
+        """If it is above 0, the patch tokens are averaged down to at most this many on a side."""
         self._frozen: Sequence[nn.Module] = ()
 
     @property
@@ -57,6 +60,15 @@ class Backbone(nn.Module):
         for module in self._frozen:
             module.eval()  # keeps batch-norm statistics fixed, without which the output could not be cached
         return self
+
+    def _on_grid(self, tokens: Tensor) -> Tensor:
+        side, grid = math.isqrt(tokens.shape[1]), self.token_grid
+        if not 0 < grid < side:
+            return tokens
+        # Adaptive pooling would count some patches twice, and has no deterministic gradient on a GPU.
+        patches = torch.eye(side, dtype=tokens.dtype, device=tokens.device)
+        shares = patches[:, None].expand(-1, grid, -1).reshape(grid, side, side).mean(dim=1)
+        return torch.einsum("ir,jc,brcd->bijd", shares, shares, tokens.unflatten(1, (side, side))).flatten(1, 2)
 
     def _first_trained(self, depth: int) -> int:
         if isinstance(self.trainable_blocks, str):

@@ -54,6 +54,12 @@ def _adapted(backbone: Backbone, card: BackboneCard, recipe: Recipe) -> Backbone
 def _assemble(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
     if recipe.trainable_blocks == "none":
         return FrozenBackbone(_assemble(card, replace(recipe, trainable_blocks=0), needs_tokens))
+    backbone = _split_model(card, recipe, needs_tokens)
+    backbone.token_grid = recipe.token_grid
+    return backbone
+
+
+def _split_model(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
     size = recipe.image_size
     try:
         model = _create_model(card, size)

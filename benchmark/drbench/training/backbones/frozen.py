@@ -26,6 +26,7 @@ class FrozenBackbone(CachedFeatures):
     def __init__(self, headless: Backbone) -> None:
         """`headless` has `trainable_blocks=0`, which leaves only its final norm and pooling to freeze."""
         super().__init__(headless.needs_tokens)
+        self.token_grid = headless.token_grid
         self._halves = headless.run_frozen, headless.forward
         # The network is no submodule: it must stay in eval mode, and is no part of what a fit saves.
         del self.model
@@ -33,7 +34,9 @@ class FrozenBackbone(CachedFeatures):
 
     @property
     def hidden_kind(self) -> str:
-        return "pooled features and tokens" if self.needs_tokens else "pooled features"
+        if not self.needs_tokens:
+            return "pooled features"
+        return "pooled features and tokens" + (f", {self.token_grid} on a side" if self.token_grid else "")
 
     def run_frozen(self, images: Tensor) -> Hidden:
         first, second = self._halves

@@ -52,7 +52,8 @@ class StagedBackbone(Backbone):
             features = features.permute(0, 3, 1, 2)
         for step in self._after:
             features = step(features)
-        return self.model.forward_head(features, pre_logits=True), self._tokens(features) if self.needs_tokens else None
+        patches = self._on_grid(self._tokens(features)) if self.needs_tokens else None
+        return self.model.forward_head(features, pre_logits=True), patches
 
     def _tokens(self, features: Tensor) -> Tensor:
         if features.ndim == 3:

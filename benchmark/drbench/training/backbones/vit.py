@@ -53,7 +53,7 @@ class VitBackbone(Backbone):
             tokens = self._run_blocks(tokens, self._split, len(model.blocks))
         tokens = model.norm(tokens)
         # A mean-pooled ViT has its final norm after the pooling, as `fc_norm`; in others that is the identity.
-        patches = model.fc_norm(tokens[:, model.num_prefix_tokens :]) if self.needs_tokens else None
+        patches = self._on_grid(model.fc_norm(tokens[:, model.num_prefix_tokens :])) if self.needs_tokens else None
         return model.forward_head(tokens, pre_logits=True), patches
 
     def _embed(self, images: Tensor) -> Tensor:
