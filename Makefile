@@ -4,8 +4,9 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 INDEX_USED := .venv/.torch-index
+REFERENCE_OUT ?= reports/reference
 
-.PHONY: install demo test test-slurm test-install test-lower-bounds lint
+.PHONY: install demo reference test test-slurm test-install test-lower-bounds lint
 
 install: $(INSTALLED)
 	@test -z '$(TORCH_INDEX)' || grep -qsxF '$(TORCH_INDEX)' $(INDEX_USED) || \
@@ -23,6 +24,12 @@ endif
 
 demo: install
 	$(BIN)/bench demo
+
+# A new results folder each time, so that the report has the pack's runs and no others
+reference: install
+	results=$$(mktemp -d) && trap 'rm -rf "$$results"' EXIT && unset MLFLOW_TRACKING_URI && \
+		$(BIN)/bench unpack results/reference --results "$$results" && \
+		$(BIN)/bench report --results "$$results" --out '$(REFERENCE_OUT)' --no-umap
 
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile

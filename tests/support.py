@@ -40,7 +40,7 @@ from drbench_methods import Features
 
 REPOSITORY = Path(__file__).parents[1]
 BENCH = str(Path(sys.executable).with_name("bench"))
-REAL_DATA = Path(os.environ.get("DRBENCH_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+REAL_DATA = Path(os.environ.get("DRBENCH_TEST_DATA", "DRBENCH_TEST_DATA"))  # unset, an error then names it
 STORED = REPOSITORY / "tests" / "stored"
 EXAMPLE = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / "own-method.md").read_text(), re.DOTALL)[1]
 """The manual's plugin."""

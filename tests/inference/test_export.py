@@ -42,7 +42,7 @@ def assert_grades_alike(places, folder, file, plugins=()):
 
 @pytest.mark.parametrize("method", ["clm", "orcnn", "poes", "gol", "ord2seq", "clipdr"])
 def test_every_kind_of_head_grades_as_predict_does(places, method):
-    [folder] = train_here(places, method, *FROZEN)
+    [folder] = train_here(places, method, *FROZEN, "token_grid=3")
     assert_grades_alike(places, folder, exported(places, folder))
 
 

@@ -57,6 +57,7 @@ def write_report(
     warnings = [*results.warnings]
     cases = worst_case_files(comparisons, store, data, warnings.append) if worst_cases else {}
     chapters = [write_chapter(each, store, methods, no_umap, specificity) for each in verdicts]
+    chapters.sort(key=_importance)
     parts = [
         (
             chapter.title,
@@ -85,3 +86,10 @@ def write_report(
         f"{out / old} is your own, so it is kept, and the new one is {new}." for old, new in names.items() if old != new
     ]
     return Report(chapters, results.unfinished, warnings + kept, names["index.html"])
+
+
+def _importance(chapter: Chapter) -> tuple[bool, bool, int]:
+    """The D-ODR paper's recipe leads, and otherwise the largest comparison that measures something."""
+    comparison = chapter.comparison
+    is_papers = comparison.profile == comparison.protocol == "paper"
+    return not is_papers, bool(comparison.warning), -sum(len(cell.runs) for cell in comparison.cells.values())

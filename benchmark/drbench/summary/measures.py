@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drbench.metrics import confusion_matrix
-from drbench.summary.retinopathy import REFERABLE_FROM as REFERABLE_FROM
+from drbench.summary.retinopathy import REFERABLE_FROM
 from drbench_datasets.cards import GRADE_FOLDERS
 
 

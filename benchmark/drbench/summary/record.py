@@ -11,8 +11,7 @@ from drbench.selection import Rule
 from drbench.settings import Value
 from drbench.spec import RunSpec
 from drbench.store import Evaluation
-from drbench.summary.evidence import RESAMPLE_STEPS as RESAMPLE_STEPS
-from drbench.summary.evidence import RunEvidence as RunEvidence
+from drbench.summary.evidence import RunEvidence
 
 SUMMARY_FORMAT = 1
 """Raise it only if a field changes its meaning. A reader does without the fields that an older summary lacks."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from drbench.report.cells import Cell, Comparison
-from drbench.summary.record import RunEvidence as RunEvidence
+from drbench.summary.evidence import RunEvidence as RunEvidence
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The former place of `drbench.summary.measures`."""
 
-from drbench.summary.measures import REFERABLE_FROM, measures
+from drbench.summary.measures import measures
+from drbench.summary.retinopathy import REFERABLE_FROM
 
 __all__ = ["REFERABLE_FROM", "measures"]
