@@ -24,7 +24,8 @@ def report(
     study: StudyFile = None,
     methods: Annotated[str | None, typer.Option(metavar="LIST", help="Show only these, in this order.")] = None,
     select: Annotated[
-        Rule | None, typer.Option(help="The rule that chooses each run's epoch; paper by default.")
+        Rule | None,
+        typer.Option(metavar="paper|code|last", help="The rule that chooses each run's epoch; paper by default."),
     ] = None,
     baseline: Annotated[
         str | None,
