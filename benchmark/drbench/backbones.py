@@ -99,7 +99,7 @@ BACKBONES = {
         BackboneCard(
             "dinov2-b",
             "DINOv2-B",
-            "DINOv2 ViT-B/14, likewise.",
+            "DINOv2 ViT-B/14, self-supervised on natural images.",
             "vit_base_patch14_dinov2",
             repository="timm/vit_base_patch14_dinov2.lvd142m",
         ),

@@ -11,12 +11,14 @@ from typing import Annotated
 import typer
 
 from drbench.cli import clean, data, demo, doctor, inference, listing, packs, report, run, speed, status, ui
+from drbench.cli.help import PlainGroup
 from drbench.cli.output import complain
 from drbench.cli.parsing import StrictCommand
 from drbench.errors import InputError
 from drbench_datasets.errors import DataError
 
 app = typer.Typer(
+    cls=PlainGroup,
     help="Benchmark ordinal methods for grading diabetic retinopathy. A research tool, not for diagnosis.",
     no_args_is_help=True,
     add_completion=False,
@@ -44,7 +46,7 @@ for _name, _command in _COMMANDS.items():
     app.command(_name, cls=StrictCommand)(_command)
 for _info in data.app.registered_commands:
     _info.cls = StrictCommand
-app.add_typer(data.app, name="data")
+app.add_typer(data.app, name="data", cls=PlainGroup)
 
 
 def _show_version(asked: bool) -> None:

@@ -29,10 +29,10 @@ def clean(
     weights: Annotated[
         bool, _switch("--weights", "Remove only the weights: of the runs asked for, or of all.")
     ] = False,
-    yes: Annotated[bool, _switch("--yes", "Do not ask.")] = False,
+    yes: Annotated[bool, _switch("--yes", "Do not ask for confirmation.")] = False,
     results: Results = RESULTS,
 ) -> None:
-    """Show what the runs and the caches take. It removes only what you ask for, after showing it."""
+    """Show the disk space of runs and caches. Removes only what you ask for, after listing it."""
     from drbench.housekeeping import cache_items, run_items, weights_of
     from drbench.schedule.slurm.queue import in_queue
     from drbench.store import State, Store

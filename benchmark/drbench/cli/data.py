@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Get, add and check datasets.", no_args_is_help=True)
 
-Name = Annotated[str, typer.Argument(help="See `bench list`.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset from `bench list`.")]
 NoCrop = Annotated[bool, typer.Option("--no-crop", help="Copy the images as they are.")]
-Column = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number, if it is not found by itself.")]
-EyeColumns = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number; A,B for one for each eye.")]
+Column = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number. Detected by default.")]
+EyeColumns = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number; A,B for the two eyes.")]
 
 _SPLIT_WORDS = {"train": "training", "crossval": "validation", "test": "test"}
 _SHOWN = 10
@@ -53,7 +53,7 @@ def prepare(
     ] = None,
     splits: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", callback=expand_home, help="GDRBench's lists; else they are downloaded."),
+        typer.Option(metavar="DIR", callback=expand_home, help="GDRBench's split lists. Downloaded by default."),
     ] = None,
     no_crop: NoCrop = False,
     data: Data = DATA,
@@ -77,11 +77,14 @@ def prepare(
 
 @app.command()
 def add(
-    name: Annotated[str, typer.Argument(help="What --datasets will call it.")],
-    images: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="Searched with its subfolders.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name that --datasets will take.")],
+    images: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="The images, at any depth.")],
     labels: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="A CSV, TSV or Excel table, or one for each split. Else, class folders."),
+        typer.Option(
+            metavar="FILE",
+            help="A CSV, TSV or Excel table, or one per split. Without it, folder names give the grades.",
+        ),
     ] = None,
     image_column: EyeColumns = None,
     grade_column: EyeColumns = None,
@@ -89,18 +92,20 @@ def add(
     patient_column: Column = None,
     gradable_column: Column = None,
     patient_pattern: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Its first group is the patient in a file's name.")
+        str | None, typer.Option(metavar="REGEX", help="Its first group captures the patient in a file's name.")
     ] = None,
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a table that is not Unicode.")] = None,
-    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="The table's, if it is not Unicode.")] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read in an Excel file.")] = None,
     grades: Annotated[str, typer.Option(metavar="LIST", help="The scale in order, such as none,mild,severe.")] = "",
     ungradable: Annotated[str, typer.Option(metavar="LIST", help="Grades that mean ungradable, such as 5.")] = "",
-    validation_share: Annotated[float, typer.Option(min=0.01, max=0.9, help="Used without a split column.")] = 0.2,
-    seed: Annotated[int, typer.Option(help="Of that split.")] = 0,
+    validation_share: Annotated[
+        float, typer.Option(min=0.01, max=0.9, metavar="SHARE", help="Held out if the labels name no splits.")
+    ] = 0.2,
+    seed: Annotated[int, typer.Option(metavar="N", help="The seed of that split.")] = 0,
     no_crop: NoCrop = False,
     fundus: Annotated[
         bool | None,
-        typer.Option("--fundus/--no-fundus", help="Whether they are fundus photographs. Else, their look decides."),
+        typer.Option("--fundus/--no-fundus", help="Whether they are fundus photographs. Detected by default."),
     ] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace a dataset that was added under this name.")
@@ -148,7 +153,7 @@ def audit(name: Name, data: Data = DATA, json: Json = False) -> None:
     facts = {entry.name: f"{entry.name} ({entry.split}, grade {entry.grade})" for entry in scan.entries}
 
     def groups(names: list[list[str]]) -> list[str]:
-        return [" = ".join(facts[name] for name in group[:4]) + " …" * (len(group) > 4) for group in names]
+        return [" = ".join(facts[name] for name in group[:4]) + (" …" if len(group) > 4 else "") for group in names]
 
     findings = {
         "Faulty lines in the lists": found.faulty_lines,
@@ -167,15 +172,19 @@ def audit(name: Name, data: Data = DATA, json: Json = False) -> None:
     output.say(f"{scan.dataset.card.title}: {output.count(len(scan.entries), 'listed image')}", "bold")
     for heading, items in findings.items():
         output.say(f"{heading}: {len(items):,}", "yellow" if items else "")
-        for item in items[:_SHOWN] + ["… --json lists them all"] * (len(items) > _SHOWN):
+        for item in items[:_SHOWN]:
             output.say(f"  {item}", "dim")
+        if len(items) > _SHOWN:
+            output.say("  … --json lists them all", "dim")
     if not any(entry.patient for entry in scan.entries):
         output.say("This dataset names no patients, so a leak between one patient's images cannot be seen.")
 
 
 @app.command()
 def generate(
-    names: Annotated[list[str] | None, typer.Argument(help="The default is the paper's four.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME...]", help="The default is the D-ODR paper's four.")
+    ] = None,
     data: Data = DATA,
 ) -> None:
     """Write synthetic stand-ins for datasets, to try a grid before the real images arrive."""

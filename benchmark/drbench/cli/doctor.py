@@ -61,7 +61,7 @@ def _show_facts(known: dict[str, Any]) -> None:
         **known["versions"],
         "NVIDIA driver": "; ".join(known["driver"]),
         **{f"disk for {each['for']}": f"{decimal(each['free'])} free in {each['folder']}" for each in known["disks"]},
-        "weights at hand": ", ".join(name for name in weights if weights[name]),
+        "cached weights": ", ".join(name for name in weights if weights[name]),
         "not downloaded": ", ".join(name for name in weights if not weights[name]),
         "datasets": ", ".join(f"{name} ({state})" for name, state in known["datasets"].items()),
     }

@@ -1,4 +1,4 @@
-"""Runs a grid with the terminal looking on."""
+"""Runs a grid, and shows its progress in the terminal."""
 
 import shlex
 import sys

@@ -39,7 +39,7 @@ def predict(
     paths: Photographs,
     results: Results = RESULTS,
     no_crop: NoCrop = False,
-    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each grade.")] = False,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add each grade's probability.")] = False,
     float32: Annotated[bool, typer.Option("--float32", help="No mixed precision, as in an exported model.")] = False,
     plugins: Plugins = None,
     weights: Weights = None,
@@ -66,7 +66,7 @@ def explain(
     run_id: RunId,
     paths: Photographs,
     out: Annotated[
-        Path, typer.Option(metavar="DIR", callback=expand_home, help="Gets STEM.png and STEM.npy for each.")
+        Path, typer.Option(metavar="DIR", callback=expand_home, help="Gets STEM.png and STEM.npy per image.")
     ],
     results: Results = RESULTS,
     no_crop: NoCrop = False,
@@ -74,7 +74,7 @@ def explain(
     weights: Weights = None,
     device: Device = "auto",
 ) -> None:
-    """Draw where each photograph raised a run's score. A map is no outline of lesions, and not for diagnosis."""
+    """Draw a saliency map for each photograph. A map does not outline lesions, and is not for diagnosis."""
     from drbench.api import load_run
     from drbench.inference import attribution, explanation
 
@@ -119,7 +119,9 @@ def export(
 @no_breakpoints()
 def evaluate(
     run_ids: Annotated[list[str], typer.Argument(metavar="RUN_ID...", help="Unique prefixes are enough.")],
-    datasets: Annotated[str, typer.Option(metavar="LIST|all", help="all is the paper's four.")],
+    datasets: Annotated[
+        str, typer.Option(metavar="LIST|all", help="The datasets to test on. all is the D-ODR paper's four.")
+    ],
     data: Data = DATA,
     results: Results = RESULTS,
     plugins: Plugins = None,

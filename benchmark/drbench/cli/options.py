@@ -15,7 +15,10 @@ def expand_home(path: Path | None) -> Path | None:
 
 
 Data = Annotated[
-    Path, typer.Option("--data", envvar="DRBENCH_DATA", metavar="DIR", callback=expand_home, help="The GDRBench root.")
+    Path,
+    typer.Option(
+        "--data", envvar="DRBENCH_DATA", metavar="DIR", callback=expand_home, help="The datasets, in GDRBench's layout."
+    ),
 ]
 Results = Annotated[
     Path, typer.Option("--results", metavar="DIR", callback=expand_home, help="Holds the run folders and mlflow.db.")
@@ -24,7 +27,8 @@ Plugins = Annotated[list[Path] | None, typer.Option("--plugin", metavar="FILE", 
 Device = Annotated[str, typer.Option(metavar="auto|cpu|N", help="auto is the first GPU, or else the CPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 StudyFile = Annotated[
-    Path | None, typer.Option("--study", metavar="FILE", callback=expand_home, help="A TOML file. Flags override it.")
+    Path | None,
+    typer.Option("--study", metavar="FILE", callback=expand_home, help="A study, as a TOML file. Flags override it."),
 ]
 
 

@@ -1,15 +1,14 @@
-"""An option that takes one value and is given twice never loses the first in silence."""
+"""Warns when an option that takes one value is given twice."""
 
 from collections import Counter
 from typing import Any
 
-from typer.core import TyperCommand
-
 from drbench.cli import output
+from drbench.cli.help import PlainCommand
 from drbench.errors import InputError
 
 
-class StrictCommand(TyperCommand):
+class StrictCommand(PlainCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for option, times in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
             if times > 1 and not option.multiple and not getattr(option, "is_flag", False):

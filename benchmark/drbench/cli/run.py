@@ -28,10 +28,14 @@ def _slurm(metavar: str, text: str, **limits: Any) -> Any:
 
 def run(
     context: typer.Context,
-    methods: Annotated[str | None, typer.Option(metavar="LIST|all", help="See `bench list`.")] = None,
+    methods: Annotated[
+        str | None, typer.Option(metavar="LIST|all", help="The methods to train. See `bench list`.")
+    ] = None,
     datasets: Annotated[
         str | None,
-        typer.Option(metavar="LIST|all", help="all, the default, is the paper's four, and gdrbench is GDRBench's six."),
+        typer.Option(
+            metavar="LIST|all", help="all, the default, is the D-ODR paper's four; gdrbench is GDRBench's six."
+        ),
     ] = None,
     backbone: Annotated[str | None, typer.Option(metavar="LIST", help="The default is vit-b16.")] = None,
     seeds: Annotated[str, typer.Option(metavar="LIST", help="One run for each, such as 0,1,2 or 0-4.")] = "0,1,2",
@@ -39,19 +43,22 @@ def run(
         str | None, typer.Option(metavar="NAME", help="table1, table2, fig2, paper or stage-aware.")
     ] = None,
     profile: Annotated[
-        str, typer.Option(metavar="paper|laptop|frozen|smoke", help="The scale of the recipe.")
+        str, typer.Option(metavar="NAME", help="From the full recipe to the quickest: paper, laptop, frozen or smoke.")
     ] = "paper",
     protocol: Annotated[
         str,
         typer.Option(
-            metavar="paper|holdout|cv|dg|esdg",
-            help="All but paper choose the epoch on other images than they report. cv has five folds. dg leaves each "
-            "dataset out in turn, and esdg trains on each alone and tests on the others.",
+            metavar="NAME",
+            help="paper, holdout, cv, dg or esdg. paper selects the epoch on the reported images, and the others on "
+            "held-out ones. cv is five-fold cross-validation. dg leaves each dataset out in turn, and esdg trains on "
+            "each alone and tests on the others.",
         ),
     ] = "paper",
     tune: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Trials for every method, the default among them. Not with --protocol paper."),
+        typer.Option(
+            metavar="N", help="Tuning trials per method; the first has the default settings. Not with --protocol paper."
+        ),
     ] = None,
     assignments: Annotated[
         list[str] | None,
@@ -63,14 +70,17 @@ def run(
     jobs_per_device: Annotated[
         int | None,
         typer.Option(
-            min=1, max=256, metavar="N", help="Runs that share a device: 1, or a CPU's cores for a frozen backbone."
+            min=1,
+            max=256,
+            metavar="N",
+            help="Runs at once on a device. By default 1, or for a frozen backbone on a CPU one per core, up to 8.",
         ),
     ] = None,
     compile: Annotated[
         str, typer.Option(metavar="auto|on|off", help="torch.compile. auto uses it for a ViT's long runs on a GPU.")
     ] = "auto",
     deterministic: Annotated[
-        bool, typer.Option("--deterministic", help="Use only GPU kernels that repeat bit for bit, which is slower.")
+        bool, typer.Option("--deterministic", help="Use only deterministic GPU kernels, which is slower.")
     ] = False,
     data: Data = DATA,
     results: Results = RESULTS,
@@ -78,15 +88,16 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and estimate the disk.")] = False,
     debug: Annotated[
         bool,
-        typer.Option("--debug", help="Train the first run here, where print and breakpoint work, and keep nothing."),
+        typer.Option("--debug", help="Train the first run in this process, where breakpoints work, and keep nothing."),
     ] = False,
     json: Json = False,
     executor: Annotated[
-        Literal["local", "slurm"], typer.Option(case_sensitive=False, help="slurm submits a job array, and returns.")
+        Literal["local", "slurm"],
+        typer.Option(metavar="local|slurm", case_sensitive=False, help="slurm submits a job array, and returns."),
     ] = "local",
     partition: Annotated[str | None, _slurm("NAME", "The default is the cluster's.")] = None,
     account: Annotated[str | None, _slurm("NAME", "The account to charge.")] = None,
-    time: Annotated[str, _slurm("H:MM:SS", "A job's limit. At the limit it is requeued.")] = SlurmRequest.time,
+    time: Annotated[str, _slurm("H:MM:SS", "A job's time limit, at which it is requeued.")] = SlurmRequest.time,
     memory: Annotated[str | None, _slurm("SIZE", "A job's memory, such as 32G.")] = None,
     cpus: Annotated[int, _slurm("N", "A job's CPU cores.", min=1)] = SlurmRequest.cpus,
     max_jobs: Annotated[int, _slurm("N", "Jobs that run at once.", min=1)] = SlurmRequest.max_jobs,

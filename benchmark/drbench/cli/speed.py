@@ -16,14 +16,14 @@ _HEADINGS = ["case", "ratio (range)", "per epoch", "images/s", "plain", "memory"
 
 def speed(
     cases: Annotated[
-        str, typer.Option(metavar="LIST", help="What to time. There is also frozen.")
+        str, typer.Option(metavar="LIST", help="Any of retfound, vit-b16, stage-aware and frozen.")
     ] = "retfound,vit-b16,stage-aware",
     device: Device = "auto",
     rounds: Annotated[int, typer.Option(min=1, max=50, metavar="N", help="Timed epochs on each side.")] = 5,
     smoke: Annotated[bool, typer.Option("--smoke", help="Use tiny stand-ins, which checks only the command.")] = False,
     json: Json = False,
 ) -> None:
-    """Time our training beside a plain loop, in turns. Downloads nothing, and takes some minutes."""
+    """Time drbench's training against a plain PyTorch loop. Downloads nothing, and takes some minutes."""
     from drbench.schedule.gpus import first_slot, usable
     from drbench.speed.cases import CASES
     from drbench.speed.comparison import compare_cases
@@ -45,7 +45,7 @@ def speed(
     if whole := [result for result in results if result["case"] != "frozen"]:
         remarks.append(
             f"Whole networks take batches of {whole[0]['batch_size']}. Their ratio counts caching and compiling, "
-            f"spread over {whole[0]['epochs']} epochs; the figures per epoch and per second do not."
+            f"spread over {whole[0]['epochs']} epochs; the numbers per epoch and per second do not."
         )
     remarks += [
         f"In frozen, a run's fits on {result['images']:,} images take {result['time_ratio']:.2f} times as long as a "

@@ -1,1 +1,1 @@
-"""`bench doctor`: what a machine has, and whether drbench trains rightly on it."""
+"""`bench doctor`: what a machine has, and whether drbench trains correctly on it."""

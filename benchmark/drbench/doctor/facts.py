@@ -1,4 +1,4 @@
-"""What is installed and at hand. Finding that out downloads nothing."""
+"""What is installed and downloaded. Finding that out downloads nothing."""
 
 import platform
 import shutil

@@ -104,7 +104,7 @@ def check(
 
 
 def known_ids(runs: Sequence[PlannedRun], places: Places) -> list[str | None]:
-    """None for a run whose data or weights are not at hand. It downloads nothing, and refuses nothing."""
+    """None for a run whose data or weights are missing. It downloads nothing, and refuses nothing."""
     datasets = _load_data(runs, places, Problems(), silent)
     with cached_only():
         files = _locate_files(dict.fromkeys(run.variant for run in runs) if datasets else (), Problems())
