@@ -9,7 +9,7 @@ import pytest
 
 from drbench import api
 from drbench.errors import InputError, RunsFailed
-from support import command, snapshot
+from support import EXAMPLE, command, snapshot, train_here
 
 GRID = {"backbone": "tiny", "profile": "smoke", "devices": "cpu"}
 
@@ -47,6 +47,12 @@ def test_failed_runs_raise_after_the_others_have_finished(generated, store, monk
     with pytest.raises(RunsFailed, match="try a lower lr") as raised:
         api.run("mse", "ddr", seeds=0, settings={"lr": [1e30, 1e-3], "epochs": 2}, results=store.path, **GRID)
     assert len(raised.value.problems) == len(raised.value.finished) == 1
+
+
+def test_a_run_loads_with_one_plugin_that_is_in_no_list(places, tmp_path):
+    (plugin := tmp_path / "mine.py").write_text(EXAMPLE)
+    [folder] = train_here(places, "mine", plugins=[plugin])
+    assert api.load_run(folder.run_id, places.store.path, plugins=str(plugin)).spec.method == "mine"
 
 
 def test_a_dry_run_lists_what_the_command_lists(tmp_path):

@@ -19,7 +19,7 @@ from drbench.cli import app
 from drbench.report.build import write_report
 from drbench.schedule.preflight import Places
 from drbench.store import FORMAT, Store
-from drbench.study import read_study
+from drbench.study_file import read_study
 from drbench_datasets.cards import CARDS
 from drbench_datasets.crop import crop_file
 from drbench_datasets.images import save

@@ -9,12 +9,16 @@ import pytest
 from drbench import api
 from drbench.errors import InputError
 from drbench.report.build import write_report
+from drbench.results import read_results
 from drbench.schedule.grid import Request, expand
 from drbench.schedule.preflight import check
-from drbench.study import read_study
+from drbench.study_file import read_study
 from drbench.summary.anonymity import public_spec
+from drbench_datasets.domains import GDRBENCH_DOMAINS
 from drbench_datasets.files import sha256_of
-from support import EXAMPLE, command, made_up_spec, simulate_run, snapshot, train_here
+from drbench_datasets.root import Root
+from drbench_datasets.synthetic import generate
+from support import EXAMPLE, command, made_up_spec, simulate_run, snapshot, store_run, train_here
 
 STUDY = """
 methods = ["mine", "dodr-no-fc", "corn"]
@@ -111,6 +115,20 @@ def test_a_study_knows_its_own_runs_among_others_without_planning_them(places, t
     assert {name: swept for name, swept in found.items() if swept is not None} == {
         name: list(run.variant.swept) for name, run in own.items()
     }
+
+
+@pytest.mark.parametrize("own", [[], ["gdrbench"]])
+def test_a_study_and_the_planner_agree_on_what_gdrbench_means(store, tmp_path, own):
+    root = Root(tmp_path / "data")
+    for name in own:
+        generate(root, name, train=5, crossval=5)
+    study = read_study(written(tmp_path, "methods = 'mse'\ndatasets = 'GDRBench'\nseeds = 0"))
+    planned = [run.dataset for run in expand(Request.of(study.flags, (), (), study), root).runs]
+    for name in {*planned, "aptos", "ddr"}:
+        store_run(store, made_up_spec(dataset=name), [(0.5, 0.5)])
+    specs = [run.spec for run in read_results(store, study).runs]
+    assert sorted(spec.dataset for spec in specs) == planned == (own or list(GDRBENCH_DOMAINS))
+    assert not study.missing(specs)
 
 
 def test_a_study_takes_only_the_runs_on_its_own_files(tmp_path):

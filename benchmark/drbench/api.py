@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from drbench.errors import InputError, RunsFailed
-from drbench.locations import DATA, RESULTS, cache_folder
+from drbench.locations import DATA, RESULTS, cache_folder, expand_home
 from drbench.schedule.slurm.cluster import SlurmRequest, slurm_request
 from drbench.selection import Rule
 from drbench.settings import joined
 from drbench.store import Store
-from drbench.study import Study, read_study
+from drbench.study import Study
+from drbench.study_file import read_study
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["compare", "load_results", "load_run", "run"]
 
 Location = str | PathLike[str]
+Locations = Location | Iterable[Location]
 Listed = str | int | Iterable[str | int]
 """A list, or the text that its flag would take."""
 
@@ -38,7 +40,7 @@ def run(
     protocol: str | None = None,
     tune: int | None = None,
     settings: Mapping[str, object] | Iterable[str] = (),
-    plugins: Location | Iterable[Location] = (),
+    plugins: Locations = (),
     study: Location | None = None,
     devices: Listed | None = None,
     jobs_per_device: int | None = None,
@@ -87,12 +89,11 @@ def run(
     }
     read = _study(study, None)
     flags = {**(read.flags if read else {}), **{name: value for name, value in given.items() if value is not None}}
-    files = [_path(each) for each in ([plugins] if isinstance(plugins, str | PathLike) else plugins)]
-    request, jobs_per_device = Request.of(flags, _pairs(settings), files, read), flags.get("jobs_per_device")
+    request, jobs_per_device = Request.of(flags, _pairs(settings), _files(plugins), read), flags.get("jobs_per_device")
     options = SlurmRequest(partition, account, time, memory, cpus, max_jobs, _pairs(sbatch))
     slurm = slurm_request(executor, options, jobs_per_device)
-    root = Root(_path(flags.get("data") or os.environ.get("DRBENCH_DATA") or DATA))
-    places = Places(root, Store(_path(flags.get("results", RESULTS))), cache_folder())
+    root = Root(expand_home(flags.get("data") or os.environ.get("DRBENCH_DATA") or DATA))
+    places = Places(root, Store(expand_home(flags.get("results", RESULTS))), cache_folder())
     runner = Runner(
         places,
         LogObserver(),
@@ -127,7 +128,7 @@ def compare(
     from drbench.report.verdicts import judge
 
     found, verdicts = judge(
-        Store(_path(results)), Rule(select) if select else None, baseline, margin, _study(study, methods)
+        Store(expand_home(results)), Rule(select) if select else None, baseline, margin, _study(study, methods)
     )
     _warn(found.warnings)
     return comparisons_frame(verdicts)
@@ -139,8 +140,8 @@ def load_run(
     results: Location = RESULTS,
     *,
     device: str = "cpu",
-    plugins: Iterable[Location] = (),
-    weights: Iterable[Location] = (),
+    plugins: Locations = (),
+    weights: Locations = (),
     float32: bool = False,
 ) -> "TrainedModel": ...
 
@@ -151,8 +152,8 @@ def load_run(
     results: Location = RESULTS,
     *,
     device: str = "cpu",
-    plugins: Iterable[Location] = (),
-    weights: Iterable[Location] = (),
+    plugins: Locations = (),
+    weights: Locations = (),
     float32: bool = False,
 ) -> "Predictor": ...
 
@@ -162,8 +163,8 @@ def load_run(
     results: Location = RESULTS,
     *,
     device: str = "cpu",
-    plugins: Iterable[Location] = (),
-    weights: Iterable[Location] = (),
+    plugins: Locations = (),
+    weights: Locations = (),
     float32: bool = False,
 ) -> "Predictor":
     """The model of a finished run, by a unique prefix of its id. Needs neither the training data nor MLflow.
@@ -172,8 +173,8 @@ def load_run(
     """
     from drbench.inference.loading import load_models
 
-    files = [*map(_path, plugins)], [*map(_path, weights)]
-    return load_models(Store(_path(results)), joined(run_id).split(","), device, *files, float32)
+    files = _files(plugins), _files(weights)
+    return load_models(Store(expand_home(results)), joined(run_id).split(","), device, *files, float32)
 
 
 def load_results(results: Location = RESULTS, select: Rule | str = Rule.PAPER) -> "pd.DataFrame":
@@ -182,7 +183,7 @@ def load_results(results: Location = RESULTS, select: Rule | str = Rule.PAPER) -
     from drbench.report.formats.runs_csv import runs_frame
     from drbench.results import read_results
 
-    rule, found = Rule(select), read_results(Store(_path(results)))
+    rule, found = Rule(select), read_results(Store(expand_home(results)))
     _warn(found.warnings)
     if found.standing.superseded or found.standing.other_version:
         _warn(["These runs are of several versions. Leave out the superseded ones, and average within a cell_id."])
@@ -190,7 +191,7 @@ def load_results(results: Location = RESULTS, select: Rule | str = Rule.PAPER) -
 
 
 def _study(file: Location | None, methods: Listed | None) -> Study | None:
-    study = None if file is None else read_study(_path(file))
+    study = None if file is None else read_study(expand_home(file))
     return study if methods is None else (study or Study()).narrowed(joined(methods))
 
 
@@ -199,8 +200,8 @@ def _warn(warnings: Iterable[str]) -> None:
         logging.getLogger("drbench").warning("%s", warning)
 
 
-def _path(location: Location) -> Path:
-    return Path(location).expanduser()
+def _files(given: Locations) -> list[Path]:
+    return [*map(expand_home, [given] if isinstance(given, str | PathLike) else given)]
 
 
 def _pairs(given: Mapping[str, object] | Iterable[str]) -> tuple[str, ...]:

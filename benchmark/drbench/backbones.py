@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drbench.errors import unknown
-from drbench.spec import DEFAULT_BACKBONE as DEFAULT_BACKBONE
 from drbench.spec import TrainableBlocks
 
 TIMM_PREFIX = "timm:"
+DEFAULT_BACKBONE = "vit-b16"
 IMAGENET = (0.485, 0.456, 0.406, 0.229, 0.224, 0.225)
 LATER_BACKBONES = ("dinov2-s", "dinov2-b")
 """Names that plugins were once free to give their methods, and so still are."""
@@ -25,8 +25,6 @@ class BackboneCard:
     """Where the weights are on the Hugging Face hub. Without one, they are random."""
     file: str = "model.safetensors"
     gated: bool = False
-    off_hub: str = ""
-    """Why the repository cannot be asked for them."""
     layout: str = "timm"
     """How the checkpoint names its tensors."""
     norm_epsilon: float | None = None
@@ -36,6 +34,8 @@ class BackboneCard:
     convolutional: bool = False
     normalisation: tuple[float, ...] = IMAGENET
     """The three means and then the three deviations of its input."""
+    off_hub: str = ""
+    """Why the weights cannot be downloaded from the repository."""
 
     @property
     def own_normalisation(self) -> list[float]:

@@ -22,7 +22,6 @@ from drbench.errors import InputError
 from drbench.fits import Chosen, Epoch, Fit, chosen_epoch
 from drbench.selection import Rule
 from drbench.spec import RunSpec
-from drbench_datasets.cards import presumed_fundus
 from drbench_datasets.files import write_bytes, write_json, write_text
 
 FORMAT = 2
@@ -171,16 +170,6 @@ class RunFolder:
         earlier = self.swept()
         if earlier is None or len(keys) < len(earlier):
             write_json(self.asked_file, {"swept": list(keys)}, durable=False)
-
-    def note_fundus(self, fundus: bool | None) -> None:
-        """A dataset's card can be corrected after its runs have finished, and that changes no id."""
-        with suppress(InputError, KeyError, TypeError):
-            stored = self.read(self.spec_file)
-            about = stored["spec"]["description"]
-            presumed = presumed_fundus(stored["spec"]["dataset"], about["synthetic"], about.get("preparation", ""))
-            if about.get("fundus", presumed) != fundus and not self.is_unpacked():
-                about["fundus"] = fundus
-                write_json(self.spec_file, stored)
 
     def is_done(self) -> bool:
         return self.result_file.exists()

@@ -1,7 +1,6 @@
 """What the runs and the caches take on disk."""
 
 import shutil
-import tokenize
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,14 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from drbench.errors import InputError
-from drbench.plugin_text import source_digest
+from drbench.plugin_text import texts_by_digest
 from drbench.results import standing_in
 from drbench.store import RunFolder, State, Store
 from drbench.versions import short_version
 from drbench.wording import count
 from drbench_datasets.array_cache import title_of
-from drbench_datasets.errors import DataError
-from drbench_datasets.files import read_text
 
 _DIGEST = "[0-9a-f]" * 16
 _SMALL_CACHES = {
@@ -91,8 +88,7 @@ def _has_todays_code(folder: RunFolder) -> bool:
     """After an edit is undone, the runs from before it are the ones that a study shows."""
     with suppress(InputError, TypeError):
         if plugin := folder.job().plugin:
-            with suppress(DataError, OSError, SyntaxError, tokenize.TokenError):
-                return folder.spec.method_version.endswith(source_digest(read_text(Path(plugin))))
+            return folder.spec.method_version.rpartition("+")[2] in texts_by_digest([Path(plugin)])
     return False
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from drbench.store import Store
+from drbench.wording import mlflow_lags
 from drbench_datasets.files import digest_of, write_text
 
 # Collecting among MLflow's objects, as they are made and at exit, takes seconds.
@@ -40,7 +41,7 @@ def mirroring(store: Store, warn: Callable[[str], None]) -> Iterator[None]:
         finally:
             process.kill()
     if process.returncode:
-        warn(f"MLflow cannot be updated for now, and will catch up later: {said.strip().rpartition(os.linesep)[2]}")
+        warn(mlflow_lags(said.strip().rpartition(os.linesep)[2]))
     else:
         write_text(stamp, runs + _state([database]), durable=False)
 

@@ -64,6 +64,7 @@ def read_results(store: Store, study: Study | None = None, *, with_server: bool 
     runs = sorted((replace(run, spec=spec) for run, spec in zip(runs, specs, strict=True)), key=lambda run: run.run_id)
     waiting = [folder.spec for folder in unfinished]
     if study:
+        study = study.among([*specs, *waiting])
         runs = _of_study(runs, study, store)
         unfinished = [folder for folder in unfinished if study.swept_in(folder.spec) is not None]
     timed = [(run.spec, run.asked or run.ended) for run in runs]

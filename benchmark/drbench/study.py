@@ -1,35 +1,25 @@
-"""A study says which runs belong together, and how to report them. Reading one needs neither torch nor data."""
+"""A study says which runs belong together, and how to report them. It needs neither torch nor data."""
 
 import itertools
-import os
 import re
-import tokenize
-import tomllib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from drbench.errors import InputError, Problems, unknown
-from drbench.locations import cache_folder
-from drbench.plugin_text import BY_VERSION, source_digest
-from drbench.selection import Rule
-from drbench.settings import Value, joined, means, parse_seeds, split_list
-from drbench.spec import DEFAULT_BACKBONE, WEIGHTS, RunSpec
-from drbench.suites import SUITES, SuiteCell
+from drbench.backbones import DEFAULT_BACKBONE
+from drbench.dataset_groups import added_targets, expand_groups
+from drbench.errors import InputError
+from drbench.locations import cache_folder, expand_home
+from drbench.plugin_text import BY_VERSION, texts_by_digest
+from drbench.settings import means, parse_seeds, split_list
+from drbench.spec import WEIGHTS, RunSpec
+from drbench.suites import DEFAULT_SEEDS, SUITES, Suite, SuiteCell
 from drbench.summary.anonymity import public_value
 from drbench_datasets.cards import PAPER_DATASETS
-from drbench_datasets.domains import GDRBENCH, GDRBENCH_DOMAINS, GDRBENCH_TARGETS
-from drbench_datasets.errors import DataError
-from drbench_datasets.files import fold, read_text
+from drbench_datasets.files import fold
 from drbench_datasets.memo import remembered_sha256
-
-_LISTS = ("methods", "datasets", "backbone", "seeds", "devices")
-_SINGLES: dict[str, type] = {"suite": str, "profile": str, "protocol": str, "tune": int, "jobs_per_device": int}
-_SINGLES |= {"compile": str, "deterministic": bool, "no_weights": bool, "data": str, "results": str}
-_KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", float: "a number"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +33,8 @@ class Study:
     """Flags of `bench report`."""
     titles: Mapping[str, str] = field(default_factory=dict)
     """By lower-case name."""
+    existing_datasets: Collection[str] = ()
+    """Those that runs show to exist, since it does not look into a data root."""
 
     @property
     def methods(self) -> list[str]:
@@ -52,19 +44,21 @@ class Study:
 
     @property
     def datasets(self) -> list[str]:
-        suite = SUITES.get(fold(self.flags.get("suite", "")))
-        names = split_list(fold(self.flags.get("datasets", ""))) or (suite.datasets if suite else PAPER_DATASETS)
-        groups = {"all": PAPER_DATASETS, GDRBENCH: GDRBENCH_DOMAINS}
-        return list(dict.fromkeys(each for name in names for each in groups.get(name, [name])))
+        names = self._named_datasets or (self._suite.datasets if self._suite else PAPER_DATASETS)
+        return list(dict.fromkeys(expand_groups(names, self.existing_datasets)))
 
     @property
     def seeds(self) -> list[range]:
-        return [parse_seeds(text) for text in split_list(self.flags.get("seeds", "0,1,2"))]
+        return [parse_seeds(text) for text in split_list(self.flags.get("seeds", DEFAULT_SEEDS))]
 
     def narrowed(self, methods: str) -> "Study":
         if not split_list(methods):
             raise InputError("--methods is empty. Give one or more, separated by commas.")
         return replace(self, flags={**self.flags, "methods": methods})
+
+    def among(self, specs: Iterable[RunSpec]) -> "Study":
+        """With its datasets' names meaning what they meant when these runs were planned."""
+        return replace(self, existing_datasets={name for spec in specs for name in (spec.dataset, *spec.others)})
 
     def is_edited(self, spec: RunSpec) -> bool:
         """Whether the run's method is named in one of its plugins, none of which has the run's text any more."""
@@ -74,10 +68,10 @@ class Study:
 
     def missing(self, specs: Collection[RunSpec]) -> list[str]:
         """Each method and dataset for which `specs` lack a seed, a backbone or a swept value."""
-        suite, seeds = SUITES.get(fold(self.flags.get("suite", ""))), set[int]().union(*self.seeds)
+        suite, seeds = self._suite, set[int]().union(*self.seeds)
         methods = self.methods or [cell.method for cell in (suite.cells if suite else specs)]
         lacking = []
-        for method, dataset in itertools.product(dict.fromkeys(map(fold, methods)), self.datasets):
+        for method, dataset in itertools.product(dict.fromkeys(map(fold, methods)), self.among(specs).datasets):
             own = [spec for spec in specs if (fold(spec.method), spec.dataset) == (method, dataset)]
             if not own:
                 lacking.append(f"{method} on {dataset}")
@@ -85,15 +79,17 @@ class Study:
                 lacking.append(f"{method} on {dataset} ({count:,} of its runs)")
         return lacking
 
+    @property
+    def _suite(self) -> Suite | None:
+        return SUITES.get(fold(self.flags.get("suite", "")))
+
+    @property
+    def _named_datasets(self) -> tuple[str, ...]:
+        return split_list(fold(self.flags.get("datasets", "")))
+
     @cached_property
     def _plugin_texts(self) -> dict[str, str]:
-        """By digest, for those that can be read."""
-        texts = {}
-        for path in self.plugins:
-            with suppress(DataError, OSError, SyntaxError, tokenize.TokenError):
-                text = read_text(path)
-                texts[source_digest(text)] = text
-        return texts
+        return texts_by_digest(self.plugins)
 
     def _seeds_by_cell(self, own: Sequence[RunSpec]) -> Iterator[set[int]]:
         """For each backbone and combination of settings that it asks of one method."""
@@ -127,8 +123,8 @@ class Study:
         return min(roles, key=len, default=None)
 
     def _has_domains(self, spec: RunSpec) -> bool:
-        adds_targets = spec.protocol == "esdg" and GDRBENCH in split_list(fold(self.flags.get("datasets", "")))
-        return set(self.datasets) <= set(spec.domains) <= {*self.datasets, *(GDRBENCH_TARGETS if adds_targets else ())}
+        targets = added_targets(self._named_datasets, spec.protocol, self.existing_datasets)
+        return set(self.datasets) <= set(spec.domains) <= {*self.datasets, *targets}
 
     def _has_plugin_named(self, method: str) -> bool:
         declaration = rf"""(^[ \t]*name\b[^=\n]*=|\bPreset\()\s*["']{re.escape(method)}["']"""
@@ -138,7 +134,7 @@ class Study:
         backbones = [_backbone_meant(name, spec) for name in split_list(self.flags.get("backbone", ""))]
         if not backbones and (own := spec.description.preset_backbone or _SUITE_BACKBONES.get(spec.method)):
             backbones = [own]
-        if not (suite := SUITES.get(fold(self.flags.get("suite", "")))):
+        if not (suite := self._suite):
             return [SuiteCell(spec.method, backbone) for backbone in backbones or [DEFAULT_BACKBONE]]
         is_asked = "methods" in self.flags or any(cell.method == spec.method for cell in suite.cells)
         return suite.cells_of(spec.method, backbones) if is_asked else []
@@ -173,105 +169,7 @@ def _means(spec: RunSpec, key: str, text: str) -> bool:
     if key not in spec.weights:
         value = spec.settings[key]
         return key.endswith(WEIGHTS) or means(text, value) or public_value(text) == value  # stand-ins read no weights
-    if (file := Path(os.path.expanduser(text))).is_file():  # noqa: PTH111 (it leaves an unknown user alone)
+    if (file := expand_home(text)).is_file():
         return remembered_sha256(file, cache_folder()) == spec.weights[key]
     # Without the file, as after unpacking, the run only knows that it was given one.
     return key in spec.description.overrides or key != WEIGHTS
-
-
-def read_study(path: Path) -> Study:
-    """Raises `InputError` with all that is wrong in it."""
-    if not path.is_file():
-        raise InputError(f"The study {path} is not a file. Correct the path in --study.")
-    try:
-        stored = {key.replace("-", "_"): value for key, value in tomllib.loads(read_text(path)).items()}
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs quotes, and a backslash 'single' ones."
-        ) from None
-    problems, folder, plugins, assignments = Problems(), path.absolute().parent, [], []
-    flags: dict[str, Any] = {}
-    report: dict[str, Any] = {}
-    titles: dict[str, str] = {}
-    for key, value in stored.items():
-        with problems.collect():
-            if key in _LISTS:
-                flags[key] = joined(_values(key, value))
-            elif key in _SINGLES:
-                flags[key] = _single(key, value, _SINGLES[key])
-            elif key in ("plugins", "plugin"):
-                plugins += [_path(folder, _single(key, each, str)) for each in _values(key, value)]
-            elif key == "set":
-                assignments = [_assignment(*pair, folder) for pair in _flattened(_table(key, value))]
-            elif key == "report":
-                report, titles = _report(_table(key, value))
-            else:
-                raise unknown("key", key, [*_LISTS, *_SINGLES, "plugins", "set", "report"])
-    with problems.collect():
-        flags |= {key: _path(folder, flags[key]) for key in ("data", "results") if key in flags}
-    study = Study(path, flags, assignments, plugins, report, titles)
-    with problems.collect():
-        if not 1 <= flags.get("jobs_per_device", 1) <= 256:
-            raise InputError("jobs_per_device must be from 1 to 256.")
-        if study.seeds and study.methods and (strays := [name for name in titles if name not in study.methods]):
-            raise unknown("method among the titles", strays[0], study.methods)
-    try:
-        problems.raise_any()
-    except InputError as error:
-        raise InputError(*(f"{path}: {problem}" for problem in error.problems)) from None
-    return study
-
-
-def _path(folder: Path, text: str) -> Path:
-    try:
-        return folder / Path(text).expanduser()
-    except RuntimeError:
-        raise InputError(f"{text} begins with the home of a user that this machine lacks. Correct the path.") from None
-
-
-def _single(key: str, value: Any, kind: type) -> Any:
-    if type(value) is not kind and (kind, type(value)) != (float, int):
-        raise InputError(f"{key} must be {_KINDS[kind]}, not {value!r}.")
-    return value
-
-
-def _values(key: str, value: Any) -> list[Value]:
-    values = value if isinstance(value, list) else [value]
-    if not values or not all(isinstance(each, bool | int | float | str) for each in values):
-        raise InputError(f"{key} must be a value, or a list of one or more, not {value!r}.")
-    return values
-
-
-def _table(key: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{key} must be a table, such as [{key}] with a line for each entry, not {value!r}.")
-    return value
-
-
-def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """TOML reads `dodr.k = 15` without quotes as a table in a table."""
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from ((f"{key}.{inner}", each) for inner, each in _flattened(value))
-        else:
-            yield key, value
-
-
-def _assignment(key: str, value: Any, folder: Path) -> str:
-    if key in (*_LISTS, *_SINGLES, "plugins"):
-        raise InputError(f"{key} stands below [set], where it would be a setting. Move it to the top of the file.")
-    values = _values(key, value)
-    if key.endswith(WEIGHTS):  # a name on the hub stays as it is
-        values = [str(folder / str(each)) if (folder / str(each)).exists() else each for each in values]
-    return f"{key}={joined(values)}"
-
-
-def _report(table: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    kinds = {"baseline": str, "margin": float, "select": str, "specificity": int}
-    if strays := table.keys() - {*kinds, "titles"}:
-        raise unknown("key of [report]", min(strays), [*kinds, "titles"])
-    report = {key: _single(key, table[key], kind) for key, kind in kinds.items() if key in table}
-    if report.get("select", Rule.PAPER) not in list(Rule):
-        raise unknown("rule in select", report["select"], Rule)
-    titles = _flattened(_table("titles", table.get("titles", {})))
-    return report, {fold(name): " ".join(_single(name, title, str).split()) for name, title in titles}

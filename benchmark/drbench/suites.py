@@ -31,6 +31,7 @@ class Suite:
         return [cell for cell in cells if not backbones or cell.backbone in backbones] + added
 
 
+DEFAULT_SEEDS = "0,1,2"
 DEFAULT_BASELINE = "mse"
 DEFAULT_MARGIN = 1.0
 """In points: a smaller difference does not matter."""

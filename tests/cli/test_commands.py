@@ -11,9 +11,10 @@ import pandas as pd
 import psutil
 import pytest
 
+from drbench import api
 from drbench.store import State, Store
 from drbench.tracking import MlflowClient, Tracker
-from support import BENCH, SMALL, bench, made_up_spec, snapshot, store_run, wait_until
+from support import BENCH, SMALL, bench, command, made_up_spec, snapshot, store_run, wait_until
 
 
 def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(
@@ -106,6 +107,18 @@ def test_reading_results_imports_no_torch(store, tmp_path, command):
     done = subprocess.run([sys.executable, "-X", "importtime", BENCH, command], cwd=tmp_path, capture_output=True)
     imported = {line.split(b"|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and b"typer" in imported and b"torch" not in imported
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store_run(Store(tmp_path / "~earlier"), made_up_spec(), [(0.5, 0.5)])
+    assert "1 done" in command("status", "--results", "~earlier") and len(api.load_results("~earlier")) == 1
+
+
+@pytest.mark.parametrize("device", ["cuda", "99"])
+def test_a_wrong_device_is_refused_with_the_commands_own_flag(device):
+    assert "--device " in command("speed", "--device", device, status=2)
+    assert "--devices " in command("run", "--methods", "mse", "--debug", "--devices", device, status=2)
 
 
 def test_a_folder_of_a_newer_format_is_refused_by_name(store):

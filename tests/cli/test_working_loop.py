@@ -21,10 +21,11 @@ def plugin(folder, line="pass", old="", new=""):
 def test_debug_stops_on_a_real_batch_and_keeps_nothing(generated, tmp_path):
     plugin(tmp_path, "print('batch of', len(grades)); breakpoint()")
     words = [BENCH, "run", "--plugin", "mine.py", "--methods", "mine", "--datasets", "ddr,aptos", *SMALL, "--debug"]
-    words += ["--set", "epochs=1", "--data", generated.path]
+    words += ["--set", "epochs=1", "--set", "dodr.k=5", "--data", generated.path]
     done = subprocess.run(words, cwd=tmp_path, input="p features.pooled.shape\nc\nc\n", capture_output=True, text=True)
     assert done.returncode == 0 and "batch of 32" in done.stdout and "torch.Size([32, 48])" in done.stdout
     assert "only the first of these 2" in done.stderr and "Epoch 1: huber" in done.stderr and "QWK" in done.stderr
+    assert "--set dodr.k has no effect" in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["mine.py"]
 
 

@@ -17,7 +17,7 @@ from drbench.report.redo import redo
 from drbench.results import read_results
 from drbench.schedule.grid import Request, expand
 from drbench.store import Evaluation, Store
-from drbench.study import read_study
+from drbench.study_file import read_study
 from drbench.summary.resampling import target_weights
 from drbench_datasets.audit import departures_of
 from drbench_datasets.cards import CARDS

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from drbench.report.build import write_report
+from drbench.schedule.corrections import refresh_fundus
 from drbench.selection import Rule
 from drbench.summary.loading import load_summary
 from drbench.summary.retinopathy import grades_retinopathy
@@ -36,7 +37,7 @@ def test_which_datasets_are_of_retinopathy(dataset, about, expected):
 def test_a_corrected_card_reaches_a_finished_run_and_keeps_its_id(store):
     folder = simulate_run(store, spec_on("knees", preparation="unenlarged", fundus=True))
     assert "sensitivity" in load_summary(folder).evidence[Rule.PAPER].measures
-    folder.note_fundus(False)
+    refresh_fundus(folder, False)
     [reopened] = store.folders()
     assert "sensitivity" not in load_summary(reopened).evidence[Rule.PAPER].measures
 

@@ -19,7 +19,7 @@ from drbench.report.verdicts import judge
 from drbench.selection import Rule
 from drbench.spec import Recipe
 from drbench.store import Evaluation
-from drbench.study import read_study
+from drbench.study_file import read_study
 from support import command, made_up_spec, plan, simulate_run, store_run
 
 

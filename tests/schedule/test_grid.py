@@ -3,8 +3,10 @@ from pathlib import Path
 import pytest
 
 from drbench.errors import InputError
+from drbench.schedule.assignments import Assignment, parse_assignment
 from drbench.schedule.grid import Request, expand
 from drbench_datasets.root import Root
+from drbench_methods.registry import registry
 
 
 def grid(methods="dodr", *assignments, **flags):
@@ -91,3 +93,9 @@ def test_a_bad_setting_names_its_cause(assignment, message):
 def test_bad_seeds_are_refused(seeds):
     with pytest.raises(InputError, match="--seeds"):
         grid(seeds=seeds)
+
+
+def test_an_assignment_is_parsed_against_the_registry():
+    assert parse_assignment("dodr.k=15,20", registry()) == Assignment("dodr", "k", ("15", "20"))
+    with pytest.raises(InputError, match="Did you mean 'lambda'"):
+        parse_assignment("lamda=1", registry())

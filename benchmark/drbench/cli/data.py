@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from drbench import locations
 from drbench.cli import output
 from drbench.cli.options import Data, Json, expand_home
 from drbench.errors import InputError, unknown
@@ -124,7 +125,7 @@ def add(
         raise InputError("--patient-pattern and --patient-column both name the patients. Give one of them.")
     reading = TableOptions(columns, sheet, split_list(grades), split_list(ungradable), encoding)
     if labels:
-        table = read_label_tables([path.expanduser() for path in labels], reading)
+        table = read_label_tables([*map(locations.expand_home, labels)], reading)
     elif sheet or encoding or any(fold(column) != "none" for column in columns.values()):
         raise InputError("Columns, --sheet and --encoding belong to a table. Give it with --labels.")
     else:

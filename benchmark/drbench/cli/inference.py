@@ -15,6 +15,7 @@ from drbench.errors import InputError, Problems
 from drbench.locations import DATA, RESULTS, cache_folder
 from drbench.store import RunFolder, Store
 from drbench.training.breakpoints import no_breakpoints
+from drbench.wording import path_for_csv
 from drbench_datasets.errors import DataError
 
 if TYPE_CHECKING:
@@ -209,8 +210,7 @@ def _print_csv(columns: Sequence[str], results: "Iterable[Graded | DataError]") 
             output.complain(result.problems)
             unreadable += 1
         else:
-            name = str(result.path)  # ./ keeps a spreadsheet from running a name such as =1+1, and keeps it a path
-            name = name if name[0].isalnum() or name[0] in "./" else f"./{name}"
+            name = path_for_csv(str(result.path))
             rows.writerow([name, result.grade, result.score, *(result.probabilities or ())][: len(columns)])
     if unreadable:
         raise typer.Exit(2)

@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from drbench import locations
+
 if TYPE_CHECKING:
     from drbench.study import Study
 
 
 def expand_home(path: Path | None) -> Path | None:
     """A shell leaves the tilde of `--data=~/x` alone."""
-    return path and path.expanduser()
+    return path and locations.expand_home(path)
 
 
 Data = Annotated[
@@ -34,7 +36,7 @@ StudyFile = Annotated[
 
 def study_flags(context: typer.Context, path: Path | None) -> "tuple[Study | None, dict[str, Any]]":
     """The study, and those of its flags that the command line leaves to it."""
-    from drbench.study import read_study
+    from drbench.study_file import read_study
 
     if path is None:
         return None, {}

@@ -15,6 +15,7 @@ from drbench.errors import InputError
 from drbench.locations import DATA, RESULTS, cache_folder
 from drbench.schedule.slurm.cluster import SlurmRequest, slurm_request
 from drbench.settings import describe
+from drbench.suites import DEFAULT_SEEDS
 from drbench_datasets.errors import DataError
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def run(
         ),
     ] = None,
     backbone: Annotated[str | None, typer.Option(metavar="LIST", help="The default is vit-b16.")] = None,
-    seeds: Annotated[str, typer.Option(metavar="LIST", help="One run for each, such as 0,1,2 or 0-4.")] = "0,1,2",
+    seeds: Annotated[str, typer.Option(metavar="LIST", help="One run for each, such as 0,1,2 or 0-4.")] = DEFAULT_SEEDS,
     suite: Annotated[
         str | None, typer.Option(metavar="NAME", help="table1, table2, fig2, paper or stage-aware.")
     ] = None,

@@ -45,17 +45,19 @@ def status(results: Results = RESULTS, json: Json = False) -> None:
 
 
 def run_records(folders: "list[RunFolder]") -> list[dict[str, Any]]:
+    from drbench.results import standing_in
+    from drbench.store import Store
+
+    if not folders:
+        return []
     try:
         queued = in_queue(folders)
     except InputError as error:
         output.warn(f"Runs that wait in Slurm's queue may show as interrupted. {error}")
         queued = set()
-    from drbench.results import standing_in
-    from drbench.store import Store
-
-    store = Store(folders[0].path.parents[1]) if folders else None
-    found = standing_in(store, store.folders()) if store else None
-    return [_record(folder, folder in queued, found) for folder in folders if found]
+    store = Store(folders[0].path.parents[1])
+    found = standing_in(store, store.folders())
+    return [_record(folder, folder in queued, found) for folder in folders]
 
 
 def _record(folder: "RunFolder", is_queued: bool, found: "Standing") -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from drbench.backbones import BACKBONES, TIMM_PREFIX, backbone_card
 from drbench.errors import InputError, unknown
+from drbench.locations import expand_home
 from drbench.settings import field_names, split_list
 from drbench.spec import SHARED_KEYS, WEIGHTS
 from drbench_datasets.files import fold
@@ -38,10 +38,14 @@ def keys_of(method: "Registered") -> tuple[str, ...]:
     return (*SHARED_KEYS, *field_names(method.method.Config))
 
 
-def parse_assignment(text: str, methods: Mapping[str, Collection[str]], asked: Collection[str] = ()) -> Assignment:
+def parse_assignment(text: str, methods: Mapping[str, "Registered"]) -> Assignment:
+    return read_assignment(text, {name: keys_of(method) for name, method in methods.items()}, methods)
+
+
+def read_assignment(text: str, methods: Mapping[str, Collection[str]], asked: Collection[str]) -> Assignment:
     """`methods` has each one's own settings. An error offers those of the methods in `asked`."""
     target, _, listed = (part.strip() for part in text.partition("="))
-    is_path = target.endswith(WEIGHTS) and listed and Path(listed).expanduser().exists()  # it may hold a comma
+    is_path = target.endswith(WEIGHTS) and listed and expand_home(listed).exists()  # it may hold a comma
     values = (listed,) if is_path else split_list(listed)
     if not target or not values:
         raise InputError(f"--set takes KEY=VALUE, such as epochs=10 or lambda=0.5,1, not '{text}'.")

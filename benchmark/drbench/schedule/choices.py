@@ -7,17 +7,18 @@ from importlib.metadata import entry_points
 from typing import TypeVar
 
 from drbench.backbones import backbone_card
+from drbench.dataset_groups import added_targets, expand_groups
 from drbench.errors import InputError, Problems, unknown
 from drbench.plugin_text import ENTRY_POINT_GROUP
 from drbench.profiles import PROFILES, Profile
-from drbench.schedule.assignments import Assignment, parse_assignment
+from drbench.schedule.assignments import Assignment, read_assignment
 from drbench.schedule.catalogue import built_in_settings
 from drbench.schedule.request import Request
 from drbench.settings import parse_seeds, split_list
 from drbench.spec import LATER_KEYS, MAX_TRIALS
 from drbench.suites import SUITES, Suite
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
-from drbench_datasets.domains import GDRBENCH, GDRBENCH_DOMAINS, GDRBENCH_TARGETS, require_one_scale
+from drbench_datasets.domains import GDRBENCH, require_one_scale
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import fold
 from drbench_datasets.protocols import CROSS_DATASET, PROTOCOLS, has_selecting_images
@@ -82,7 +83,7 @@ def look_up(request: Request, root: Root, known: Mapping[str, Collection[str]]) 
     suites = each([] if request.suite is None else [request.suite], _chooser("suite", SUITES))
     suite = suites[0] if suites else None
     asked = methods or ([cell.method for cell in suite.cells] if suite else list(known))
-    assignments = each(request.assignments, lambda text: parse_assignment(text, known, asked))
+    assignments = each(request.assignments, lambda text: read_assignment(text, known, asked))
     problems.raise_any()
     taken = {key for method in methods for key in known[method] if key in LATER_KEYS}
     assignments = [replace(each, is_own=each.key in taken) for each in assignments]
@@ -93,12 +94,19 @@ def look_up(request: Request, root: Root, known: Mapping[str, Collection[str]]) 
 
 def dataset_names(text: str, root: Root) -> list[str]:
     """What `--datasets` names."""
-    names, known = _listed("--datasets", text, PAPER_DATASETS), dict.fromkeys([*CARDS, *root.names()])
-    if GDRBENCH not in known:  # a user's own dataset of that name wins
-        names = [each for name in names for each in (GDRBENCH_DOMAINS if fold(name) == GDRBENCH else [name])]
+    known = dict.fromkeys([*CARDS, *root.names()])
+    names = expand_groups(_listed("--datasets", text), known)
     if strays := [name for name in names if fold(name) not in known]:
         raise InputError(*(str(unknown("dataset", name, {**known, GDRBENCH: None})) for name in strays))
     return list(dict.fromkeys(map(fold, names)))
+
+
+def require_selecting_images(protocol: str, complaint: str) -> None:
+    if not has_selecting_images(protocol):
+        raise InputError(
+            f"{complaint}: under the protocol {protocol}, the only images that are held out are the reported ones. "
+            "Add --protocol cv or --protocol holdout."
+        )
 
 
 def _with_others(names: Sequence[str], request: Request, root: Root) -> dict[str, tuple[str, ...]]:
@@ -108,9 +116,8 @@ def _with_others(names: Sequence[str], request: Request, root: Root) -> dict[str
         raise InputError(
             f"--protocol {request.protocol} tests on other datasets than it trains on. Name two or more in --datasets."
         )
-    everything = set(names)
-    if request.protocol == "esdg" and GDRBENCH in split_list(fold(request.datasets or "")) and GDRBENCH not in names:
-        everything.update(filter(root.has, GDRBENCH_TARGETS))
+    targets = added_targets(split_list(request.datasets or ""), request.protocol, names)
+    everything = {*names, *filter(root.has, targets)}
     try:
         require_one_scale([root.card(name) for name in everything])
     except DataError as error:
@@ -118,7 +125,7 @@ def _with_others(names: Sequence[str], request: Request, root: Root) -> dict[str
     return {name: tuple(sorted(everything - {name})) for name in names}
 
 
-def _listed(flag: str, text: str, everything: Iterable[str]) -> list[str]:
+def _listed(flag: str, text: str, everything: Iterable[str] = ()) -> list[str]:
     if not split_list(text):
         raise InputError(f"{flag} is empty. Give one or more, separated by commas.")
     groups = (list(everything) or [item] if fold(item) == "all" else [item] for item in split_list(text))
@@ -130,11 +137,7 @@ def _check_tune(request: Request) -> None:
         return
     if type(request.tune) is not int or not 1 <= request.tune <= MAX_TRIALS:
         raise InputError(f"--tune takes a number of trials from 1 to {MAX_TRIALS:,}, not {request.tune!r}.")
-    if not has_selecting_images(request.protocol):
-        raise InputError(
-            f"--tune has nothing to select on: under the protocol {request.protocol}, the only images that are held "
-            "out are the reported ones. Add --protocol cv or --protocol holdout."
-        )
+    require_selecting_images(request.protocol, "--tune has nothing to select on")
 
 
 def _chooser(kind: str, choices: Mapping[str, Parsed]) -> Callable[[str], Parsed]:

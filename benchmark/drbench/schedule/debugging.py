@@ -14,9 +14,7 @@ from drbench.store import Store
 from drbench.training.run import train
 
 
-def debug_run(
-    planned: PlannedRun, places: Places, slot: Slot, compile: str = "auto", deterministic: bool = False
-) -> str:
+def debug_run(planned: PlannedRun, places: Places, slot: Slot, compile: str, deterministic: bool) -> str:
     """Its result in a line. A plugin's own errors are passed on as they are."""
     logger, handler = logging.getLogger("drbench"), logging.StreamHandler(sys.stderr)
     level = logger.level

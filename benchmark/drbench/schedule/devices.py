@@ -72,11 +72,13 @@ class Slot:
         return inherited[self.gpu] if self.gpu < len(inherited) else str(self.gpu)
 
 
-def make_slots(devices: str, jobs_per_device: int, gpu_count: int | None = None) -> list[Slot]:
+def make_slots(
+    devices: str, jobs_per_device: int, gpu_count: int | None = None, *, flag: str = "--devices"
+) -> list[Slot]:
     """`devices` is `auto`, `cpu` or GPU numbers. Every device gets its first run before any gets a second."""
     import torch  # a Slurm job uses slots too, and need not wait for this
 
-    gpus = _gpus(devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count)
+    gpus = _gpus(devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count, flag)
     threads = max(1, cpu_count() // (len(gpus) * jobs_per_device))
     return [Slot(gpu, threads) for _ in range(jobs_per_device) for gpu in gpus]
 
@@ -89,21 +91,21 @@ def frozen_slots(devices: str, jobs_per_device: int | None = None) -> list[Slot]
     return [replace(slot, caching_threads=cpu_count()) for slot in slots]
 
 
-def gpu_numbers(devices: str) -> list[int]:
-    """Those that `--devices` names: none for auto and cpu."""
+def gpu_numbers(devices: str, flag: str = "--devices") -> list[int]:
+    """Those that `devices` names: none for auto and cpu."""
     if devices.strip().lower() in ("auto", "cpu"):
         return []
     numbers = split_list(devices)
     if not numbers or not all(number.isdecimal() for number in numbers):
-        raise InputError(f"--devices takes auto, cpu or GPU numbers such as 0,1, not '{devices}'.")
+        raise InputError(f"{flag} takes auto, cpu or GPU numbers such as 0,1, not '{devices}'.")
     return list(dict.fromkeys(map(int, numbers)))
 
 
-def _gpus(devices: str, count: int) -> list[int | None]:
+def _gpus(devices: str, count: int, flag: str) -> list[int | None]:
     if devices == "cpu" or (devices == "auto" and not count):
         return [None]
-    numbers = gpu_numbers(devices) or range(count)
+    numbers = gpu_numbers(devices, flag) or range(count)
     if absent := [number for number in numbers if number >= count]:
         seen = f"the visible GPUs are numbered 0 to {count - 1}" if count else "PyTorch sees no GPU here"
-        raise InputError(f"There is no GPU {absent[0]}: {seen}. Use --devices auto; `bench doctor` says more.")
+        raise InputError(f"There is no GPU {absent[0]}: {seen}. Use {flag} auto; `bench doctor` says more.")
     return list(numbers)

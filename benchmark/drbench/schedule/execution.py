@@ -8,6 +8,7 @@ from drbench.schedule.devices import Slot
 from drbench.schedule.launcher import Launcher, Outcome, Task
 from drbench.store import Activity, RunFolder, Store
 from drbench.tracking import Tracker
+from drbench.wording import mlflow_lags
 
 _SECONDS_BETWEEN_POLLS = 0.5
 _SECONDS_BETWEEN_SYNCS = 5.0
@@ -42,8 +43,7 @@ class Mirror:
             self._tracker, self._warned = tracker, False
         except Exception as error:
             if not self._warned:
-                cause = str(error).partition("\n")[0]
-                self._warn(f"MLflow cannot be updated for now, and will catch up later: {cause}")
+                self._warn(mlflow_lags(str(error).partition("\n")[0]))
             self._warned = True
 
 

@@ -66,9 +66,9 @@ def driver_report() -> list[str]:
     return lines[:1] if done.returncode else [line.replace(", ", ", driver ", 1) for line in lines]
 
 
-def first_slot(devices: str, warn: Callable[[str], None]) -> Slot:
+def first_slot(devices: str, warn: Callable[[str], None], flag: str = "--device") -> Slot:
     """For work on one device. It is not tried here."""
-    slot = make_slots(devices, 1)[0]
+    slot = make_slots(devices, 1, flag=flag)[0]
     warn_of_unseen_gpus(devices, slot, warn)
     return slot
 

@@ -10,7 +10,8 @@ from drbench.backbones import DEFAULT_BACKBONE, LATER_BACKBONES, backbone_card
 from drbench.errors import InputError, Problems
 from drbench.schedule.assignments import Assignment
 from drbench.schedule.choices import MAX_RUNS as MAX_RUNS
-from drbench.schedule.choices import Choices, look_up
+from drbench.schedule.choices import Choices, look_up, require_selecting_images
+from drbench.schedule.choices import Parsed as Parsed
 from drbench.schedule.choices import dataset_names as dataset_names
 from drbench.schedule.request import Request as Request
 from drbench.schedule.variants import Variant as Variant
@@ -21,7 +22,6 @@ from drbench.spec import LATER_KEYS, WEIGHTS
 from drbench.suites import SuiteCell
 from drbench.training.plugins import all_methods, name_notes
 from drbench_datasets.files import fold
-from drbench_datasets.protocols import has_selecting_images
 from drbench_datasets.root import Root
 from drbench_methods.registry import Registered
 
@@ -73,11 +73,8 @@ def expand(request: Request, root: Root, note: Callable[[str], None] = lambda me
             with problems.collect():
                 flags = dict(zip(sweep, values, strict=True))
                 variant = tuned(resolve(method, backbone, choices.profile, flags), flags, request.tune)
-                if variant.recipe.decode == "thresholds" and not has_selecting_images(request.protocol):
-                    raise InputError(
-                        f"decode=thresholds has nothing to fit its cuts on: under the protocol {request.protocol}, the "
-                        "only images that are held out are the reported ones. Add --protocol cv or --protocol holdout."
-                    )
+                if variant.recipe.decode == "thresholds":
+                    require_selecting_images(request.protocol, "decode=thresholds has nothing to fit its cuts on")
                 key = variant.name, backbone.name, variant.weights, variant.pinned, *variant.settings.values()
                 if key not in variants or len(swept) < len(variants[key].swept):
                     variants[key] = replace(variant, swept=swept)

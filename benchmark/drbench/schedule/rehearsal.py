@@ -61,7 +61,9 @@ def trained_size(variant: Variant, num_grades: int) -> tuple[int, int]:
 
 @generators_restored()
 def rehearse(
-    cases: Iterable[tuple[Variant, int, Mapping[str, Path]]], problems: Problems, note: Callable[[str], None]
+    cases: Iterable[tuple[Variant, int, Mapping[str, Path]]],
+    problems: Problems,
+    note: Callable[[str], None] = lambda message: None,
 ) -> None:
     """Note each variant that cannot be built for its number of grades, or whose files do not fit."""
     checkpoints, methods = {}, {}

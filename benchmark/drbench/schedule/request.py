@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drbench.study import Study
+from drbench.suites import DEFAULT_SEEDS
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Request:
     methods: str | None = None
     datasets: str | None = None
     backbones: str | None = None
-    seeds: str = "0,1,2"
+    seeds: str = DEFAULT_SEEDS
     profile: str = "paper"
     assignments: Sequence[str] = ()
     suite: str | None = None

@@ -9,14 +9,13 @@ from rich.filesize import decimal
 
 from drbench.errors import InputError
 from drbench.schedule.cautions import cautions
+from drbench.schedule.corrections import refresh_fundus, refresh_patients
 from drbench.schedule.devices import Slot, frozen_slots, make_slots
 from drbench.schedule.gpus import first_slot, usable, warn_of_unseen_gpus
 from drbench.schedule.grid import Grid, Request, expand
-from drbench.schedule.patients import refresh_patients
 from drbench.schedule.preflight import Places, ReadyRun, check, known_ids
 from drbench.schedule.remaining import Remaining
 from drbench.schedule.slurm.cluster import Cluster, SlurmRequest, connect
-from drbench.schedule.slurm.cluster import slurm_request as slurm_request
 from drbench.training.breakpoints import no_breakpoints
 from drbench.wording import count
 from drbench_datasets.audit import leaks
@@ -60,10 +59,7 @@ class Runner:
 
     @no_breakpoints()
     def plan(self, request: Request) -> Grid:
-        grid = expand(request, self.places.root, self.observer.note)
-        for warning in grid.warnings:
-            self.observer.warn(warning)
-        return grid
+        return self._expand(request)
 
     def preview(self, grid: Grid) -> list[dict[str, Any]]:
         """A record for each run. Its `run_id` and `finished` are None without its data and weights."""
@@ -75,14 +71,14 @@ class Runner:
             for run, run_id, is_finished in zip(grid.runs, ids, finished, strict=True)
         ]
 
-    def debug(self, request: Request, devices: str = "auto") -> str:
+    def debug(self, request: Request, devices: str) -> str:
         """Train the grid's first run in this process, and keep nothing. Returns its result in a line."""
         from drbench.schedule.debugging import debug_run
 
-        first, *others = expand(request, self.places.root).runs
+        first, *others = self._expand(request).runs
         if others:
             self.observer.note(f"--debug trains only the first of these {len(others) + 1:,} runs.")
-        slot = first_slot(devices, self.observer.warn)
+        slot = first_slot(devices, self.observer.warn, "--devices")
         return debug_run(first, self.places, slot, self.compile, self.deterministic)
 
     @no_breakpoints()
@@ -147,6 +143,12 @@ class Runner:
         note("You can log out. `bench status` shows the progress, and `bench report` what has finished.")
         return runs
 
+    def _expand(self, request: Request) -> Grid:
+        grid = expand(request, self.places.root, self.observer.note)
+        for warning in grid.warnings:
+            self.observer.warn(warning)
+        return grid
+
     def _check(self, grid: Grid) -> tuple[list[ReadyRun], list[ReadyRun]]:
         """All runs, and the unfinished ones."""
         with self.observer.checking() as progress:
@@ -191,7 +193,7 @@ class Runner:
     def _note_requested(self, runs: list[ReadyRun]) -> None:
         for run in runs:
             run.folder.note_swept(run.variant.swept)
-            run.folder.note_fundus(run.spec.description.fundus)
+            refresh_fundus(run.folder, run.spec.description.fundus)
             run.folder.tidy()  # a worker may have been killed between finishing and tidying up
         self.places.store.note_requested(run.spec.cell_id for run in runs)
         if refreshed := refresh_patients((parts_of(run.dataset)[0] for run in runs), self.places.store):

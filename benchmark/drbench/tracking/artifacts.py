@@ -7,6 +7,7 @@ import numpy as np
 
 from drbench.store import RunFolder
 from drbench.summary.record import FinishedRun
+from drbench.wording import path_for_csv
 
 SUMMARY = "summary.json"
 
@@ -20,10 +21,8 @@ def artifacts_of(folder: RunFolder, run: FinishedRun) -> dict[str, bytes]:
         splits = stored.get("split", np.zeros(len(stored["truth"]), int))
         epochs = np.array(folder.chosen().epochs)[splits]
         at = epochs - 1, np.arange(len(splits))
-        # ./ keeps a spreadsheet from running a name such as =1+1, and keeps it a path.
-        images = [name if name[:1].isalnum() else f"./{name}" for name in stored["image"].tolist()]
         columns = {
-            "image": images,
+            "image": [*map(path_for_csv, stored["image"].tolist())],
             "truth": stored["truth"],
             "grade": stored["grade"][at],
             "score": stored["score"][at],

@@ -41,7 +41,7 @@ from drbench.tracking.entities import (
     milliseconds,
     params_of,
 )
-from drbench.tracking.ui import announce_when_up
+from drbench.tracking.ui import become_server
 from drbench_datasets.files import atomic, digest_of
 
 logger = logging.getLogger(__name__)
@@ -128,19 +128,7 @@ class Tracker:
 
     def become_ui(self, host: str, port: int) -> NoReturn:
         """Replace this process with MLflow's server."""
-        options = {"backend-store-uri": self.uri, "host": host, "port": port, "workers": 1}
-        options["artifacts-destination"] = (self.store.path / "artifacts").resolve().as_uri()
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "mlflow",
-            "server",
-            *(f"--{key}={value}" for key, value in options.items()),
-        ]
-        announce_when_up(f"http://{host}:{port}", self.ui_path())
-        # Job execution starts a pool of processes for features that have nothing to do with training runs.
-        os.execve(sys.executable, command, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ})
+        become_server(self.uri, self.store.path / "artifacts", host, port, self.ui_path())
 
     def ui_path(self) -> str:
         return f"/#/experiments/{self._experiment}/runs?workflowType=machine_learning"

@@ -1,12 +1,24 @@
-"""Says where MLflow's pages are, once they answer."""
+"""MLflow's server, for `bench ui`."""
 
 import os
+import sys
 import time
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
 
-def announce_when_up(address: str, page: str) -> None:
+def become_server(uri: str, artifacts: Path, host: str, port: int, page: str) -> NoReturn:
+    options = {"backend-store-uri": uri, "host": host, "port": port, "workers": 1}
+    options["artifacts-destination"] = artifacts.resolve().as_uri()
+    command = [sys.executable, "-P", "-m", "mlflow", "server", *(f"--{key}={value}" for key, value in options.items())]
+    _announce_when_up(f"http://{host}:{port}", page)
+    # Job execution starts a pool of processes for features that have nothing to do with training runs.
+    os.execve(sys.executable, command, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ})
+
+
+def _announce_when_up(address: str, page: str) -> None:
     """From a child of this process, which is about to become the server."""
     server = os.getpid()
     if os.fork():

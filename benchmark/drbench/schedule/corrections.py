@@ -1,20 +1,34 @@
-"""Keeps the patients of finished runs current.
+"""Brings corrections of a dataset's card to its finished runs, where they change no run id.
 
-Where patients do not shape the splits, naming them changes no run id. They still decide what the report resamples.
+The patients decide what the report resamples, and `fundus` whether it shows the measures of retinopathy.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
+from drbench.errors import InputError
 from drbench.fits import SELECT
 from drbench.store import RunFolder, Store, save_arrays
 from drbench_datasets.array_cache import Array
+from drbench_datasets.cards import presumed_fundus
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.errors import DataError
+from drbench_datasets.files import write_json
 from drbench_datasets.protocols import data_digest, make_splits
 from drbench_datasets.splitting import clusters_of, group_numbers
+
+
+def refresh_fundus(folder: RunFolder, fundus: bool | None) -> None:
+    with suppress(InputError, KeyError, TypeError):
+        stored = folder.read(folder.spec_file)
+        about = stored["spec"]["description"]
+        presumed = presumed_fundus(stored["spec"]["dataset"], about["synthetic"], about.get("preparation", ""))
+        if about.get("fundus", presumed) != fundus and not folder.is_unpacked():
+            about["fundus"] = fundus
+            write_json(folder.spec_file, stored)
 
 
 def refresh_patients(datasets: Iterable[Dataset], store: Store) -> int:
