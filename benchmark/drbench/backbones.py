@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drbench.errors import unknown
+from drbench.spec import DEFAULT_BACKBONE as DEFAULT_BACKBONE
 from drbench.spec import TrainableBlocks
 
 TIMM_PREFIX = "timm:"
-DEFAULT_BACKBONE = "vit-b16"
 IMAGENET = (0.485, 0.456, 0.406, 0.229, 0.224, 0.225)
 LATER_BACKBONES = ("dinov2-s", "dinov2-b")
 """Names that plugins were once free to give their methods, and so still are."""

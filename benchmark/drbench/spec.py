@@ -11,6 +11,7 @@ from drbench_datasets.files import digest_of
 PIPELINE_VERSION = 1
 """Raise it when a change to training or preprocessing changes results. It is part of every run id and cache key."""
 
+DEFAULT_BACKBONE = "vit-b16"
 MAX_TRIALS = 1000
 
 TrainableBlocks = int | Literal["all", "none"]

@@ -8,13 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from drbench.backbones import DEFAULT_BACKBONE
 from drbench.dataset_groups import added_targets, expand_groups
 from drbench.errors import InputError
 from drbench.locations import cache_folder, expand_home
 from drbench.plugin_text import BY_VERSION, texts_by_digest
 from drbench.settings import means, parse_seeds, split_list
-from drbench.spec import WEIGHTS, RunSpec
+from drbench.spec import DEFAULT_BACKBONE, WEIGHTS, RunSpec
 from drbench.suites import DEFAULT_SEEDS, SUITES, Suite, SuiteCell
 from drbench.summary.anonymity import public_value
 from drbench_datasets.cards import PAPER_DATASETS
