@@ -15,6 +15,7 @@ from drbench.errors import InputError, Problems
 from drbench.locations import DATA, RESULTS, cache_folder
 from drbench.store import RunFolder, Store
 from drbench.training.breakpoints import no_breakpoints
+from drbench.wording import path_for_csv
 from drbench_datasets.errors import DataError
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def predict(
     paths: Photographs,
     results: Results = RESULTS,
     no_crop: NoCrop = False,
-    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each grade.")] = False,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add each grade's probability.")] = False,
     float32: Annotated[bool, typer.Option("--float32", help="No mixed precision, as in an exported model.")] = False,
     plugins: Plugins = None,
     weights: Weights = None,
@@ -66,7 +67,7 @@ def explain(
     run_id: RunId,
     paths: Photographs,
     out: Annotated[
-        Path, typer.Option(metavar="DIR", callback=expand_home, help="Gets STEM.png and STEM.npy for each.")
+        Path, typer.Option(metavar="DIR", callback=expand_home, help="Gets STEM.png and STEM.npy per image.")
     ],
     results: Results = RESULTS,
     no_crop: NoCrop = False,
@@ -74,7 +75,7 @@ def explain(
     weights: Weights = None,
     device: Device = "auto",
 ) -> None:
-    """Draw where each photograph raised a run's score. A map is no outline of lesions, and not for diagnosis."""
+    """Draw a saliency map for each photograph. A map does not outline lesions, and is not for diagnosis."""
     from drbench.api import load_run
     from drbench.inference import attribution, explanation
 
@@ -119,7 +120,9 @@ def export(
 @no_breakpoints()
 def evaluate(
     run_ids: Annotated[list[str], typer.Argument(metavar="RUN_ID...", help="Unique prefixes are enough.")],
-    datasets: Annotated[str, typer.Option(metavar="LIST|all", help="all is the paper's four.")],
+    datasets: Annotated[
+        str, typer.Option(metavar="LIST|all", help="The datasets to test on. all is the D-ODR paper's four.")
+    ],
     data: Data = DATA,
     results: Results = RESULTS,
     plugins: Plugins = None,
@@ -207,8 +210,7 @@ def _print_csv(columns: Sequence[str], results: "Iterable[Graded | DataError]") 
             output.complain(result.problems)
             unreadable += 1
         else:
-            name = str(result.path)  # ./ keeps a spreadsheet from running a name such as =1+1, and keeps it a path
-            name = name if name[0].isalnum() or name[0] in "./" else f"./{name}"
+            name = path_for_csv(str(result.path))
             rows.writerow([name, result.grade, result.score, *(result.probabilities or ())][: len(columns)])
     if unreadable:
         raise typer.Exit(2)
