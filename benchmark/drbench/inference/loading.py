@@ -10,9 +10,9 @@ from torch import Tensor
 from drbench.backbones import backbone_card
 from drbench.errors import InputError, Problems
 from drbench.fits import chosen_fits
-from drbench.inference.model import Ensemble, TrainedModel, require_one_scale
+from drbench.inference.model import Ensemble, TrainedModel
 from drbench.locations import cache_folder
-from drbench.spec import PIPELINE_VERSION, WEIGHTS
+from drbench.spec import PIPELINE_VERSION, WEIGHTS, RunSpec
 from drbench.store import RunFolder, Store
 from drbench.training.assembly import Assembly, method_class
 from drbench.training.device import Compute
@@ -38,7 +38,7 @@ def load_models(
             folder = store.find(prefix)
             folders[folder.run_id] = folder
     problems.raise_any()
-    require_one_scale([folder.spec for folder in folders.values()])
+    _require_one_scale([folder.spec for folder in folders.values()])
     require_device(device)
     for folder in folders.values():
         with problems.collect():
@@ -58,7 +58,6 @@ def load_model(
         raise InputError(f"{who} came from a pack, which has no weights. Delete {folder.path}, and train it here.")
     if not all(file.exists() for file in folder.weights_files):
         raise InputError(f"{who} has no weights. Delete {folder.path}, and train it again without --no-weights.")
-    require_device(device)
     kind = method_class(spec, plugins)
     if kind is None and folder.source_file.exists():
         raise InputError(
@@ -84,6 +83,12 @@ def load_model(
             trial.grader(own, compute, tensors) for trial, own, tensors in zip(trials, backbones, trained, strict=True)
         ]
     return TrainedModel(spec, assembly, graders)
+
+
+def _require_one_scale(specs: Sequence[RunSpec]) -> None:
+    if len({spec.description.num_grades for spec in specs}) > 1:
+        scales = ", ".join(f"{spec.run_id} has {spec.description.num_grades}" for spec in specs)
+        raise InputError(f"These runs have different numbers of grades: {scales}. Average only those of one scale.")
 
 
 def _read_weights(file: Path) -> dict[str, Tensor]:

@@ -141,18 +141,11 @@ class Ensemble(Predictor):
     """Several runs of one scale. Each sees the photograph with its own crop, preprocessing and size."""
 
     def __init__(self, runs: Sequence[TrainedModel]) -> None:
-        require_one_scale([run.spec for run in runs])
         self._runs = list(runs)
 
     @property
     def runs(self) -> Sequence[TrainedModel]:
         return self._runs
-
-
-def require_one_scale(specs: Sequence[RunSpec]) -> None:
-    if len({spec.description.num_grades for spec in specs}) > 1:
-        scales = ", ".join(f"{spec.run_id} has {spec.description.num_grades}" for spec in specs)
-        raise InputError(f"These runs have different numbers of grades: {scales}. Average only those of one scale.")
 
 
 def graded_rows(paths: Sequence[Path], prediction: Prediction) -> Iterator[Graded]:
