@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from drbench_datasets.dataset import Dataset
-from drbench_datasets.domains import parts_of, ranges_of
+from drbench_datasets.domains import ranges_of
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import digest_of
 from drbench_datasets.splitting import choose_groups, clusters_of, deal_groups, linked_groups
@@ -27,12 +27,8 @@ class Split:
     train: list[int]
     select: list[int] | None
     """The images that choose the epoch and the trial. None where the test images choose the epoch."""
-    tests: dict[str, list[int]]
-    """By the name of the dataset that they stand for."""
-
-    @property
-    def report(self) -> list[int]:
-        return [index for images in self.tests.values() for index in images]
+    report: list[int]
+    """The test images."""
 
 
 def make_splits(dataset: Dataset, protocol: str, seed: int) -> list[Split]:
@@ -49,10 +45,8 @@ def has_selecting_images(protocol: str) -> bool:
 
 
 def reported_images(dataset: Dataset, protocol: str) -> list[int]:
-    """The test images of all splits together, which no seed changes."""
-    if protocol in CROSS_DATASET and len(parts_of(dataset)) > 1:
-        return make_splits(dataset, protocol, 0)[0].report
-    if protocol in ("cv", *CROSS_DATASET):
+    """For a protocol of one dataset: the test images of all splits together, which no seed changes."""
+    if protocol == "cv":
         return list(range(len(dataset.samples)))
     return (has_selecting_images(protocol) and dataset.indices("test")) or dataset.indices("crossval")
 
@@ -72,13 +66,13 @@ def data_digest(dataset: Dataset, protocol: str) -> str:
 
 
 def _paper(dataset: Dataset, seed: int) -> list[Split]:
-    return [Split(dataset.indices("train"), None, {dataset.card.name: reported_images(dataset, "paper")})]
+    return [Split(dataset.indices("train"), None, reported_images(dataset, "paper"))]
 
 
 def _holdout(dataset: Dataset, seed: int) -> list[Split]:
-    train, tests = dataset.indices("train"), {dataset.card.name: reported_images(dataset, "holdout")}
+    train, report = dataset.indices("train"), reported_images(dataset, "holdout")
     if dataset.indices("test"):
-        return [Split(train, dataset.indices("crossval"), tests)]
+        return [Split(train, dataset.indices("crossval"), report)]
     # The epoch is chosen on nothing that is linked to a trained or a reported image.
     samples = dataset.samples
     groups = [group for group in linked_groups(samples) if all(samples[index].split == "train" for index in group)]
@@ -87,7 +81,7 @@ def _holdout(dataset: Dataset, seed: int) -> list[Split]:
         raise DataError(
             f"{dataset.card.title} has too few independent training images to hold some out. Use --protocol paper."
         )
-    return [Split([index for index in train if index not in held], sorted(held), tests)]
+    return [Split([index for index in train if index not in held], sorted(held), report)]
 
 
 def _cross_validation(dataset: Dataset, seed: int) -> list[Split]:
@@ -104,7 +98,7 @@ def _cross_validation(dataset: Dataset, seed: int) -> list[Split]:
         select = sorted(images[position] for position in held)
         if not (fold and select and {grades[index] for index in train} == set(grades)):
             raise _too_small(dataset, "has too few patients to fill each fold's training, selecting and test images")
-        splits.append(Split(train, select, {dataset.card.name: sorted(index for group in fold for index in group)}))
+        splits.append(Split(train, select, sorted(index for group in fold for index in group)))
     return splits
 
 
@@ -118,7 +112,7 @@ def _across(dataset: Dataset, seed: int, protocol: str) -> list[Split]:
         [index for name in sources for index in ranges[name] if dataset.samples[index].split == split]
         for split in ("train", "crossval")
     )
-    return [Split(train, select, {name: list(images) for name, images in ranges.items() if name not in sources})]
+    return [Split(train, select, [index for name in ranges if name not in sources for index in ranges[name]])]
 
 
 def _require_enough_for_folds(dataset: Dataset, groups: Sequence[list[int]]) -> None:

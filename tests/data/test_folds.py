@@ -1,5 +1,4 @@
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -68,5 +67,5 @@ def test_too_few_for_five_folds_is_refused_with_the_remedy(rows, cause):
 def test_roles_are_the_first_split_and_the_reported_images_those_of_all(protocol):
     dataset = dataset_of((n % 2, "train" if n < 40 else "crossval", None, str(n)) for n in range(50))
     roles, splits = assign_roles(dataset, protocol), make_splits(dataset, protocol, 0)
-    assert replace(splits[0], tests={"made-up": roles.report}, train=roles.train, select=roles.select) == splits[0]
+    assert (roles.train, roles.select, roles.report) == (splits[0].train, splits[0].select, splits[0].report)
     assert reported_images(dataset, protocol) == sorted(index for split in splits for index in split.report)
