@@ -19,16 +19,22 @@ from drbench.training.caches import Caches
 from drbench.training.device import Compute
 from drbench.training.grader import Grader, feature_shapes, task_for
 from drbench.training.neck import Neck
-from drbench.training.plugins import method_in_version
+from drbench.training.plugins import all_methods
 from drbench.training.repeatability import seed_generators
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.domains import parts_of
+from drbench_datasets.files import fold
 from drbench_methods import Method
+from drbench_methods.registry import registry
 
 
 def method_class(spec: RunSpec, plugins: Iterable[Path]) -> type[Method] | None:
     """None unless the method is at hand in the run's own version."""
-    return method_in_version(spec.method, spec.method_version, plugins)
+    # A plugin may hide a built-in method of its name. Their versions always differ.
+    for known in (all_methods(plugins), registry()):
+        if (registered := known.get(fold(spec.method))) and registered.version == spec.method_version:
+            return registered.method
+    return None
 
 
 @dataclass(frozen=True)

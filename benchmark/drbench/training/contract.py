@@ -16,6 +16,7 @@ from drbench.training.device import Compute
 from drbench.training.grader import Grader
 from drbench.training.optimiser import Optimiser
 from drbench.training.plugins import blame
+from drbench.training.repeatability import generators_restored
 from drbench_methods import Features, Method, Prediction, Task
 from drbench_methods.registry import Registered
 
@@ -54,7 +55,7 @@ def check_contract(registered: Registered, task: Task, config: Any) -> None:
         torch.manual_seed(0)
         return Grader(_LinearBackbone(task), registered.method(task, config), 0, Compute.on("cpu", "float32"))
 
-    with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr):
+    with generators_restored(), redirect_stdout(sys.stderr):
         with checking("__init__"):
             grader = build()
         grades = torch.arange(task.num_grades).repeat(3)

@@ -21,7 +21,6 @@ from drbench.plugin_text import source_digest as source_digest
 from drbench.settings import build, field_names, values_of
 from drbench.spec import LATER_KEYS, SHARED_KEYS
 from drbench_datasets.files import fold, read_text
-from drbench_methods import Method
 from drbench_methods.registry import Registered, Source, defined_in, registry
 
 RESERVED_NAMES = frozenset(
@@ -53,14 +52,6 @@ def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
                     known[fold(registered.preset.name)] = registered
     problems.raise_any()
     return known
-
-
-def method_in_version(name: str, version: str, plugins: Iterable[Path]) -> type[Method] | None:
-    """A stored run's method. A plugin's version is never a built-in method's, so neither can stand in for the other."""
-    for known in (all_methods(plugins), registry()):
-        if (registered := known.get(fold(name))) and registered.version == version:
-            return registered.method
-    return None
 
 
 def name_notes(methods: Iterable[Registered]) -> list[str]:

@@ -8,7 +8,6 @@ from torch.quasirandom import SobolEngine
 
 from drbench.errors import InputError, unknown
 from drbench.settings import Value, changed, field_names, parse_value
-from drbench.spec import MAX_TRIALS as MAX_TRIALS
 from drbench.spec import SHARED_KEYS, Axis, Recipe
 from drbench.training.plugins import blame
 from drbench_methods import Range

@@ -12,7 +12,7 @@ from drbench_methods.base import Features, Method, Prediction, SearchSpace, Task
 from drbench_methods.clipdr.losses import clipdr_loss
 from drbench_methods.clipdr.smoothing import Smoothing
 from drbench_methods.clipdr.text_tower import TextTower, load_clip
-from drbench_methods.numerics import expected_grade
+from drbench_methods.softmax import softmax_decode
 
 _CONTEXT_LENGTH = 10
 
@@ -56,8 +56,7 @@ class ClipDr(Method):
         return clipdr_loss(similarities, grades)
 
     def predict(self, features: Features) -> Prediction:
-        probabilities = self.similarities(features).softmax(dim=1)
-        return Prediction(probabilities.argmax(dim=1), expected_grade(probabilities), probabilities)
+        return softmax_decode(self.similarities(features))
 
 
 def _image_projection(clip: Any, task: Task) -> nn.Linear:
