@@ -100,10 +100,12 @@ def departures_of(dataset: Dataset) -> list[str]:
     card = dataset.card
     if card.synthetic or not card.digests:
         return []
-    small = card.preparation == "enlarged" or statistics.median(sample.side for sample in dataset.samples) < CROP_SIDE
-    copy = f"{card.title} is a low-resolution copy here, smaller than GDRBench's {CROP_SIDE} pixels."
-    uncropped = [f"{card.title} is used without GDRBench's crop."] * (card.preparation == "uncropped")
-    return [copy] * small + uncropped + card.count_differences(_entries(dataset))
+    departures = []
+    if card.preparation == "enlarged" or statistics.median(sample.side for sample in dataset.samples) < CROP_SIDE:
+        departures.append(f"{card.title} is a low-resolution copy here, smaller than GDRBench's {CROP_SIDE} pixels.")
+    if card.preparation == "uncropped":
+        departures.append(f"{card.title} is used without GDRBench's crop.")
+    return departures + card.count_differences(_entries(dataset))
 
 
 def _entries(dataset: Dataset) -> list[Entry]:

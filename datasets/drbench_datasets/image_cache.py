@@ -29,9 +29,9 @@ class ImageCache:
 
     @property
     def array(self) -> ArrayCache:
-        title = f"{self.dataset.card.title} images at {self.size} px" + (
-            f" with {self.preprocess}" * (self.preprocess != "none")
-        )
+        title = f"{self.dataset.card.title} images at {self.size} px"
+        if self.preprocess != "none":
+            title += f" with {self.preprocess}"
         column = Column((self.size, self.size, 3), "uint8")
         return ArrayCache(self.cache / "images" / self.key, title, len(self.dataset.samples), (column,))
 

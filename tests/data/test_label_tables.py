@@ -45,7 +45,7 @@ def test_a_table_reads_back_however_it_was_saved(
     expected = [(name, index % 3) for index, name in enumerate(names)]
     rows = [*title, ["notes", *header]]
     for name, grade in expected:
-        rows += [["a; b, c", name, grade_format.format(grade)], *([[], ["", "", ""]] * gaps)]
+        rows += [["a; b, c", name, grade_format.format(grade)], *([[], ["", "", ""]] if gaps else [])]
     text = io.StringIO()
     csv.writer(text, delimiter=separator, lineterminator=ending, quoting=quoting).writerows(rows)
     path = tmp_path_factory.getbasetemp() / "labels.csv"
@@ -153,7 +153,7 @@ def test_an_ambiguous_or_faulty_table_names_the_line_and_the_cause(read, text, m
 def test_the_publishers_tables_are_read_as_they_are(pattern, counts, left_out):
     table = read_label_table(next(REAL_DATA.glob(pattern)))
     assert [sum(label.grade == grade for label in table.labels) for grade in range(table.num_grades)] == counts
-    assert [note[:12] for note in table.notes[1:]] == [left_out] * bool(left_out)
+    assert [note[:12] for note in table.notes[1:]] == ([left_out] if left_out else [])
 
 
 def test_only_the_retinopathys_gradability_counts(read):

@@ -191,9 +191,7 @@ def test_names_of_both_eyes_get_a_pattern_that_works(pair):
 
 
 def test_other_names_get_no_such_hint():
-    assert not eye_warnings(
-        [Path(f"{start}{n}.png") for n in range(20) for start in ("IDRiD_", "img_low_", "0a1r")][:2]
-    )
+    assert not eye_warnings([Path(f"{start}{n}.png") for n in range(20) for start in ("IDRiD_", "img_low_")])
     assert not eye_warnings([Path(f"{n}_left.png") for n in range(20)])
 
 

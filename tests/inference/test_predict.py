@@ -168,7 +168,7 @@ def test_pretrained_weights_are_found_by_their_content(places, tmp_path, monkeyp
     if blocks == 1:
         with pytest.raises(InputError, match="Give it with --weights"):
             load_run(folder.run_id, places.store.path)
-    model = load_run(folder.run_id, places.store.path, weights=[moved] * (blocks == 1))
+    model = load_run(folder.run_id, places.store.path, weights=[moved] if blocks == 1 else [])
     assert_as_reported(folder, model.predict(reported_files(folder, places.root.images)))
 
 

@@ -54,7 +54,7 @@ def compare_cases(
 def summarise(ours: Timings, plain: Timings, images: int, epochs: int) -> dict[str, Any]:
     """Our one-off costs are spread over the `epochs` of one run. The plain loop's start is not held against it."""
     our_epoch, plain_epoch = statistics.median(ours.epochs), statistics.median(plain.epochs)
-    compiling = max(0.0, ours.warm_up - our_epoch) * ours.setup.compiled
+    compiling = max(0.0, ours.warm_up - our_epoch) if ours.setup.compiled else 0.0
     share = (ours.setup.caching_seconds + compiling) / epochs
     rounds = list(zip(ours.epochs, plain.epochs, strict=True))
     ratios = [theirs / (own + share) for own, theirs in rounds]
