@@ -116,7 +116,7 @@ def _require_own_name(card: Card) -> None:
 def _free_folder(card: Card, root: Root, images: Path, may_replace: bool) -> Path:
     folder = FileFinder(root.images).find(card.name) or root.images / card.name
     if folder.is_symlink() and not folder.is_dir():
-        raise DataError(f"{folder} is a link that leads to no folder. Mend or remove it.")
+        raise DataError(f"{folder} is a link that leads to no folder. Repair or remove it.")
     # A link to an empty folder was made for it, on another disk.
     is_empty = all(map(is_staging, folder.iterdir())) if folder.is_symlink() else not folder.exists()
     if is_empty and not root.split_lists(card.name):
@@ -189,7 +189,7 @@ def _convert(source: Path, target: Path, crop: bool, bit_depth: int) -> tuple[Pi
 
 
 def _show_fundus(paths: Sequence[Path], bit_depth: int) -> bool:
-    """Whether most do, in a sample. They are judged before the crop, which gives any picture a black border."""
+    """Whether most of a sample are fundus photographs, judged before the crop gives every picture a black border."""
     sample = paths[:: -(-len(paths) // _JUDGED_IMAGES)]
     votes = on_all_cores(lambda path: looks_like_fundus(decode(path, min_side=128, bit_depth=bit_depth)), sample)
     return sum(votes) > len(sample) / 2

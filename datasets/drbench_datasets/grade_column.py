@@ -15,7 +15,7 @@ from drbench_datasets.label_values import YES
 
 
 def grade_candidates(columns: Sequence[Column], declared: Collection[str]) -> tuple[list[Column], list[Column]]:
-    """The columns that could be meant, and others that deserve a word. `declared` is the scale of `--grades`."""
+    """The columns that could be meant, and others to warn about. `declared` is the scale of `--grades`."""
 
     def fits(column: Column) -> bool:
         inside = sum(value in declared for value in column.values)
@@ -58,7 +58,7 @@ def _is_unexplained_scale(column: Column) -> bool:
 
 
 def _is_rival(column: Column, chosen: Column) -> bool:
-    """Whether it has as good a claim as `chosen`, whose header names a grade."""
+    """Whether it is as likely to be the grade as `chosen`, whose header names a grade."""
     names_a_scale = column.is_named(SCALE_HEADER) and not column.is_named(NO_GRADE_HEADER)
     if names_a_scale and not _pairs(column, chosen):  # the other eye's
         return True

@@ -60,7 +60,7 @@ def brightest_value(path: Path) -> int | None:
 
 
 def is_rescaled(path: Path, bit_depth: int) -> bool:
-    """Whether `decode` heeds that depth for this file."""
+    """Whether `decode` rescales this file to that depth."""
     if bit_depth < FULL_DEPTH:
         with suppress(Image.DecompressionBombError, *_DAMAGE), Image.open(path) as image:
             return _has_16_bits(image)

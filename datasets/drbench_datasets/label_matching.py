@@ -95,7 +95,7 @@ def _find(label: Label, index: ImageIndex) -> Path:
         if not found and _is_foreign(name):
             raise DataError(f"{name} leaves the folder {index.folder}, and no image there ends like it.")
         path = index.only(_in_own_split(found, label.split, index), label.image)
-        # A name with folders must not fall back on a namesake, unless another machine's folders have no like here.
+        # A match in another folder counts only for a path from another machine whose folder does not exist here.
         folder = _differing_folder(name, path, index)
         if folder and (not _is_foreign(name) or folder in index.folder_names or not index.ends_uniquely(name, path)):
             raise DataError(f"there is no image {label.image} under {index.folder}, only {path}.")

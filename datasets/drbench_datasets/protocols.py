@@ -97,7 +97,7 @@ def _cross_validation(dataset: Dataset, seed: int) -> list[Split]:
         train = sorted(index for index in images if place[index] not in held)
         select = sorted(images[position] for position in held)
         if not (fold and select and {grades[index] for index in train} == set(grades)):
-            raise _too_small(dataset, "has too few patients to fill each fold's training, selecting and test images")
+            raise _too_small(dataset, "has too few patients to fill each fold's training, validation and test sets")
         splits.append(Split(train, select, sorted(index for group in fold for index in group)))
     return splits
 

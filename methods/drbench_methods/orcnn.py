@@ -21,7 +21,7 @@ def orcnn_loss(logits: Tensor, grades: Tensor) -> Tensor:
 @full_precision
 def orcnn_decode(logits: Tensor) -> Prediction:
     """The number of outputs that say yes, the sum of their probabilities, and a distribution with that mean."""
-    # The outputs may contradict each other. Sorting mends that, and changes neither the count nor the sum.
+    # The outputs may contradict each other. Sorting fixes that, and changes neither the count nor the sum.
     return cumulative_decode(logits.sigmoid().sort(dim=1, descending=True).values)
 
 

@@ -41,7 +41,7 @@ def test_the_command_logs_to_mlflow(places, store):
     assert run.data.metrics["eval_ddr_f1"] == other["f1"] and run.data.metrics["qwk"] == own["qwk"]
 
 
-def test_the_table_averages_seeds_and_never_generations_of_the_tested_data(store):
+def test_the_table_averages_seeds_and_never_versions_of_the_tested_data(store):
     on_ddr = Evaluation("ddr", "DDR", False, "new", [], 10, 0.5, 0.2, ended=2)
     scores = [replace(on_ddr, qwk=0.4), replace(on_ddr, qwk=0.6), replace(on_ddr, qwk=0.0, data_digest="old", ended=1)]
     for seed, evaluation in enumerate(scores):

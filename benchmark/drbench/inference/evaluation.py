@@ -65,12 +65,13 @@ def evaluate(
     else:
         tests = _tests(model, dataset, digest)
     truth, predicted = [dataset.samples[index].grade for _, images in tests for index in images], []
-    for grade in (grade for judge, images in tests for grade in _grades(judge, dataset, images, cache)):
-        predicted.append(grade)
-        progress(f"Grading {card.title} with {model.spec.run_id}", len(predicted), len(truth))
-    figures = qwk(truth, predicted, card.num_grades), macro_f1(truth, predicted, card.num_grades)
+    for tested_model, images in tests:
+        for grade in _grades(tested_model, dataset, images, cache):
+            predicted.append(grade)
+            progress(f"Grading {card.title} with {model.spec.run_id}", len(predicted), len(truth))
+    metrics = qwk(truth, predicted, card.num_grades), macro_f1(truth, predicted, card.num_grades)
     about = card.name, card.title, card.synthetic, digest, departures_of(dataset)
-    return Evaluation(*about, len(truth), *figures, time.time())
+    return Evaluation(*about, len(truth), *metrics, time.time())
 
 
 def _sources(spec: RunSpec) -> Sequence[str]:

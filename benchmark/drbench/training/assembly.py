@@ -72,7 +72,7 @@ class Assembly:
         return _outline(self.card, shape, self.kind.needs_tokens)
 
     def backbone(self, *, pretrained: bool = True) -> Backbone:
-        """Without `pretrained`, its values are random ones that only await being replaced or timed."""
+        """Without `pretrained`, it has random weights, for timing or to be replaced by trained ones."""
         card = self.card if pretrained else replace(self.card, repository=None)
         weights = self.files.get(WEIGHTS) if pretrained else None
         backbone = build_backbone(card, self.recipe, weights, needs_tokens=self.kind.needs_tokens)

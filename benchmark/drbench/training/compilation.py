@@ -84,7 +84,7 @@ class Compiler:
     def _forward_compiled(self, block: Block, tokens: Tensor) -> Tensor:
         if not self._tried:
             # Otherwise the backward graph compiles inside the step's own backward pass, where nothing can be undone.
-            with suppress(AttributeError):  # torch 2.9 has no such switch, and relies on the rehearsal below
+            with suppress(AttributeError):  # torch 2.9 has no such switch, and relies on `_rehearse`
                 torch._functorch.config.force_non_lazy_backward_lowering = True
             self._compiled = torch.compile(_traced_forward, dynamic=False, backend=_BACKEND)
         if (kind := (tokens.dtype, tokens.requires_grad)) not in self._tried:

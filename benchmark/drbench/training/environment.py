@@ -29,7 +29,7 @@ def describe_environment(compute: Compute) -> dict[str, str]:
 
 
 def peak_memory(compute: Compute) -> dict[str, float]:
-    """In bytes. The host's figure includes the pages of the caches that the system keeps mapped."""
+    """In bytes. The host's peak includes the pages of the caches that the system keeps mapped."""
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     gpu = {"peak_gpu_memory": torch.cuda.max_memory_allocated(compute.device)} if compute.is_gpu else {}
     return {"peak_memory": host, **gpu}

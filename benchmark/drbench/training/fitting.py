@@ -138,8 +138,8 @@ class Fitter:
             if epoch == first:
                 self._note_compiling()
             journal.record(row, validation)
-            figures = {**row.logged, **losses, **validation.metrics}
-            logger.info("Epoch %d: %s", epoch, ", ".join(f"{name} {value:.4f}" for name, value in figures.items()))
+            values = {**row.logged, **losses, **validation.metrics}
+            logger.info("Epoch %d: %s", epoch, ", ".join(f"{name} {value:.4f}" for name, value in values.items()))
             if self.shortage and self.shortage.is_over():
                 journal.save()
                 raise Shortage.Over

@@ -123,9 +123,9 @@ class Trainer:
             arrays, counts = predicted[prefix]
             features.append(arrays.pop("features"))
             confusion = confusion_matrix(self.grades[images], arrays["grade"], grader.method.task.num_grades)
-            figures = {**counts, "qwk": qwk_of(confusion), "f1": macro_f1_of(confusion)}
+            values = {**counts, "qwk": qwk_of(confusion), "f1": macro_f1_of(confusion)}
             predictions |= {prefix + name: array for name, array in arrays.items()}
-            metrics |= {prefix + name: float(value) for name, value in figures.items()}
+            metrics |= {prefix + name: float(value) for name, value in values.items()}
         return Validation(predictions, features[0], metrics)
 
     def _predict(self, images: Indices) -> tuple[dict[str, Array], dict[str, Any]]:
