@@ -12,7 +12,7 @@ from pathlib import Path
 from python_calamine import CalamineError, CalamineWorkbook
 
 from drbench_datasets.errors import DataError
-from drbench_datasets.split_lists import read_table_text
+from drbench_datasets.split_lists import read_table_text, require_decoded
 
 _SPREADSHEETS = {".ods", ".xls", ".xlsb", ".xlsm", ".xlsx"}
 _SEPARATORS = ",;\t| "
@@ -41,8 +41,8 @@ def naming_the_encoding() -> Iterator[None]:
         yield
     except DataError as error:
         try:
-            str(error).encode()  # fails on the bytes that `read_table_text` let pass
-        except UnicodeEncodeError:
+            require_decoded(str(error))
+        except ValueError:
             raise DataError(
                 "The table is not UTF-8 text. Give its encoding, such as --encoding cp1252 for Excel on Windows in "
                 "western languages, or save it as CSV UTF-8.",

@@ -86,6 +86,11 @@ def read_table_text(path: Path, encoding: str | None = None, errors: str = "surr
     return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def require_decoded(text: str) -> None:
+    """Raises `ValueError` for text in which `read_table_text` let bytes pass."""
+    text.encode()
+
+
 def _parse(line: str, num_grades: int) -> tuple[str, int]:
     match = _LINE.fullmatch(line)
     grade = whole_number(match["grade"]) if match else None
