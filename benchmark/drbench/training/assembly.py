@@ -19,18 +19,24 @@ from drbench.training.caches import Caches
 from drbench.training.device import Compute
 from drbench.training.grader import Grader, feature_shapes, task_for
 from drbench.training.neck import Neck
-from drbench.training.plugins import method_in_version
+from drbench.training.plugins import all_methods
 from drbench.training.repeatability import seed_generators
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.domains import parts_of
+from drbench_datasets.files import fold
 from drbench_methods import Method
+from drbench_methods.registry import registry
 
 _SHAPING_KEYS = ("image_size", "trainable_blocks", "lora", "token_grid")
 
 
 def method_class(spec: RunSpec, plugins: Iterable[Path]) -> type[Method] | None:
     """None unless the method is at hand in the run's own version."""
-    return method_in_version(spec.method, spec.method_version, plugins)
+    # A plugin may hide a built-in method of its name. Their versions always differ.
+    for known in (all_methods(plugins), registry()):
+        if (registered := known.get(fold(spec.method))) and registered.version == spec.method_version:
+            return registered.method
+    return None
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Assembly:
         return _outline(self.card, shape, self.kind.needs_tokens)
 
     def backbone(self, *, pretrained: bool = True) -> Backbone:
-        """Without `pretrained`, its values are random ones that only await being replaced or timed."""
+        """Without `pretrained`, it has random weights, for timing or to be replaced by trained ones."""
         card = self.card if pretrained else replace(self.card, repository=None)
         weights = self.files.get(WEIGHTS) if pretrained else None
         backbone = build_backbone(card, self.recipe, weights, needs_tokens=self.kind.needs_tokens)
