@@ -46,10 +46,10 @@ def local_runs(store: Store) -> tuple[list[FinishedRun], list[RunFolder], list[s
     return runs, [folder for folder in folders if not folder.is_done()], warnings
 
 
-def read_results(store: Store, study: Study | None = None, *, with_server: bool = True) -> Results:
+def read_results(store: Store, study: Study | None = None) -> Results:
     """Those of the study, or all. Raises `InputError` unless there is one."""
     runs, unfinished, warnings = local_runs(store)
-    if with_server and tracking_server():
+    if tracking_server():
         from drbench.tracking import Tracker  # takes seconds
 
         tracker = Tracker(store)

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from drbench.api import load_run
+from drbench.errors import InputError
 from drbench.inference.attribution import attribute, baseline_of
 from drbench.inference.explanation import overlay
 from drbench.inference.reading import Picture
 from drbench_datasets.images import decode
 from drbench_methods import Prediction
 from drbench_methods.registry import registry
-from support import FROZEN, command, photograph, train_here
+from support import EXAMPLE, FROZEN, command, photograph, plan, train_here
 
 REFUSED = {"gol": "no gradient", "aordr": "samples"}
 
@@ -86,3 +87,16 @@ def test_no_picture_is_replaced_and_an_unreadable_one_stops_no_other(places, tmp
     explained(places, folder, out, tmp_path / "absent.png", first, first.parent, status=2)
     assert sorted(each.name for each in out.iterdir()) == ["eye.npy", "eye.png"]
     assert len(explained(places, folder, out, first, "--no-crop").splitlines()) == 2
+
+
+def test_a_tilde_that_names_no_user_is_part_of_every_files_name(places, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~mine.py").write_text(EXAMPLE)
+    photograph(tmp_path / "~eye.png", 0)
+    [folder] = train_here(places, "mse", "epochs=1")
+    flags = folder.run_id, "~eye.png", "--results", places.store.path, "--plugin", "~mine.py"
+    assert "~eye.png" in command("predict", *flags)
+    command("explain", *flags, "--out", "maps")
+    assert (tmp_path / "maps/~eye.npy").exists()
+    with pytest.raises(InputError, match="~lost"):
+        plan(places, "mse", "weights=~lost.safetensors", profile="paper")

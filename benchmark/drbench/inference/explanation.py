@@ -13,6 +13,7 @@ from drbench.folder import save_arrays
 from drbench.inference.attribution import Map, attribute
 from drbench.inference.model import Graded, TrainedModel, graded_rows
 from drbench.inference.reading import Reader, read_photograph
+from drbench.locations import expand_home
 from drbench_datasets.crop import CROP_SIDE
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import fold
@@ -27,7 +28,7 @@ _FULL_TINT = 0.998  # the quantile of a map's magnitudes that gets it
 
 def photographs_to_explain(paths: Iterable[Path], out: Path, warn: Warn) -> list[Path | DataError]:
     """Raises `InputError` if an overlay would replace another, or a picture that is no overlay."""
-    found = find_photographs((path.expanduser() for path in paths), warn)
+    found = find_photographs(map(expand_home, paths), warn)
     once = list({each.resolve() if isinstance(each, Path) else each: each for each in found}.values())
     files, by_stem = [each for each in once if isinstance(each, Path)], defaultdict(list)
     for file in files:

@@ -15,6 +15,7 @@ import torch
 from drbench.errors import InputError
 from drbench.inference.network import Network, combine
 from drbench.inference.reading import Photograph, Picture, Reader, read_photograph
+from drbench.locations import expand_home
 from drbench.spec import RunSpec
 from drbench.training.assembly import Assembly
 from drbench.training.backbones import Hidden
@@ -84,7 +85,7 @@ class Predictor:
 
         `warn` hears of image files that are skipped, and of pictures that are blank or that the crop damages.
         """
-        found = find_photographs((Path(path).expanduser() for path in paths), warn)
+        found = find_photographs(map(expand_home, paths), warn)
         return self._grade(found, [Reader.of_photographs(run.spec, crop) for run in self.runs], warn)
 
     def stream_stored(self, paths: Iterable[Path]) -> Iterator[Graded | DataError]:

@@ -16,6 +16,7 @@ from typing import Any
 
 from drbench.backbones import BACKBONES, LATER_BACKBONES
 from drbench.errors import InputError, Problems, unknown
+from drbench.locations import expand_home
 from drbench.plugin_text import ENTRY_POINT_GROUP as ENTRY_POINT_GROUP
 from drbench.plugin_text import source_digest as source_digest
 from drbench.settings import build, field_names, values_of
@@ -35,7 +36,7 @@ def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
     known, problems = registry(), Problems()
     loaders: list[Callable[[], tuple[ModuleType, Source]]] = [
         *(partial(_import_entry_point, point) for point in entry_points(group=ENTRY_POINT_GROUP)),
-        *(partial(_import_file, path) for path in dict.fromkeys(path.expanduser().resolve() for path in plugins)),
+        *(partial(_import_file, path) for path in dict.fromkeys(expand_home(path).resolve() for path in plugins)),
     ]
     for load in loaders:
         with problems.collect(), redirect_stdout(sys.stderr):  # a plugin's prints must not spoil --json

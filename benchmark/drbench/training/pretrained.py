@@ -12,6 +12,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 
 from drbench.backbones import TIMM_PREFIX, BackboneCard
 from drbench.errors import InputError
+from drbench.locations import expand_home
 from drbench.spec import WEIGHTS
 
 _CONFIG = "config.json"
@@ -32,7 +33,7 @@ def cached_only() -> Iterator[None]:
 def backbone_files(card: BackboneCard, own: str | None, instead: str = "") -> dict[str, Path]:
     """By the key that a run's id holds its digest under. Empty for a backbone with random weights."""
     if own:
-        path = Path(own).expanduser().absolute()
+        path = expand_home(own).absolute()
         if not path.is_file():
             raise InputError(
                 f"The weights of {card.name} are not at {path}: there is no such file. Correct it in --set."
@@ -50,7 +51,7 @@ def backbone_files(card: BackboneCard, own: str | None, instead: str = "") -> di
 
 def method_files(method: str, setting: str, source: str, names: Sequence[str], instead: str = "") -> dict[str, Path]:
     """A model in the transformers format, from a folder or by its name on the hub: one of `names`, and its config."""
-    folder = Path(source).expanduser().absolute()
+    folder = expand_home(source).absolute()
     wanted = f"{_CONFIG} and {' or '.join(names)}"
     if not folder.exists():
         instead = instead or f"put {wanted} in a folder and give it with --set {method}.{setting}=DIR"
