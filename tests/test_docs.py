@@ -1,6 +1,8 @@
 """The manual's commands and Python examples work, and its links lead somewhere."""
 
 import io
+import json
+import random
 import re
 import shlex
 import shutil
@@ -9,32 +11,38 @@ import sys
 from functools import partial
 from itertools import product
 from pathlib import Path
+from textwrap import dedent
 
 import pandas as pd
 import pytest
 from typer.main import get_command
 
 from drbench import api
+from drbench.backbones import BackboneCard
 from drbench.cli import app
 from drbench.report.build import write_report
 from drbench.schedule.preflight import Places
+from drbench.spec import Recipe
 from drbench.store import FORMAT, Store
 from drbench.study import read_study
+from drbench.training.backbones.build import outline_backbone
+from drbench_datasets import protocols
 from drbench_datasets.cards import CARDS
 from drbench_datasets.crop import crop_file
 from drbench_datasets.images import save
 from drbench_datasets.root import Root
-from support import REPOSITORY, command, made_up_spec, photograph, simulate_run, train_here, unpack_stored
+from support import REPOSITORY, command, dataset_of, made_up_spec, photograph, simulate_run, train_here, unpack_stored
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), *REPOSITORY.glob("reports/reference/*.md")]
+WALKTHROUGH = REPOSITORY / "docs/walkthrough.md"
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def shown(program):
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+def shown(program, pages=PAGES):
+    lines = [line for page in pages for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
     words = (shlex.split(re.sub(r" (>|&&) .*", "", line), comments=True) for line in lines)
     return list(dict.fromkeys(tuple(each[each.index(program) + 1 :]) for each in words if program in each))
 
@@ -65,7 +73,7 @@ def workplace(tmp_path_factory):
         yield lambda text: text.replace("RUN_ID", weights.parent.name).replace("OTHER_ID", other.run_id)
 
 
-@pytest.mark.parametrize("words", shown("bench"), ids=" ".join)
+@pytest.mark.parametrize("words", shown("bench", [page for page in PAGES if page != WALKTHROUGH]), ids=" ".join)
 def test_a_command_of_the_manual(workplace, words):
     words = [*map(workplace, words)]
     if words[0] == "run":  # real training needs the downloads
@@ -114,6 +122,46 @@ def test_the_example_of_a_grid_from_python(workplace, monkeypatch):
     names = {}
     exec(blocks(REPOSITORY / "docs/running.md", "python")[0], names)
     assert len(names["runs"]) == 15 and "corn" in set(names["verdicts"].method)
+
+
+def test_the_walkthrough_from_the_plugin_to_the_coauthors_tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (plugin, ablation), [study] = blocks(WALKTHROUGH, "python"), blocks(WALKTHROUGH, "toml")
+    Path("unimodal.py").write_text(plugin)
+    Path("unimodal.toml").write_text(study)
+    command("data", "generate", "idrid")
+    assert len(json.loads(command("run", "--study", "unimodal.toml", "--dry-run", "--json"))) == 20
+
+    def shrunk(text):
+        text = re.sub("(tune(?: = )?)8", r"\g<1>2", text)
+        return text.replace("dinov2-s", "tiny").replace("[0, 1, 2, 3, 4]", "[0]")
+
+    Path("unimodal.toml").write_text(shrunk(study) + "[set]\nepochs = 1\nimage_size = 32\n")
+    added = {"run": ["--set=epochs=1", "--set=image_size=32", "--jobs-per-device=1"], "report": ["--no-umap"]}
+    for words in shown("bench", [WALKTHROUGH]):
+        command(*map(shrunk, words), *added.get(words[0], []))
+
+    names = {}
+    exec(ablation, names)
+    assert list(names["ablation"].metric) == ["qwk", "f1"]
+    tables = re.findall(r"\\input\{(.*)\}", shrunk(blocks(WALKTHROUGH, "latex")[0]))
+    assert len(tables) == 2
+    for table in (*map(Path, tables), Path(tables[0].replace("table1", "calibration"))):
+        assert "Unimodal (ours)" in table.read_text() and "Unimodal w/o gap" in table.read_text()
+        assert table.read_text() == Path("coauthor-report/tables", table.name).read_text()
+
+
+def test_the_examples_of_a_backbone_and_a_protocol():
+    card, protocol = (dedent(block) for block in blocks(REPOSITORY / "docs/extending.md", "python"))
+    backbone = outline_backbone(eval(card, {"BackboneCard": BackboneCard}), Recipe(trainable_blocks=1))
+    assert backbone.has_frozen_part
+
+    names = {**vars(protocols), "random": random}
+    exec(protocol, names)
+    dataset = dataset_of((n % 5, "train" if n < 80 else "crossval", None, str(n)) for n in range(100))
+    [half], [whole] = names["_half"](dataset, 0), protocols.make_splits(dataset, "holdout", 0)
+    assert set(half.train) < set(whole.train) and len(half.train) == len(whole.train) // 2
+    assert (half.select, half.tests) == (whole.select, whole.tests)
 
 
 def test_the_readme_shows_the_manuals_method():
