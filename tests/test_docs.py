@@ -24,7 +24,7 @@ from drbench.report.build import write_report
 from drbench.schedule.preflight import Places
 from drbench.spec import Recipe
 from drbench.store import FORMAT, Store
-from drbench.study import read_study
+from drbench.study_file import read_study
 from drbench.training.backbones.build import outline_backbone
 from drbench_datasets import protocols
 from drbench_datasets.cards import CARDS

@@ -25,8 +25,6 @@ class BackboneCard:
     """Where the weights are on the Hugging Face hub. Without one, they are random."""
     file: str = "model.safetensors"
     gated: bool = False
-    off_hub: str = ""
-    """Why the repository cannot be asked for them."""
     layout: str = "timm"
     """How the checkpoint names its tensors."""
     norm_epsilon: float | None = None
@@ -36,6 +34,8 @@ class BackboneCard:
     convolutional: bool = False
     normalisation: tuple[float, ...] = IMAGENET
     """The three means and then the three deviations of its input."""
+    off_hub: str = ""
+    """Why the weights cannot be downloaded from the repository."""
 
     @property
     def own_normalisation(self) -> list[float]:
@@ -99,7 +99,7 @@ BACKBONES = {
         BackboneCard(
             "dinov2-b",
             "DINOv2-B",
-            "DINOv2 ViT-B/14, likewise.",
+            "DINOv2 ViT-B/14, self-supervised on natural images.",
             "vit_base_patch14_dinov2",
             repository="timm/vit_base_patch14_dinov2.lvd142m",
         ),

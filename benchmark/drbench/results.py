@@ -46,10 +46,10 @@ def local_runs(store: Store) -> tuple[list[FinishedRun], list[RunFolder], list[s
     return runs, [folder for folder in folders if not folder.is_done()], warnings
 
 
-def read_results(store: Store, study: Study | None = None, *, with_server: bool = True) -> Results:
+def read_results(store: Store, study: Study | None = None) -> Results:
     """Those of the study, or all. Raises `InputError` unless there is one."""
     runs, unfinished, warnings = local_runs(store)
-    if with_server and tracking_server():
+    if tracking_server():
         from drbench.tracking import Tracker  # takes seconds
 
         tracker = Tracker(store)
@@ -64,6 +64,7 @@ def read_results(store: Store, study: Study | None = None, *, with_server: bool 
     runs = sorted((replace(run, spec=spec) for run, spec in zip(runs, specs, strict=True)), key=lambda run: run.run_id)
     waiting = [folder.spec for folder in unfinished]
     if study:
+        study = study.among([*specs, *waiting])
         runs = _of_study(runs, study, store)
         unfinished = [folder for folder in unfinished if study.swept_in(folder.spec) is not None]
     timed = [(run.spec, run.asked or run.ended) for run in runs]

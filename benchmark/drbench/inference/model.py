@@ -15,6 +15,7 @@ import torch
 from drbench.errors import InputError
 from drbench.inference.network import Network, combine
 from drbench.inference.reading import Photograph, Picture, Reader, read_photograph
+from drbench.locations import expand_home
 from drbench.spec import RunSpec
 from drbench.training.assembly import Assembly
 from drbench.training.backbones import Hidden
@@ -84,7 +85,7 @@ class Predictor:
 
         `warn` hears of image files that are skipped, and of pictures that are blank or that the crop damages.
         """
-        found = find_photographs((Path(path).expanduser() for path in paths), warn)
+        found = find_photographs(map(expand_home, paths), warn)
         return self._grade(found, [Reader.of_photographs(run.spec, crop) for run in self.runs], warn)
 
     def stream_stored(self, paths: Iterable[Path]) -> Iterator[Graded | DataError]:
@@ -141,18 +142,11 @@ class Ensemble(Predictor):
     """Several runs of one scale. Each sees the photograph with its own crop, preprocessing and size."""
 
     def __init__(self, runs: Sequence[TrainedModel]) -> None:
-        require_one_scale([run.spec for run in runs])
         self._runs = list(runs)
 
     @property
     def runs(self) -> Sequence[TrainedModel]:
         return self._runs
-
-
-def require_one_scale(specs: Sequence[RunSpec]) -> None:
-    if len({spec.description.num_grades for spec in specs}) > 1:
-        scales = ", ".join(f"{spec.run_id} has {spec.description.num_grades}" for spec in specs)
-        raise InputError(f"These runs have different numbers of grades: {scales}. Average only those of one scale.")
 
 
 def graded_rows(paths: Sequence[Path], prediction: Prediction) -> Iterator[Graded]:

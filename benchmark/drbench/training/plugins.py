@@ -16,12 +16,12 @@ from typing import Any
 
 from drbench.backbones import BACKBONES, LATER_BACKBONES
 from drbench.errors import InputError, Problems, unknown
+from drbench.locations import expand_home
 from drbench.plugin_text import ENTRY_POINT_GROUP as ENTRY_POINT_GROUP
 from drbench.plugin_text import source_digest as source_digest
 from drbench.settings import build, field_names, values_of
 from drbench.spec import LATER_KEYS, SHARED_KEYS
 from drbench_datasets.files import fold, read_text
-from drbench_methods import Method
 from drbench_methods.registry import Registered, Source, defined_in, registry
 
 RESERVED_NAMES = frozenset(
@@ -36,7 +36,7 @@ def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
     known, problems = registry(), Problems()
     loaders: list[Callable[[], tuple[ModuleType, Source]]] = [
         *(partial(_import_entry_point, point) for point in entry_points(group=ENTRY_POINT_GROUP)),
-        *(partial(_import_file, path) for path in dict.fromkeys(path.expanduser().resolve() for path in plugins)),
+        *(partial(_import_file, path) for path in dict.fromkeys(expand_home(path).resolve() for path in plugins)),
     ]
     for load in loaders:
         with problems.collect(), redirect_stdout(sys.stderr):  # a plugin's prints must not spoil --json
@@ -53,14 +53,6 @@ def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
                     known[fold(registered.preset.name)] = registered
     problems.raise_any()
     return known
-
-
-def method_in_version(name: str, version: str, plugins: Iterable[Path]) -> type[Method] | None:
-    """A stored run's method. A plugin's version is never a built-in method's, so neither can stand in for the other."""
-    for known in (all_methods(plugins), registry()):
-        if (registered := known.get(fold(name))) and registered.version == version:
-            return registered.method
-    return None
 
 
 def name_notes(methods: Iterable[Registered]) -> list[str]:
