@@ -161,7 +161,7 @@ def test_the_examples_of_a_backbone_and_a_protocol():
     dataset = dataset_of((n % 5, "train" if n < 80 else "crossval", None, str(n)) for n in range(100))
     [half], [whole] = names["_half"](dataset, 0), protocols.make_splits(dataset, "holdout", 0)
     assert set(half.train) < set(whole.train) and len(half.train) == len(whole.train) // 2
-    assert (half.select, half.tests) == (whole.select, whole.tests)
+    assert (half.select, half.report) == (whole.select, whole.report)
 
 
 def test_the_readme_shows_the_manuals_method():
