@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from drbench.cli.report import show_report
 from drbench.fits import Chosen
 from drbench.report.answer import answer
 from drbench.report.build import write_report
@@ -151,6 +152,15 @@ def test_the_terminal_has_the_headline_table_the_verdicts_and_each_note_once(sto
     ] * 3
     assert [said.count(text) for text in ("APTOS is small.", "Cannot tell does", "Mean ± standard")] == [1] * 3
     assert "Table 2" not in said and "Messidor" not in said
+
+
+def test_the_terminal_names_the_part_that_lacks_what_another_part_shows(store, tmp_path, capsys):
+    simulate_run(store, made_up_spec())
+    simulate_run(store, made_up_spec(profile="frozen", backbone="dinov2-s"))
+    show_report(store.path, tmp_path, umap=False)
+    said = capsys.readouterr().err
+    assert "Not shown (Profile frozen, protocol paper). The published numbers" in said
+    assert "Not shown. Figure 2" in said
 
 
 def test_a_line_break_in_a_title_breaks_no_table(store):

@@ -89,7 +89,9 @@ def show_report(results: Path, out: Path, **options: Any) -> None:
     chapters = written.chapters
     print_chapters(chapters, output.out)
     for omission in dict.fromkeys(omission for chapter in chapters for omission in chapter.omissions):
-        output.note(f"Not shown. {omission}", "dim")
+        lacking = [chapter.title for chapter in chapters if omission in chapter.omissions]
+        where = f" ({'; '.join(lacking)})" if len(lacking) < len(chapters) else ""
+        output.note(f"Not shown{where}. {omission}", "dim")
     if commands := dict.fromkeys(command for chapter in chapters for command in chapter.gap_commands):
         output.say("With your --data and --results, these complete the tables:")
         output.say("\n".join(f"  {command}" for command in commands))

@@ -103,7 +103,7 @@ def write_chapter(
         "Figure 2: no setting was swept. --suite fig2 runs the paper's sweeps.": is_papers and not swept,
         "Figure 3: it needs the baseline and dodr on one backbone and dataset.": is_papers and not has_figure_3,
         f"Figure 3's UMAP panels: {no_umap}.": has_figure_3 and no_umap,
-        "The published numbers: none of the paper's cells was run.": is_papers
+        "The published numbers: the D-ODR paper has none for these methods, backbones and datasets.": is_papers
         and all(each.is_empty for each in beside),
         "These runs are in the tables, but their predictions were not at hand, so the analyses of images leave them "
         f"out: {', '.join(evidence.absent)}.": evidence.absent,
