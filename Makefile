@@ -27,6 +27,10 @@ demo: install
 
 # A new results folder each time, so that the report has the pack's runs and no others
 reference: install
+ifeq ($(REFERENCE_OUT),reports/reference)
+	@# The report would take the committed files for a user's own, and write beside them
+	rm -f reports/reference/index.html reports/reference/figures/differences-frozen-cv.png
+endif
 	results=$$(mktemp -d) && trap 'rm -rf "$$results"' EXIT && unset MLFLOW_TRACKING_URI && \
 		$(BIN)/bench unpack results/reference --results "$$results" && \
 		$(BIN)/bench report --results "$$results" --out '$(REFERENCE_OUT)' --no-umap

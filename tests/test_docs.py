@@ -9,22 +9,18 @@ import shutil
 import subprocess
 import sys
 from functools import partial
-from itertools import product
 from pathlib import Path
 from textwrap import dedent
 
-import pandas as pd
 import pytest
 from typer.main import get_command
 
 from drbench import api
 from drbench.backbones import BackboneCard
 from drbench.cli import app
-from drbench.report.build import write_report
 from drbench.schedule.preflight import Places
 from drbench.spec import Recipe
 from drbench.store import FORMAT, Store
-from drbench.study_file import read_study
 from drbench.training.backbones.build import outline_backbone
 from drbench_datasets import protocols
 from drbench_datasets.cards import CARDS
@@ -33,7 +29,7 @@ from drbench_datasets.images import save
 from drbench_datasets.root import Root
 from support import REPOSITORY, command, dataset_of, made_up_spec, photograph, simulate_run, train_here, unpack_stored
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), *REPOSITORY.glob("reports/reference/*.md")]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 WALKTHROUGH = REPOSITORY / "docs/walkthrough.md"
 
 
@@ -166,32 +162,6 @@ def test_the_examples_of_a_backbone_and_a_protocol():
 
 def test_the_readme_shows_the_manuals_method():
     assert blocks(REPOSITORY / "README.md", "python") == blocks(REPOSITORY / "docs/own-method.md", "python")
-
-
-def test_the_readmes_table_is_that_of_the_reference_runs():
-    runs = pd.concat(map(pd.read_csv, REPOSITORY.glob("reports/reference/**/runs.csv")), ignore_index=True)
-    runs = runs.query("overrides.isna() and not superseded")
-    rows = re.findall(r"^\| `([a-z0-9-]+)` \| (.*) \|$", (REPOSITORY / "README.md").read_text(), re.MULTILINE)
-    assert rows
-    for method, cells in rows:
-        for cell, (dataset, metric) in zip(cells.split(" | "), product(["aptos", "idrid"], ["qwk", "f1"]), strict=True):
-            seeds = 100 * runs[(runs.method == method) & (runs.dataset == dataset)][metric]
-            figures = {0: "–", 1: f"{seeds.mean():.1f} (n=1)", 3: f"{seeds.mean():.1f} ± {seeds.std():.1f}"}
-            assert cell == figures[len(seeds)], (method, dataset, metric)
-
-
-def test_the_readmes_first_table_is_that_of_the_reference_pack(tmp_path):
-    command("unpack", REPOSITORY / "results/reference", "--results", tmp_path)
-    study = read_study(REPOSITORY / "results/reference/methods.toml").narrowed("mse,corn,dodr")
-    means, differences = (
-        write_report(Store(tmp_path), tmp_path / "out", study=study, umap=False).chapters[0].main_tables
-    )
-    readme = (REPOSITORY / "README.md").read_text()
-    for row, versus in zip(means.sections[0].rows, [None, *differences.sections[0].rows], strict=True):
-        cells = [row.label, *(entry.plain for entry in row.entries)]
-        if versus:
-            cells += [f"{versus.entries[n].plain}, {versus.entries[n + 2].plain}" for n in (0, 4)]
-        assert f"| {' | '.join(cells)} |" in readme
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))

@@ -1,0 +1,93 @@
+"""`make reference` gives the tables that the README and the manual show, and the page that is committed."""
+
+import re
+import subprocess
+
+import pandas as pd
+import pytest
+
+from drbench.report.tables.model import number, over_seeds
+from drbench.study_file import read_study
+from drbench.summary.record import FinishedRun
+from drbench_methods.registry import registry
+from support import REPOSITORY
+
+PACK = REPOSITORY / "results/reference"
+DATASETS = {"aptos": "APTOS", "idrid": "IDRiD", "messidor2-part": "Messidor-2 part"}
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    out = tmp_path_factory.mktemp("reference")
+    subprocess.run(["make", "--old-file=install", "reference", f"REFERENCE_OUT={out}"], cwd=REPOSITORY, check=True)
+    return out
+
+
+def markdown(*rows):
+    header, *body = (f"| {' | '.join(row)} |".replace("|  |", "| |").replace("|  |", "| |") for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body]) + "\n\n"
+
+
+def title(method):
+    return registry()[method].preset.title.replace("w/o", "D-ODR w/o")
+
+
+def comparison(report, query, metrics):
+    """Each method's means and its differences from MSE, with the best QWK first."""
+    runs, verdicts = (pd.read_csv(report / name).query(query) for name in ("runs.csv", "comparisons.csv"))
+    runs, verdicts = runs[runs.overrides.isna()], verdicts[verdicts.dataset == "all"].set_index(["method", "metric"])
+    columns = [(name, metric) for name in DATASETS if name in set(runs.dataset) for metric in metrics]
+
+    def difference(method, metric):
+        if (method, metric) not in verdicts.index:
+            return ""
+        row = verdicts.loc[method, metric]
+        estimate, low, high = (number(100 * row[key], signed=True) for key in ("difference", "low", "high"))
+        remark = {"cannot tell": "", "equivalent": " equivalent"}.get(row.verdict, f" **{row.verdict}**")
+        return f"{estimate} [{low}, {high}]{remark}"
+
+    def means(own):
+        return (over_seeds([*own[own.dataset == name][metric]]).plain for name, metric in columns)
+
+    lead = {"mse": 0, **verdicts.xs("qwk", level="metric").difference}
+    ranked = sorted(set(runs.method), key=lambda method: (-lead.get(method, -1), method))
+    return markdown(
+        ["method", *(f"{DATASETS[name]} {metric.upper()}" for name, metric in columns), "QWK − MSE's", "F1 − MSE's"],
+        *(
+            [title(method), *means(runs[runs.method == method]), difference(method, "qwk"), difference(method, "f1")]
+            for method in ranked
+        ),
+    )
+
+
+TABLES = {
+    "methods": ("README.md", lambda report: comparison(report, "protocol == 'cv' and tune == 0", ["qwk"])),
+    "paper": ("docs/reference.md", lambda report: comparison(report, "profile == 'laptop'", ["qwk", "f1"])),
+    "hospitals": ("docs/reference.md", lambda report: comparison(report, "protocol == 'dg'", ["qwk"])),
+}
+
+
+@pytest.mark.parametrize(("page", "table"), TABLES.values(), ids=TABLES)
+def test_a_table_of_the_manual_is_that_of_the_pack(report, page, table):
+    assert table(report) in (REPOSITORY / page).read_text()
+
+
+def test_the_committed_page_is_that_of_the_pack(report):
+    def text(page):  # another version of a library may draw other pixels
+        return re.sub(r'"data:[^"]*"', "", page.read_text()).splitlines()
+
+    assert text(REPOSITORY / "reports/reference/index.html") == text(report / "index.html")
+
+
+def test_the_pack_holds_its_studies_runs_except_those_listed_as_not_run():
+    specs = [FinishedRun.from_text(file.read_bytes(), file).spec for file in PACK.glob("*.json")]
+    asked, incomplete = set(), set()
+    for file in PACK.glob("*.toml"):
+        study = read_study(file)
+        own = [spec for spec in specs if study.swept_in(spec) is not None]
+        asked |= {spec.run_id for spec in own}
+        if study.missing(own):
+            incomplete.add(file.name)
+    assert asked == {spec.run_id for spec in specs}
+    not_run = (REPOSITORY / "docs/reference.md").read_text().split("## What was not run")[1].split("\n## ")[0]
+    assert incomplete == set(re.findall(r"`([\w-]+\.toml)`", not_run))
