@@ -139,7 +139,7 @@ def test_other_domains_have_their_own_tables_and_supersede_nothing(store, tmp_pa
     store.note_requested([store.folders()[0].spec.cell_id])
     found = read_results(store).standing
     assert not (found.superseded or found.outdated_data)
-    two, three = write_report(store, tmp_path, umap=False).chapters
+    three, two = write_report(store, tmp_path, umap=False).chapters  # the larger leads
     assert two.title.endswith("over APTOS and DDR") and "over APTOS, DDR and IDRiD" in three.tables[0].conditions
     means = sorted(pd.read_csv(file).APTOS[0] for file in tmp_path.glob("tables/table1-paper-dg-*.csv"))
     assert len(means) == 2 and means[0] < 75 < 85 < means[1]
