@@ -1,4 +1,5 @@
 import getpass
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -156,3 +157,28 @@ def test_a_newer_summary_replaces_an_older_one_and_never_the_reverse(store, tmp_
     counts = [packs.unpack(tmp_path / name, merged).counts for name in ("old", "new", "old")]
     assert counts == [{"new": 1}, {"updated": 1}, {"there already": 1}]
     assert packs.pack(store, tmp_path / "old").counts == {"updated": 1}
+
+
+def test_a_run_that_was_asked_for_as_a_row_stays_one_in_whatever_order_it_is_merged(tmp_path):
+    row, sweep = Store(tmp_path / "row"), Store(tmp_path / "sweep")
+    run_id = simulate_run(row, made_up_spec("dodr", overrides={"lambda": 0.5})).run_id
+    shutil.copytree(row.path, sweep.path)
+    for store, swept in ((row, []), (sweep, ["lambda"])):
+        store.folder(run_id).note_swept(swept)
+        packs.pack(store, store.path / "pack")
+
+    for first, second in itertools.permutations([row, sweep]):
+        shared, merged = first.path / "shared", Store(first.path / "merged")
+        for store in (first, second):
+            packs.pack(store, shared)
+            packs.unpack(store.path / "pack", merged)
+        assert json.loads((shared / f"{run_id}.json").read_text())["swept"] == []
+        assert load_summary(merged.folder(run_id)).swept == []
+        for store in (first, second):
+            assert packs.pack(store, shared).counts == {"there already": 1}
+            assert packs.unpack(store.path / "pack", merged).counts == {"there already": 1}
+        merged.folder(run_id).note_swept(["lambda"])  # as `bench run` does for a sweep
+        assert load_summary(merged.folder(run_id)).swept == []
+
+    assert packs.unpack(row.path / "pack", sweep).counts == {"updated": 1}
+    assert load_summary(sweep.folder(run_id)).swept == []

@@ -28,6 +28,11 @@ FORMAT = 2
 COSTS = ("seconds", "trained_parameters", "peak_memory")
 
 
+def fewest_swept(*requests: list[str] | None) -> list[str] | None:
+    """Of the sweeps that one run was asked for in. A run that was once asked for as a row stays one."""
+    return min((keys for keys in requests if keys is not None), key=len, default=None)
+
+
 class State(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
@@ -166,9 +171,8 @@ class RunFolder:
         return None
 
     def note_swept(self, keys: Sequence[str]) -> None:
-        """A run that was once asked for as a row stays one."""
         earlier = self.swept()
-        if earlier is None or len(keys) < len(earlier):
+        if fewest_swept(earlier, list(keys)) != earlier:
             write_json(self.asked_file, {"swept": list(keys)}, durable=False)
 
     def is_done(self) -> bool:

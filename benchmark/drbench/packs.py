@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from drbench.errors import InputError, Problems
+from drbench.folder import fewest_swept
 from drbench.results import read_results
 from drbench.store import Store
 from drbench.study import Study
@@ -45,11 +46,11 @@ def pack(store: Store, out: Path, study: Study | None = None) -> Transfer:
             continue
         if earlier and not earlier.has_numbers_of(run):
             done.leave_alone(_conflict(run, earlier, file))
-        elif earlier and not _adds_to(run, earlier):
-            done.counts["there already"] += 1
-        else:
-            write_text(file, run.to_text())
+        elif merged := _merged(earlier, run) if earlier else run:
+            write_text(file, merged.to_text())
             done.counts["updated" if earlier else "new"] += 1
+        else:
+            done.counts["there already"] += 1
     return done
 
 
@@ -73,8 +74,11 @@ def unpack(source: Path, store: Store) -> Transfer:
             done.leave_alone(f"{run.spec.label} is {folder.state()} here. To take the pack's, delete {folder.path}.")
         elif not (earlier := load_summary(folder)).has_numbers_of(run):
             done.leave_alone(_conflict(run, earlier, folder.path))
-        elif folder.is_unpacked() and _adds_to(run, earlier):
-            write_text(folder.packed_file, run.to_text())
+        elif folder.is_unpacked() and (merged := _merged(earlier, run)):
+            write_text(folder.packed_file, merged.to_text())
+            done.counts["updated"] += 1
+        elif run.swept is not None and fewest_swept(earlier.swept, run.swept) != earlier.swept:
+            folder.note_swept(run.swept)
             done.counts["updated"] += 1
         else:
             done.counts["there already"] += 1
@@ -87,12 +91,13 @@ def _read(file: Path) -> FinishedRun:
     return FinishedRun.from_text(file.read_bytes(), file)
 
 
-def _adds_to(run: FinishedRun, earlier: FinishedRun) -> bool:
-    """Whether it is the same training with something new, such as an evaluation, and with nothing less."""
+def _merged(earlier: FinishedRun, run: FinishedRun) -> FinishedRun | None:
+    """None if `run` adds nothing. It takes the place of `earlier` only if it is the same training with nothing less."""
     is_same_training = run.first_epoch_ended == earlier.first_epoch_ended
     lacks = _measure_count(run) < _measure_count(earlier) or len(run.evaluations) < len(earlier.evaluations)
+    merged = replace(run if is_same_training and not lacks else earlier, swept=fewest_swept(earlier.swept, run.swept))
     # Asking for a run again is no reason to touch its file.
-    return is_same_training and not lacks and replace(run, asked=earlier.asked).to_text() != earlier.to_text()
+    return merged if replace(merged, asked=earlier.asked).to_text() != earlier.to_text() else None
 
 
 def _measure_count(run: FinishedRun) -> int:

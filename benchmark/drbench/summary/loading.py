@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from drbench.errors import InputError
+from drbench.folder import fewest_swept
 from drbench.locations import cache_folder
 from drbench.store import RunFolder
 from drbench.summary.record import FinishedRun
@@ -20,10 +21,8 @@ def load_summary(folder: RunFolder) -> FinishedRun:
         run = FinishedRun.from_text(folder.packed_file.read_bytes(), folder.packed_file)
     else:
         run = _remembered(folder)
-    swept = folder.swept()
-    return replace(
-        run, evaluations=folder.evaluations() or run.evaluations, swept=run.swept if swept is None else swept
-    )
+    swept = fewest_swept(run.swept, folder.swept())
+    return replace(run, evaluations=folder.evaluations() or run.evaluations, swept=swept)
 
 
 def _remembered(folder: RunFolder) -> FinishedRun:
