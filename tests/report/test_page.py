@@ -121,9 +121,19 @@ def test_the_studies_on_the_page_ask_for_exactly_its_runs(places, tmp_path):
     ids += finished(places, "mse", protocol="holdout", tune=2)
     ids += finished(places, "mse", protocol="dg", datasets="aptos,ddr")
     studies, commands = redo(chapters(places.store, baseline="corn"))
-    assert asked_for(studies, places, tmp_path) == sorted(ids) and len(studies) == 5
+    assert set(asked_for(studies, places, tmp_path)) == set(ids) and len(studies) == 5
     assert commands[:2] == ["bench data generate aptos", "bench data generate ddr"]
     assert commands[2:] == [*(f"bench run --study {name}" for name in studies), "bench report --baseline corn"]
+
+
+def test_a_sweep_of_two_values_is_redone_as_a_sweep_and_adds_no_row(places, tmp_path):
+    ids = finished(places, "mse,dodr", "dodr.k=5,25")
+    [chapter] = chapters(places.store)
+    assert [row.overrides for row in chapter.comparison.rows] == [(("epochs", 2),)] * 2
+    studies, _ = redo([chapter])
+    assert set(asked_for(studies, places, tmp_path)) == set(ids)
+    [swept] = (folder.spec for folder in places.store.folders() if "k" in folder.spec.description.overrides)
+    assert [read_study(tmp_path / name).swept_in(swept) for name in studies] == [None, ["k"]]
 
 
 def test_a_given_study_is_on_the_page_without_its_paths(places, tmp_path):

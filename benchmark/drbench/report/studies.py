@@ -4,9 +4,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from drbench.report.cells import Comparison
+from drbench.report.cells import Comparison, RowKey
 from drbench.settings import show, split_list
 from drbench.spec import WEIGHTS
 from drbench.study import Study
@@ -70,21 +71,28 @@ def _grids(comparison: Comparison) -> dict[tuple[str, tuple[str, ...], tuple[int
             by_seeds[tuple(run.spec.seed for run in cell.runs)].append(cell.spec.dataset)
         if comparison.domains:
             by_seeds = {tuple(sorted(set().union(*by_seeds))): []}
-        settings = tuple((key, (show(value),)) for key, value in row.overrides)
         for seeds, datasets in by_seeds.items():
             grid = row.backbone, datasets_flag(comparison, datasets), seeds
             if row in comparison.rows:
-                grids[grid].append((row.method, settings))
+                grids[grid].append((row.method, _settings_of(row)))
             else:
                 centres = (
                     other for other in comparison.rows if (other.method, other.backbone) == (row.method, row.backbone)
                 )
                 held = {pair for other in centres for pair in other.overrides}
                 key, value = next((pair for pair in row.overrides if pair not in held), row.overrides[0])
-                sweeps[grid, row.method, key, tuple(pair for pair in settings if pair[0] != key)].append(show(value))
-    for (grid, method, key, others), values in sweeps.items():
-        grids[grid].append((method, (*others, (key, tuple(values)))))
+                centre = replace(row, overrides=tuple(pair for pair in row.overrides if pair[0] != key))
+                sweeps[grid, centre, key].append(show(value))
+    for (grid, centre, key), values in sweeps.items():
+        if len(values) == 1:  # alone, it would ask for a row of Table 1, which Holm's correction counts
+            usual = [cell.spec.settings for cell in comparison.cells_of([centre])[:1]]
+            values[:0] = [show(each[key]) for each in usual if key in each]
+        grids[grid].append((centre.method, (*_settings_of(centre), (key, tuple(values)))))
     return grids
+
+
+def _settings_of(row: RowKey) -> _Settings:
+    return tuple((key, (show(value),)) for key, value in row.overrides)
 
 
 def _scoped(study: Mapping[str, _Settings]) -> dict[str, Sequence[str]]:

@@ -47,7 +47,11 @@ def _draw(axis: Any, comparison: Comparison, sweep: Sweep, dataset: str, colours
             sns.lineplot(
                 pd.DataFrame(points), x="position", y="percent", hue="method", palette=dict(colours), ax=axis, **options
             )
-    axis.set_xticks(range(len(values)), map(show, values))
+    if axis.has_data():
+        axis.set_xticks(range(len(values)), map(show, values))
+    else:
+        axis.set_xticks([])
+        axis.text(0.5, 0.5, "not run", transform=axis.transAxes, ha="center", va="center")
     held = comparison.detail(RowKey("", sweep.backbone, sweep.held), with_backbone=False)
     title = f"{comparison.datasets[dataset]}, {comparison.backbones[sweep.backbone]}"
     axis.set(xlabel=_SYMBOLS.get(sweep.key, sweep.key) + held, ylabel="", title=title)
