@@ -60,8 +60,28 @@ def comparison(report, query, metrics):
     )
 
 
+def settings(report):
+    """The means of MSE and CORN, as they are and with each setting of the `what-matters` studies."""
+    runs = pd.read_csv(report / "runs.csv").query("protocol == 'cv' and tune == 0").fillna({"overrides": ""})
+    columns = [(name, metric) for name in DATASETS for metric in ("qwk", "f1")]
+
+    def means(own):
+        return (over_seeds([*own[own.dataset == name][metric]]).plain for name, metric in columns)
+
+    return markdown(
+        ["method", *(f"{DATASETS[name]} {metric.upper()}" for name, metric in columns)],
+        *(
+            [title(method) + words, *means(runs[(runs.method == method) & (runs.overrides == overrides)])]
+            for method in ("mse", "corn")
+            for overrides, words in {"": "", "decode=thresholds": ", thresholds", "image_size=448": ", 448 px"}.items()
+        ),
+    )
+
+
 TABLES = {
     "methods": ("README.md", lambda report: comparison(report, "protocol == 'cv' and tune == 0", ["qwk"])),
+    "tuned": ("docs/reference.md", lambda report: comparison(report, "tune == 8", ["qwk"])),
+    "what-matters": ("docs/reference.md", settings),
     "paper": ("docs/reference.md", lambda report: comparison(report, "profile == 'laptop'", ["qwk", "f1"])),
     "hospitals": ("docs/reference.md", lambda report: comparison(report, "protocol == 'dg'", ["qwk"])),
 }
