@@ -32,6 +32,14 @@ def title(method):
     return registry()[method].preset.title.replace("w/o", "D-ODR w/o")
 
 
+def headings(columns):
+    return [f"{DATASETS[name]} {metric.upper()}" for name, metric in columns]
+
+
+def means(runs, columns):
+    return [over_seeds([*runs[runs.dataset == name][metric]]).plain for name, metric in columns]
+
+
 def comparison(report, query, metrics):
     """Each method's means and its differences from MSE, with the best QWK first."""
     runs, verdicts = (pd.read_csv(report / name).query(query) for name in ("runs.csv", "comparisons.csv"))
@@ -46,15 +54,17 @@ def comparison(report, query, metrics):
         remark = {"cannot tell": "", "equivalent": " equivalent"}.get(row.verdict, f" **{row.verdict}**")
         return f"{estimate} [{low}, {high}]{remark}"
 
-    def means(own):
-        return (over_seeds([*own[own.dataset == name][metric]]).plain for name, metric in columns)
-
     lead = {"mse": 0, **verdicts.xs("qwk", level="metric").difference}
     ranked = sorted(set(runs.method), key=lambda method: (-lead.get(method, -1), method))
     return markdown(
-        ["method", *(f"{DATASETS[name]} {metric.upper()}" for name, metric in columns), "QWK − MSE's", "F1 − MSE's"],
+        ["method", *headings(columns), "QWK − MSE's", "F1 − MSE's"],
         *(
-            [title(method), *means(runs[runs.method == method]), difference(method, "qwk"), difference(method, "f1")]
+            [
+                title(method),
+                *means(runs[runs.method == method], columns),
+                difference(method, "qwk"),
+                difference(method, "f1"),
+            ]
             for method in ranked
         ),
     )
@@ -64,14 +74,10 @@ def settings(report):
     """The means of MSE and CORN, as they are and with each setting of the `what-matters` studies."""
     runs = pd.read_csv(report / "runs.csv").query("protocol == 'cv' and tune == 0").fillna({"overrides": ""})
     columns = [(name, metric) for name in DATASETS for metric in ("qwk", "f1")]
-
-    def means(own):
-        return (over_seeds([*own[own.dataset == name][metric]]).plain for name, metric in columns)
-
     return markdown(
-        ["method", *(f"{DATASETS[name]} {metric.upper()}" for name, metric in columns)],
+        ["method", *headings(columns)],
         *(
-            [title(method) + words, *means(runs[(runs.method == method) & (runs.overrides == overrides)])]
+            [title(method) + words, *means(runs[(runs.method == method) & (runs.overrides == overrides)], columns)]
             for method in ("mse", "corn")
             for overrides, words in {"": "", "decode=thresholds": ", thresholds", "image_size=448": ", 448 px"}.items()
         ),
