@@ -1,5 +1,8 @@
 """`make reference` gives the tables that the README and the manual show, and the page that is committed."""
 
+import gzip
+import io
+import json
 import re
 import subprocess
 
@@ -96,6 +99,15 @@ TABLES = {
 @pytest.mark.parametrize(("page", "table"), TABLES.values(), ids=TABLES)
 def test_a_table_of_the_manual_is_that_of_the_pack(report, page, table):
     assert table(report) in (REPOSITORY / page).read_text()
+
+
+def test_every_csv_file_has_the_rows_and_numbers_that_7c89499_gave(report):
+    frozen = json.loads(gzip.decompress((REPOSITORY / "tests/guards/reference_numbers.json.gz").read_bytes()))
+    assert {file.relative_to(report).as_posix() for file in report.rglob("*.csv")} == frozen.keys()
+    for name, text in frozen.items():
+        expected = pd.read_csv(io.StringIO(text))
+        found = pd.read_csv(report / name)[expected.columns]
+        pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-6, atol=1e-12, obj=name)
 
 
 def test_the_committed_page_is_that_of_the_pack(report):

@@ -96,4 +96,4 @@ def test_a_newer_format_is_refused_by_name_and_left_untouched(stored, line):
 
 
 def test_every_format_has_its_example():
-    assert {path.name for path in STORED.glob("format-*")} == {f"format-{n}" for n in range(1, FORMAT + 1)}
+    assert {path.name for path in STORED.glob("format-?")} == {f"format-{n}" for n in range(1, FORMAT + 1)}

@@ -1,6 +1,6 @@
-"""Writes the example of today's formats: `PYTHONPATH=tests python -P tests/stored/write.py`.
+"""Writes an example of today's formats: `PYTHONPATH=tests python -P tests/stored/write.py tests/stored/format-N`.
 
-Run it once when `store.FORMAT` is raised. The examples of earlier formats must never change.
+Run it once when `FORMAT` is raised. The examples of earlier formats must never change.
 """
 
 import gzip
@@ -9,24 +9,29 @@ import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from drbench.store import FORMAT, Store
+from drbench.store import Store
 from drbench_datasets.root import Root
 from drbench_datasets.synthetic import generate
 from support import BENCH, bench, wait_until
 
-TARGET = Path(__file__).parent / f"format-{FORMAT}"
-COMMON = ["--backbone", "tiny", "--profile", "smoke", "--devices", "cpu", "--datasets", "one"]
-TUNED = ["--seeds", "0", "--protocol", "cv", "--tune", "2", "--set", "trainable_blocks=none", "--set", "neck=8"]
+COMMON = ["--backbone", "tiny", "--profile", "smoke", "--devices", "cpu", "--datasets"]
+FROZEN = ["--seeds", "0", "--set", "trainable_blocks=none", "--set", "neck=8"]
+SHORT = [*FROZEN, "--set", "epochs=3"]
 FINISHED = [
-    ["run", *COMMON, "--methods", "dodr", "--seeds", "0", "--set", "k=5", "--set", "trainable_blocks=0"],
-    ["run", *COMMON, "--methods", "mse,corn", "--seeds", "0,1", "--no-weights"],
-    ["run", *COMMON, "--methods", "gol", *TUNED, "--set", "epochs=3"],
+    ["run", *COMMON, "one", "--methods", "dodr", "--seeds", "0", "--set", "k=5", "--set", "trainable_blocks=0"],
+    ["run", *COMMON, "one", "--methods", "mse,corn", "--seeds", "0,1", "--no-weights"],
+    ["run", *COMMON, "one", "--methods", "mse", "--seeds", "0", "--no-weights", "--set", "epochs=2,8"],
+    ["run", *COMMON, "one", "--methods", "gol", *SHORT, "--protocol", "cv"],
+    ["run", *COMMON, "one", "--methods", "sord", *SHORT, "--protocol", "holdout", "--tune", "2", "--no-weights"],
+    ["run", *COMMON, "one,two", "--methods", "mse", *SHORT, "--protocol", "dg", "--no-weights"],
 ]
-INTERRUPTED = ["run", *COMMON, "--methods", "poes", *TUNED, "--no-weights", "--set", "epochs=12"]
+UNPACKED = ["run", *COMMON, "one", "--methods", "ce", "--seeds", "0"]
+INTERRUPTED = ["run", *COMMON, "one", "--methods", "poes", *FROZEN, "--protocol", "cv", "--tune", "2", "--no-weights"]
 
 
 def write(folder):
@@ -37,14 +42,18 @@ def write(folder):
         bench(*command, cwd=folder)
     [kept] = store.path.glob("runs/*/weights.safetensors")
     bench("eval", kept.parent.name, "--datasets", "two", cwd=folder)
+    bench(*UNPACKED, "--results", "elsewhere", cwd=folder)
+    bench("pack", "--results", "elsewhere", "--out", "pack", cwd=folder)
+    bench("unpack", "pack", cwd=folder)
     with subprocess.Popen([BENCH, *INTERRUPTED], cwd=folder) as process:
         wait_until(lambda: any(not run.is_done() and run.fits() for run in store.folders()), pause=0.005)
         process.kill()
     bench("report", "--no-umap", cwd=folder)
     bench("pack", "--out", "pack", cwd=folder)
-    (folder / "commands.json").write_text(json.dumps([*FINISHED, INTERRUPTED], indent=1))
-    shutil.copy(folder / "reports/runs.csv", folder)
-    for leftover in ("reports", "cache"):
+    (folder / "commands.json").write_text(json.dumps([*FINISHED, UNPACKED, INTERRUPTED]))
+    for name in ("runs.csv", "comparisons.csv"):
+        shutil.copy(folder / "reports" / name, folder)
+    for leftover in ("reports", "cache", "elsewhere"):
         shutil.rmtree(folder / leftover)
     for lock in folder.rglob(".*lock"):
         lock.unlink()
@@ -66,4 +75,4 @@ if __name__ == "__main__":
         os.environ["DRBENCH_CACHE"] = f"{scratch}/cache"
         write(Path(scratch))
         remove_paths(Path(scratch))
-        shutil.copytree(scratch, TARGET)
+        shutil.copytree(scratch, sys.argv[1])

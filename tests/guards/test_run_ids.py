@@ -1,0 +1,42 @@
+"""The run ids that 7c89499 gave. The file beside this one must never change."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from drbench.schedule.grid import Request, expand
+from drbench.schedule.preflight import _Data, _spec
+from drbench.study_file import read_study
+from drbench_datasets.cards import Card
+from drbench_datasets.dataset import Dataset
+from drbench_datasets.root import Root
+from drbench_datasets.synthetic import generate
+from support import REPOSITORY
+
+PACK = REPOSITORY / "results/reference"
+IDS = json.loads(Path(__file__).with_name("run_ids.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def digests():
+    """Of the reference study's data and weights. Where it has none, a name stands in for the digest."""
+    specs = [json.loads(file.read_bytes())["spec"] for file in PACK.glob("*.json")]
+    data = {(spec["protocol"], spec["dataset"]): spec["data_digest"] for spec in specs}
+    return data | {spec["backbone"]: spec["weights"]["weights"] for spec in specs}
+
+
+@pytest.mark.parametrize("name", ["--suite paper", *sorted(file.name for file in PACK.glob("*.toml"))])
+def test_a_study_keeps_its_run_ids(digests, tmp_path, name):
+    generate(root := Root(tmp_path), "messidor2-part", train=5, crossval=5)
+    study = read_study(PACK / name) if name.endswith(".toml") else None
+    ids = []
+    for run in expand(Request.of(study.flags if study else {"suite": "paper"}, (), (), study), root).runs:
+        dataset, backbone = Dataset(Card(run.dataset, run.dataset), ()), run.variant.backbone.name
+        data = _Data(dataset, digests.get((run.protocol, run.dataset), run.dataset), [], [], dataset)
+        files = {
+            "weights": digests.get(backbone, backbone),
+            **{key: key for key in run.variant.method.method.pretrained},
+        }
+        ids.append(_spec(run, data, files, "").run_id)
+    assert sorted(ids) == IDS[name]
