@@ -6,13 +6,14 @@ import pytest
 import torch
 from hypothesis import settings
 
-from drbench.schedule.preflight import Places
-from drbench.store import Store
+from drbench.plan.checks import Places
+from drbench.results.store import Store
 from drbench_datasets.cards import PAPER_DATASETS
 from drbench_datasets.root import Root
 from drbench_datasets.synthetic import generate
 
 pytest.register_assert_rewrite("support")
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # some tests import MLflow before drbench.tracking does
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -64,7 +65,7 @@ def places(generated, tmp_path):
 
 @pytest.fixture(scope="session")
 def blank_database(tmp_path_factory):
-    from drbench.tracking import Tracker
+    from drbench.tracking.tracker import Tracker
 
     store = Store(tmp_path_factory.mktemp("blank"))
     Tracker(store)

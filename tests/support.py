@@ -10,10 +10,13 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from types import SimpleNamespace
+from typing import get_type_hints
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -22,19 +25,23 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+from drbench.core.fits import Chosen, Epoch, Rule, chosen_epoch
+from drbench.core.spec import SHARED_KEYS, Description, Recipe, RunSpec
 from drbench.errors import InputError
 from drbench.metrics import macro_f1, qwk
-from drbench.schedule.grid import Request, expand
-from drbench.schedule.preflight import Places, check
-from drbench.spec import Description, Recipe, RunSpec
-from drbench.store import Epoch, Job
-from drbench.training.journal import Journal
+from drbench.plan.checks import Places, check
+from drbench.plan.runs import plan_runs
+from drbench.plan.study import Study, read_study
+from drbench.results.folder import Job
+from drbench.results.store import Store
+from drbench.training.saving import FitSaver
 from drbench.training.worker import work
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import Dataset, Sample
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import write_json
 from drbench_datasets.images import save
+from drbench_datasets.root import Root
 from drbench_datasets.synthetic import draw_fundus
 from drbench_methods import Features
 
@@ -45,6 +52,7 @@ STORED = REPOSITORY / "tests" / "stored"
 EXAMPLE = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / "own-method.md").read_text(), re.DOTALL)[1]
 """The manual's plugin."""
 
+ABSENT = Root(Path("absent"))
 SMALL = ("--profile", "smoke", "--seeds", "0", "--devices", "cpu")
 FROZEN = ("trainable_blocks=none", "neck=32", "dropout=0.2", "batch_size=8")
 """Makes the smoke profile like the frozen one."""
@@ -60,11 +68,15 @@ def bench(*arguments, status=0, cwd=None):
     return done
 
 
-def command(*arguments, status=0):
+def command(*arguments, status=0, figures=False):
     """Run a command in this process, which saves the imports. Its output or, if it must fail, the causes."""
     from drbench.cli import app
 
-    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()) as said:
+    with (
+        redirect_stdout(io.StringIO()) as printed,
+        redirect_stderr(io.StringIO()) as said,
+        drawing(figures or arguments[0] != "report"),
+    ):
         try:
             found = app(list(map(str, arguments)), prog_name="bench", standalone_mode=False) or 0
         except (InputError, DataError) as error:
@@ -72,6 +84,38 @@ def command(*arguments, status=0):
             said.write("\n".join(error.problems))
     assert found == status, said.getvalue()
     return (said if status else printed).getvalue()
+
+
+def drawing(figures):
+    """Drawing is most of a report's time, so only the tests that ask for figures get them."""
+    return nullcontext() if figures else mock.patch("drbench.report.build.draw", lambda *_: [])
+
+
+def report_on(store, out, *, figures=False, umap=False, study=None, **options):
+    from drbench.report.build import write_report
+
+    with drawing(figures):
+        return write_report(read_study(study, results=store.path, **options), out, umap=umap)
+
+
+def summary_of(folder):
+    from drbench.results.reading import load_summary
+
+    return load_summary(folder, Store(folder.path.parents[1]).requests())
+
+
+def request(store, spec, swept=()):
+    """As `bench run` records that it was asked for a run."""
+    store.note_requests({spec.cell_id: swept})
+
+
+def grid_of(methods=None, datasets=None, *, root=ABSENT, assignments=(), backbones=None, **options):
+    """The runs and the warnings of a study, which is filled without pydantic, since a GPU's image may lack that."""
+    options |= {"methods": methods, "datasets": datasets, "backbone": backbones, "settings": assignments}
+    hints, warnings = get_type_hints(Study, include_extras=True), []
+    readers = {key: getattr(hints[key], "__metadata__", [lambda value: value])[0] for key in options}
+    study = Study(**{key: readers[key](value) for key, value in options.items() if value is not None})
+    return SimpleNamespace(study=study, runs=plan_runs(study, root, warn=warnings.append), warnings=warnings)
 
 
 def unpack_stored(version, folder):
@@ -130,6 +174,12 @@ def wait_until(condition, seconds=120, pause=0.05):
     return found
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def golden(method, kind=None):
     """Parametrises a test with the method's golden cases."""
     cases = json.loads((Path(__file__).parent / "golden" / f"{method}.json").read_text())["cases"]
@@ -153,8 +203,9 @@ def features_of(pooled, tokens=None):
 def plan(places: Places, methods="mse", *assignments, keep_weights=True, **flags):
     """Check and enqueue a small grid."""
     flags = {"datasets": "aptos", "backbones": "tiny", "seeds": "0", "profile": "smoke", **flags}
-    grid = expand(Request(methods, assignments=("epochs=2", *assignments), **flags), places.root)
-    runs = check(grid.runs, places, keep_weights=keep_weights)
+    assignments = ("epochs=2", *assignments)
+    grid = grid_of(methods, root=places.root, assignments=assignments, no_weights=not keep_weights, **flags)
+    runs = list(check(grid.runs, places, grid.study).values())
     for run in runs:
         run.enqueue()
     return runs
@@ -169,7 +220,7 @@ def train_here(places, methods="mse", *assignments, device="cpu", **flags):
 
 
 def interrupt_after(epoch, folder, monkeypatch):
-    record = Journal.record
+    record = FitSaver.record
 
     def record_then_stop(self, row, validation):
         record(self, row, validation)
@@ -178,7 +229,7 @@ def interrupt_after(epoch, folder, monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "record", record_then_stop)
+        patch.setattr(FitSaver, "record", record_then_stop)
         work(folder, "cpu")
 
 
@@ -188,16 +239,16 @@ def predictions(folder):
 
 def mirrored(store, condition=""):
     """MLflow's client and the matching runs, after a sync."""
-    from drbench.tracking import EXPERIMENT, MlflowClient, Tracker  # the GPU tests run without MLflow
+    from drbench.tracking import tracker as tracking  # the GPU tests run without MLflow
 
-    tracker = Tracker(store)
-    tracker.sync_all()
-    client = MlflowClient(tracker.uri)
-    return client, client.search_runs([client.get_experiment_by_name(EXPERIMENT).experiment_id], condition)
+    tracker = tracking.Tracker(store)
+    tracker.sync()
+    client = tracking.MlflowClient(tracker.uri)
+    return client, client.search_runs([tracker.experiment], condition)
 
 
 def curve_of(client, run):
-    return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "val_qwk"))
+    return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "test_qwk"))
 
 
 def made_up_spec(method="mse", dataset="aptos", seed=0, *, backbone="vit-b16", overrides=None, title=None, **fields):
@@ -215,6 +266,7 @@ def made_up_spec(method="mse", dataset="aptos", seed=0, *, backbone="vit-b16", o
             **overrides,
         },
         overrides=overrides,
+        own_settings=[key for key in overrides if key not in SHARED_KEYS],
         command="bench run --methods <all>",
         data_warnings=fields.pop("warnings", []),
         data_departures=fields.pop("departures", []),
@@ -225,12 +277,15 @@ def made_up_spec(method="mse", dataset="aptos", seed=0, *, backbone="vit-b16", o
 
 
 def store_run(store, spec, curve, *, ended=1e9, done=True):
-    """A run folder with a made-up history of (QWK, F1), for testing what reads folders."""
+    """A run folder with a made-up history, in which an epoch is its QWK and F1, or all of its metrics."""
     folder = store.folder(spec.run_id)
     folder.enqueue(spec, Job("data", "cache", {}, True))
-    rows = enumerate(curve, 1)
-    folder.write_history([Epoch(n, {"mse": 1 / n}, {"qwk": q, "f1": f}, 1.0, ended + n) for n, (q, f) in rows])
+    rows = (each if isinstance(each, dict) else dict(zip(("qwk", "f1"), each, strict=True)) for each in curve)
+    history = [Epoch(n, {"mse": 1 / n}, metrics, 1.0, ended + n) for n, metrics in enumerate(rows, 1)]
+    folder.write_history(history)
     if done:
+        chosen = {rule: chosen_epoch(history, rule) for rule in Rule}
+        folder.write_chosen({rule: Chosen([epoch.epoch], epoch.metrics) for rule, epoch in chosen.items()})
         write_json(folder.result_file, {"seconds": 1.0, "trained_parameters": 10, "peak_memory": 1000})
     else:
         folder.work.mkdir(exist_ok=True)

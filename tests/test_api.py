@@ -67,11 +67,19 @@ def test_a_dry_run_lists_what_the_command_lists(tmp_path):
         ({"methods": []}, "--methods is empty"),
         ({"tune": 4}, "nothing to select on"),
         ({"settings": {"lamda": 1}}, "Did you mean 'lambda'"),
-        ({"jobs_per_device": 0}, "1 or more"),
-        ({"executor": "cloud"}, "local or slurm"),
+        ({"jobs_per_device": 0}, "from 1 to"),
+        ({"executor": "cloud"}, "'local' or 'slurm'"),
         ({"partition": "gpu"}, "without --executor slurm"),
+        ({"seed": 0}, "Did you mean 'seeds'"),
+        ({"no_weights": "no"}, "boolean"),
     ],
 )
 def test_bad_input_is_refused(tmp_path, keywords, cause):
     with pytest.raises(InputError, match=cause):
         api.run(**{"methods": ["dodr"], "results": tmp_path, **keywords})
+
+
+@pytest.mark.parametrize("function", [api.compare, api.load_results])
+def test_a_bad_rule_is_refused_with_the_choices(tmp_path, function):
+    with pytest.raises(InputError, match="paper, code, last, not 'best'"):
+        function(tmp_path, select="best")

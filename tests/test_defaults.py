@@ -3,9 +3,9 @@
 To change one of these, raise the method's `version` or `PIPELINE_VERSION` with it.
 """
 
-from drbench.settings import values_of
-from drbench.spec import PIPELINE_VERSION, Recipe
-from drbench.training.optimiser import MAX_GRADIENT_NORM
+from drbench.core.settings import values_of
+from drbench.core.spec import PIPELINE_VERSION, Recipe
+from drbench.training.trainer import MAX_GRADIENT_NORM
 from drbench_datasets.protocols import FOLDS, HOLDOUT_SHARE
 from drbench_methods.registry import registry
 

@@ -16,12 +16,14 @@ import pytest
 from typer.main import get_command
 
 from drbench import api
-from drbench.backbones import BackboneCard
 from drbench.cli import app
-from drbench.schedule.preflight import Places
-from drbench.spec import Recipe
-from drbench.store import FORMAT, Store
-from drbench.training.backbones.build import outline_backbone
+from drbench.core.backbones import BackboneCard
+from drbench.core.spec import Recipe
+from drbench.plan.checks import Places
+from drbench.results.migrate import FORMAT
+from drbench.results.store import Store
+from drbench.tools.speed_cases import CASES
+from drbench.training.assembly import outline_backbone
 from drbench_datasets import protocols
 from drbench_datasets.cards import CARDS
 from drbench_datasets.crop import crop_file
@@ -78,8 +80,11 @@ def test_a_command_of_the_manual(workplace, words):
         parser = get_command(app)
         while hasattr(parser, "commands"):
             parser = parser.commands[words.pop(0)]
-        given = parser.make_context("bench", words).params
-        assert given.get("name", "idrid") in CARDS
+        given = parser.make_context("bench", words).params  # raises for a flag that the command lacks
+        if parser.name == "prepare":
+            assert given["name"] in CARDS and (given["source"] is not None) == bool(CARDS[given["name"]].digests)
+        elif parser.name == "speed":
+            assert set(given["cases"].split(",")) <= CASES.keys()
     else:
         command(*words, *["--no-umap"] * (words[0] == "report"))
 
@@ -155,9 +160,9 @@ def test_the_examples_of_a_backbone_and_a_protocol():
     names = {**vars(protocols), "random": random}
     exec(protocol, names)
     dataset = dataset_of((n % 5, "train" if n < 80 else "crossval", None, str(n)) for n in range(100))
-    [half], [whole] = names["_half"](dataset, 0), protocols.make_splits(dataset, "holdout", 0)
+    [half], [whole] = names["HALF"].splits(dataset, 0), protocols.make_splits(dataset, "holdout", 0)
     assert set(half.train) < set(whole.train) and len(half.train) == len(whole.train) // 2
-    assert (half.select, half.report) == (whole.select, whole.report)
+    assert (half.validation, half.test) == (whole.validation, whole.test)
 
 
 def test_the_readme_shows_the_manuals_method():

@@ -1,14 +1,16 @@
 import json
+import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from drbench.doctor.checks import Examination, draw_images
+from drbench.tools.doctor import Examination, draw_images
 from drbench_methods.registry import registry
-from support import EXAMPLE
+from support import BENCH, EXAMPLE, is_alive, wait_until
 
-WITHOUT_MLFLOW = "import sys; sys.modules['mlflow'] = None; from drbench.cli import main; main()"
+ON_A_BARE_IMAGE = "import sys; sys.modules.update(mlflow=None, pydantic=None); from drbench.cli import main; main()"
 
 FORGETFUL = """
 class Forgetful(Huber):
@@ -41,7 +43,7 @@ class Failing(Huber):
 
 def test_the_doctor_needs_no_data_network_or_mlflow_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    words = [sys.executable, "-c", WITHOUT_MLFLOW, "doctor", "--devices", "cpu", "--json"]
+    words = [sys.executable, "-c", ON_A_BARE_IMAGE, "doctor", "--devices", "cpu", "--json"]
     done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout)
@@ -60,3 +62,12 @@ def test_each_check_can_fail(tmp_path, method, failed):
     (plugin := tmp_path / "mine.py").write_text(EXAMPLE + FORGETFUL)
     checks = Examination("cpu", tmp_path, tmp_path / "scratch", [plugin]).checks_of(method)
     assert [check.name for check in checks if check.fault] == failed
+
+
+def test_no_child_outlives_a_killed_doctor(tmp_path):
+    with psutil.Popen([BENCH, "doctor", "--devices", "cpu"], env={**os.environ, "TMPDIR": str(tmp_path)}) as doctor:
+        try:
+            children = wait_until(lambda: list(tmp_path.glob("drbench-doctor-*/CPU")) and doctor.children())
+        finally:
+            doctor.kill()
+    wait_until(lambda: not any(map(is_alive, children)), seconds=5)

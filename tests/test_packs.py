@@ -1,18 +1,33 @@
 import getpass
 import itertools
 import json
+import re
 import shutil
 from dataclasses import replace
 
 import pytest
 
-from drbench import api, packs
+from drbench import api
+from drbench.core.fits import Evaluation
+from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.report.build import write_report
-from drbench.store import Store
-from drbench.summary.loading import load_summary
-from drbench.summary.record import FinishedRun
-from support import FROZEN, command, made_up_spec, mirrored, simulate_run, snapshot, train_here
+from drbench.plan.study import Study
+from drbench.results import packs
+from drbench.results.store import Store
+from drbench.results.summary import Summary
+from support import (
+    FROZEN,
+    command,
+    made_up_spec,
+    mirrored,
+    report_on,
+    request,
+    simulate_run,
+    snapshot,
+    store_run,
+    summary_of,
+    train_here,
+)
 
 
 def pack(store, out, *flags):
@@ -25,8 +40,8 @@ def unpack(source, store, status=0):
 
 def report(store, out):
     """All but what holds times and memory."""
-    write_report(store, out, umap=False)
-    files = [out / "comparisons.csv", *out.glob("tables/*.csv"), *out.glob("figures/*.png")]
+    report_on(store, out)
+    files = [out / "comparisons.csv", *out.glob("tables/*.csv")]
     return {path.name: path.read_bytes() for path in files if not path.name.startswith("cost")}
 
 
@@ -84,18 +99,17 @@ def test_a_pack_names_no_image_patient_user_or_path_and_keeps_the_id(places, tmp
     folder.note_environment({"user_git_commit": "c0ffee", "slurm_job_id": "424242"})
     pack(places.store, tmp_path / "pack")
     [file] = (tmp_path / "pack").iterdir()
-    run = FinishedRun.from_text(file.read_text(), file)
+    run = Summary.from_text(file.read_bytes(), file)
     text = json.dumps({**json.loads(file.read_text()), "evidence": None})
     secrets = ("Patient", ".png", "pytest", "prior.csv", "mine.py", "lab7", "c0ffee", "424242", f"/{getpass.getuser()}")
     assert [secret for secret in secrets if secret in text] == [] and run.run_id == folder.run_id
-    assert run.spec.description.command == "bench run --methods mine --plugin FILE --set table=PATH"
     unpack(file, other := Store(tmp_path / "other"))
     assert [each.run_id for each in other.folders()] == [folder.run_id]
 
 
 def test_a_summary_stays_small_however_many_epochs_and_images(store):
-    folder = simulate_run(store, made_up_spec(), images=2000, epochs=1500, patients=True)
-    assert 10_000 < len(load_summary(folder).to_text()) < 50_000
+    folder = simulate_run(store, made_up_spec(recipe=Recipe(epochs=1500)), images=2000, epochs=1500, patients=True)
+    assert 10_000 < len(summary_of(folder).to_text()) < 50_000
 
 
 def test_the_same_id_with_other_numbers_is_named_and_overwrites_nothing(store, tmp_path):
@@ -104,7 +118,7 @@ def test_the_same_id_with_other_numbers_is_named_and_overwrites_nothing(store, t
         run_id = simulate_run(each, made_up_spec(), noise=noise).run_id
     pack(other, tmp_path / "pack")
     kappa, packed = api.load_results(store.path).qwk.item(), snapshot(tmp_path / "pack")
-    for done in (packs.unpack(tmp_path / "pack", store), packs.pack(store, tmp_path / "pack")):
+    for done in (packs.unpack(tmp_path / "pack", store), packs.pack(Study(results=store.path), tmp_path / "pack")):
         assert done.counts == {"left alone": 1} and f"({run_id}) has other numbers" in done.warnings[0]
     assert api.load_results(store.path).qwk.item() == kappa and snapshot(tmp_path / "pack") == packed
 
@@ -115,9 +129,17 @@ def test_the_same_id_with_other_numbers_is_named_and_overwrites_nothing(store, t
         (lambda text: text[:500], "is damaged"),
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"seed":1', '"seed":"../../x"'), "is damaged"),
-        (lambda text: text.replace('"summary_format":1', '"summary_format":2'), "newer drbench"),
+        (lambda text: text.replace('"summary_format":2', '"summary_format":3'), "newer drbench"),
         (lambda text: text.replace('"recipe":{', '"recipe":{"warmup":3,'), "has the setting warmup"),
         (lambda text: text + " " * 1_000_000, "too large"),
+        (lambda text: "[" * 100_000, "is damaged"),
+        (lambda text: re.sub(r'"qwk":([0-9.]+)', r'"qwk":"\1"', text), "metrics.qwk"),
+        (lambda text: re.sub(r'"qwk":[0-9.]+', '"qwk":7', text), "qwk is 7"),
+        (lambda text: re.sub(r'"f1_last":[0-9.]+', '"f1_last":NaN', text), "is damaged"),
+        (lambda text: re.sub(r'"accuracy":[0-9.]+', '"accuracy":88', text), "accuracy is 88"),
+        (lambda text: re.sub(r'"resampled":\[2,"[^"]*"', '"resampled":[2,"eJwDAAAAAAE="', text), "resampled"),
+        (lambda text: text.replace('"num_grades":5', '"num_grades":"5"'), "num_grades"),
+        (lambda text: text.replace('"test_f1":[', '"test_f1":[0.5,'), "curves"),
     ],
 )
 def test_a_pack_with_a_bad_file_is_refused_whole(store, tmp_path, change, cause):
@@ -139,9 +161,9 @@ def test_an_older_pack_shows_a_dash_for_what_it_lacks_and_a_checkout_on_windows_
     file.write_bytes(("\ufeff" + json.dumps({**stored, "later": 1}, indent=1).replace("\n", "\r\n")).encode())
     shutil.rmtree(store.path / "runs")
     unpack(file.parent, store)
-    write_report(store, tmp_path / "out", umap=False)
+    report_on(store, tmp_path / "out")
     assert "(n=1) | – | – |\n" in (tmp_path / "out/tables/measures-paper.md").read_text()
-    assert "an earlier release made the summaries" in (tmp_path / "out/index.html").read_text()
+    assert "their summaries lack them" in (tmp_path / "out/index.html").read_text()
     assert api.load_results(store.path)[["accuracy", "auc", "score_auc"]].notna().values.tolist() == [[1, 0, 0]]
 
 
@@ -156,7 +178,7 @@ def test_a_newer_summary_replaces_an_older_one_and_never_the_reverse(store, tmp_
     merged = Store(tmp_path / "merged")
     counts = [packs.unpack(tmp_path / name, merged).counts for name in ("old", "new", "old")]
     assert counts == [{"new": 1}, {"updated": 1}, {"there already": 1}]
-    assert packs.pack(store, tmp_path / "old").counts == {"updated": 1}
+    assert packs.pack(Study(results=store.path), tmp_path / "old").counts == {"updated": 1}
 
 
 def test_a_run_that_was_asked_for_as_a_row_stays_one_in_whatever_order_it_is_merged(tmp_path):
@@ -164,21 +186,80 @@ def test_a_run_that_was_asked_for_as_a_row_stays_one_in_whatever_order_it_is_mer
     run_id = simulate_run(row, made_up_spec("dodr", overrides={"lambda": 0.5})).run_id
     shutil.copytree(row.path, sweep.path)
     for store, swept in ((row, []), (sweep, ["lambda"])):
-        store.folder(run_id).note_swept(swept)
-        packs.pack(store, store.path / "pack")
+        request(store, store.folder(run_id).spec, swept)
+        packs.pack(Study(results=store.path), store.path / "pack")
 
     for first, second in itertools.permutations([row, sweep]):
         shared, merged = first.path / "shared", Store(first.path / "merged")
         for store in (first, second):
-            packs.pack(store, shared)
+            packs.pack(Study(results=store.path), shared)
             packs.unpack(store.path / "pack", merged)
         assert json.loads((shared / f"{run_id}.json").read_text())["swept"] == []
-        assert load_summary(merged.folder(run_id)).swept == []
+        assert summary_of(merged.folder(run_id)).swept == []
         for store in (first, second):
-            assert packs.pack(store, shared).counts == {"there already": 1}
+            assert packs.pack(Study(results=store.path), shared).counts == {"there already": 1}
             assert packs.unpack(store.path / "pack", merged).counts == {"there already": 1}
-        merged.folder(run_id).note_swept(["lambda"])  # as `bench run` does for a sweep
-        assert load_summary(merged.folder(run_id)).swept == []
+        request(merged, merged.folder(run_id).spec, ["lambda"])
+        assert summary_of(merged.folder(run_id)).swept == []
 
     assert packs.unpack(row.path / "pack", sweep).counts == {"updated": 1}
-    assert load_summary(sweep.folder(run_id)).swept == []
+    assert summary_of(sweep.folder(run_id)).swept == []
+
+
+def test_a_bad_summary_that_is_in_a_results_folder_already_stops_no_command(store, tmp_path):
+    ids = [simulate_run(store, made_up_spec(seed=seed)).run_id for seed in range(2)]
+    pack(store, tmp_path / "pack")
+    unpack(tmp_path / "pack", other := Store(tmp_path / "other"))
+    file = other.folder(ids[0]).packed_file
+    file.write_text(re.sub(r'"qwk":([0-9.]+)', r'"qwk":"\1"', file.read_text()))
+    states = {run["run_id"]: run["state"] for run in json.loads(command("status", "--results", other.path, "--json"))}
+    assert (
+        states == dict(zip(ids, ["damaged", "done"], strict=True))
+        and str(file) in report_on(other, tmp_path).warnings[0]
+    )
+    assert "1 left alone" in unpack(tmp_path / "pack", other)
+
+
+@pytest.mark.parametrize("unpacks_each_time", [False, True])
+def test_after_an_edit_is_undone_the_recipient_sees_the_authors_table(store, tmp_path, unpacks_each_time):
+    def shown(results):
+        return api.load_results(results.path).query("not superseded").qwk.item()
+
+    recipient = Store(tmp_path / "recipient")
+    for version, kappa in (("1+first", 0.687), ("1+edited", 0.929), ("1+first", 0.687)):
+        spec = made_up_spec("mine", method_version=version)
+        store_run(store, spec, [(kappa, 0.5)])
+        request(store, spec)
+        pack(store, tmp_path / "pack")
+        if unpacks_each_time:
+            unpack(tmp_path / "pack", recipient)
+    unpack(tmp_path / "pack", recipient)
+    assert shown(recipient) == shown(store) == 0.687
+    request(store, spec)
+    assert "2 there already" in pack(store, tmp_path / "pack")
+
+
+def test_a_pack_keeps_the_authors_table_although_a_later_version_was_unpacked_beside_it(store, tmp_path):
+    theirs, recipient = Store(tmp_path / "theirs"), Store(tmp_path / "recipient")
+    for results, version, kappa in ((store, "1+ours", 0.6), (theirs, "1+theirs", 0.9)):
+        request(results, store_run(results, made_up_spec("mine", method_version=version), [(kappa, 0.5)]).spec)
+    pack(theirs, tmp_path / "in")
+    unpack(tmp_path / "in", store)
+    pack(store, tmp_path / "out")
+    unpack(tmp_path / "out", recipient)
+    assert [api.load_results(each.path).query("not superseded").qwk.item() for each in (store, recipient)] == [0.6] * 2
+
+
+def test_merging_two_packs_of_one_run_keeps_what_bench_eval_found_in_both(store, tmp_path):
+    run_id, other = simulate_run(store, made_up_spec()).run_id, Store(tmp_path / "other")
+    shutil.copytree(store.path / "runs", other.path / "runs")
+    merged = Store(tmp_path / "merged")
+    for results, name in ((store, "ddr"), (other, "idrid")):
+        results.folder(run_id).add_evaluations(Evaluation(name, name, False, "data", [], 10, 0.5, 0.5, ended=1))
+        for out in (tmp_path / "shared", tmp_path / name):
+            pack(results, out)
+        unpack(tmp_path / name, merged)
+    unpack(tmp_path / "shared", fresh := Store(tmp_path / "fresh"))
+    unpack(tmp_path / "idrid", store)
+    for results in (merged, fresh, store):
+        assert [each.dataset for each in summary_of(results.folder(run_id)).evaluations] == ["ddr", "idrid"]

@@ -9,9 +9,10 @@ import subprocess
 import pandas as pd
 import pytest
 
-from drbench.report.tables.model import number, over_seeds
-from drbench.study_file import read_study
-from drbench.summary.record import FinishedRun
+from drbench.plan.cells import Membership, missing_runs
+from drbench.plan.study import read_study
+from drbench.report.table import number, over_seeds
+from drbench.results.summary import Summary
 from drbench_methods.registry import registry
 from support import REPOSITORY
 
@@ -118,13 +119,13 @@ def test_the_committed_page_is_that_of_the_pack(report):
 
 
 def test_the_pack_holds_its_studies_runs_except_those_listed_as_not_run():
-    specs = [FinishedRun.from_text(file.read_bytes(), file).spec for file in PACK.glob("*.json")]
+    specs = [Summary.from_text(file.read_bytes(), file).spec for file in PACK.glob("*.json")]
     asked, incomplete = set(), set()
     for file in PACK.glob("*.toml"):
-        study = read_study(file)
-        own = [spec for spec in specs if study.swept_in(spec) is not None]
+        members = Membership(read_study(file), specs)
+        own = [spec for spec in specs if members.swept(spec) is not None]
         asked |= {spec.run_id for spec in own}
-        if study.missing(own):
+        if missing_runs(members.cells, own):
             incomplete.add(file.name)
     assert asked == {spec.run_id for spec in specs}
     not_run = (REPOSITORY / "docs/reference.md").read_text().split("## What was not run")[1].split("\n## ")[0]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drbench.selection import Rule, choose_epoch, choose_epochs, pareto_front
+from drbench.core.fits import Rule, choose_epoch, choose_epochs, pareto_front
 
 tenths = st.integers(0, 10).map(lambda n: Fraction(n, 10))
 curves = st.lists(st.tuples(tenths, tenths), min_size=1, max_size=12).map(lambda rows: list(zip(*rows, strict=True)))

@@ -2,7 +2,7 @@ from dataclasses import asdict, dataclass, replace
 
 import pytest
 
-from drbench.spec import Recipe, RunSpec
+from drbench.core.spec import Recipe, RunSpec
 from support import made_up_spec
 
 BASE = made_up_spec()

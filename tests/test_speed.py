@@ -5,13 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from drbench.speed import plain
-from drbench.speed.cases import CASES, make_trial
-from drbench.speed.comparison import Timings, summarise
-from drbench.speed.frozen import bare_fit
-from drbench.speed.plain import PlainLoop
-from drbench.speed.sides import Setup, our_side
-from drbench.training import sampling
+from drbench.tools import speed_cases
+from drbench.tools.speed import Timings, summarise
+from drbench.tools.speed_cases import CASES, PlainLoop, Setup, bare_fit, make_trial, our_side
+from drbench.training import augmentation
 from drbench_datasets.protocols import make_splits
 from support import bench
 
@@ -28,9 +25,11 @@ def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
     """On one batch without flips or dropout, where the order of the images cannot matter."""
     trial = make_trial(replace(CASES[case], cpu_images=8), "cpu", tmp_path, stand_ins=True)
     trial = replace(trial, recipe=replace(trial.recipe, dropout=0))
-    monkeypatch.setattr(plain.transforms, "RandomHorizontalFlip", torch.nn.Identity)
-    monkeypatch.setattr(plain, "_MAX_WORKERS", 1)
-    monkeypatch.setattr(sampling, "epoch_order", lambda seed, epoch, count: (np.arange(count), np.zeros(count, bool)))
+    monkeypatch.setattr(speed_cases.transforms, "RandomHorizontalFlip", torch.nn.Identity)
+    monkeypatch.setattr(speed_cases, "_MAX_WORKERS", 1)
+    monkeypatch.setattr(
+        augmentation, "epoch_order", lambda seed, epoch, count: (np.arange(count), np.zeros(count, bool))
+    )
     torch.manual_seed(0)
     train_epoch, _ = our_side(trial)
     torch.manual_seed(0)
@@ -48,7 +47,7 @@ def test_the_bare_loop_of_the_frozen_case_really_learns(tmp_path):
     trial = make_trial(replace(CASES["frozen"], cpu_images=8000), "cpu", tmp_path, stand_ins=True)
     grades, split = torch.arange(400) % 5, make_splits(trial.dataset, "cv", 0)[0]
     views = torch.randn(2, 400, 48) + grades[:, None]
-    assert np.corrcoef(bare_fit(trial, views, grades, split), grades[split.report])[0, 1] > 0.9
+    assert np.corrcoef(bare_fit(trial, views, grades, split), grades[split.test])[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("case", ["retfound", "frozen"])

@@ -1,24 +1,27 @@
 """A researcher's own study, from its file to her table."""
 
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pandas as pd
 import pytest
+from typer.main import get_command
 
 from drbench import api
+from drbench.cli import app
 from drbench.errors import InputError
-from drbench.report.build import write_report
-from drbench.results import read_results
-from drbench.schedule.grid import Request, expand
-from drbench.schedule.preflight import check
-from drbench.study_file import read_study
-from drbench.summary.anonymity import public_spec
+from drbench.plan.cells import Membership, missing_runs
+from drbench.plan.checks import check
+from drbench.plan.runs import plan_runs
+from drbench.plan.study import Study, read_study
+from drbench.results.reading import read_results
+from drbench.results.store import Store
+from drbench.results.summary import public_spec
 from drbench_datasets.domains import GDRBENCH_DOMAINS
 from drbench_datasets.files import sha256_of
 from drbench_datasets.root import Root
 from drbench_datasets.synthetic import generate
-from support import EXAMPLE, command, made_up_spec, simulate_run, snapshot, store_run, train_here
+from support import EXAMPLE, command, made_up_spec, plan, report_on, simulate_run, snapshot, store_run, train_here
 
 STUDY = """
 methods = ["mine", "dodr-no-fc", "corn"]
@@ -53,7 +56,7 @@ def test_the_report_shows_exactly_the_studys_runs_in_its_order_and_under_its_tit
     where = ("--data", places.root.path, "--results", store.path)
     assert {run["run_id"] for run in json.loads(command("run", "--study", study, *where, "--json"))} == ids
 
-    command("report", "--study", study, "--results", store.path, "--out", out, "--no-umap")
+    command("report", "--study", study, "--results", store.path, "--out", out, "--no-umap", figures=True)
     assert set(pd.read_csv(out / "runs.csv").run_id) == ids and not list(out.glob("tables/table2*"))
     table = pd.read_csv(out / "tables/table1-smoke.csv")
     assert list(table.model) == ["SoftCon & co (ours)", "D-ODR w/o FC (k=15)", "CORN"]
@@ -67,12 +70,12 @@ def test_the_report_shows_exactly_the_studys_runs_in_its_order_and_under_its_tit
     written(tmp_path, STUDY.replace("SoftCon & co", "Renamed").replace("[0, 1]", '"0-2"'))
     planned = json.loads(command("run", "--study", study, *where, "--seeds", "0,1", "--dry-run", "--json"))
     assert {run["run_id"] for run in planned if run["finished"]} == ids and snapshot(store.path / "runs") == before
-    report = write_report(store, out, study=read_study(study), umap=False)
+    report = report_on(store, out, study=study)
     assert "Renamed (ours)" in (out / "index.html").read_text()
     assert "mine on ddr (1 of its runs)" in report.chapters[0].warnings[0]
 
     (tmp_path / "code/mine.py").write_text(EXAMPLE.replace("1.0", "2.0"))
-    write_report(store, out, study=read_study(study), umap=False)
+    report_on(store, out, study=study)
     assert "Renamed (ours) (other version" in (out / "tables/table1-smoke.md").read_text()
 
 
@@ -100,8 +103,8 @@ def test_methods_narrow_the_report_without_a_file(store, tmp_path):
 )
 def test_a_study_knows_its_own_runs_among_others_without_planning_them(places, tmp_path, text):
     def specs(study):
-        grid = expand(Request.of(study.flags, (), (), study), places.root)
-        return {run.spec.run_id: run for run in check(grid.runs, places, rehearses=False)}
+        ready = check(plan_runs(study, places.root), places, study, builds_models=False)
+        return {run.spec.run_id: run for run in ready.values()}
 
     common = 'datasets = "aptos"\nseeds = 0\nprofile = "smoke"\n'
     others = {}
@@ -110,8 +113,9 @@ def test_a_study_knows_its_own_runs_among_others_without_planning_them(places, t
     study = read_study(written(tmp_path, common + text))
     own = specs(study)
     planned = [run.spec for run in own.values()]
-    assert not study.missing(planned) and (study.missing(planned[1:]) or "all" in text)
-    found = {name: study.swept_in(run.spec) for name, run in {**others, **own}.items()}
+    members = Membership(study, planned)
+    assert not missing_runs(members.cells, planned) and len(missing_runs(members.cells, planned[1:])) == 1
+    found = {name: members.swept(run.spec) for name, run in {**others, **own}.items()}
     assert {name: swept for name, swept in found.items() if swept is not None} == {
         name: list(run.variant.swept) for name, run in own.items()
     }
@@ -123,17 +127,19 @@ def test_a_study_and_the_planner_agree_on_what_gdrbench_means(store, tmp_path, o
     for name in own:
         generate(root, name, train=5, crossval=5)
     study = read_study(written(tmp_path, "methods = 'mse'\ndatasets = 'GDRBench'\nseeds = 0"))
-    planned = [run.dataset for run in expand(Request.of(study.flags, (), (), study), root).runs]
+    planned = [run.dataset for run in plan_runs(study, root)]
     for name in {*planned, "aptos", "ddr"}:
         store_run(store, made_up_spec(dataset=name), [(0.5, 0.5)])
-    specs = [run.spec for run in read_results(store, study).runs]
+    results = read_results(replace(study, results=store.path))
+    specs = [run.spec for run in results.runs]
     assert sorted(spec.dataset for spec in specs) == planned == (own or list(GDRBENCH_DOMAINS))
-    assert not study.missing(specs)
+    assert not missing_runs(results.cells, specs)
 
 
 def test_a_study_takes_only_the_runs_on_its_own_files(tmp_path):
     def takes(setting, spec):
-        return read_study(written(tmp_path, f"methods = 'mse'\n[set]\n{setting}")).swept_in(spec) is not None
+        study = read_study(written(tmp_path, f"methods = 'mse'\n[set]\n{setting}"))
+        return Membership(study, [spec]).swept(spec) is not None
 
     (tmp_path / "own.safetensors").write_bytes(b"own")
     digest = sha256_of(tmp_path / "own.safetensors")
@@ -143,7 +149,7 @@ def test_a_study_takes_only_the_runs_on_its_own_files(tmp_path):
     hub = replace(hub, description=replace(hub.description, overrides={}))
     assert [takes("weights = 'own.safetensors'", spec) for spec in (hub, own, other)] == [False, True, False]
     assert not takes("weights = 'absent.pth'", hub)
-    packed = public_spec(made_up_spec(overrides={"prior": "priors/a.npy"}))
+    packed = public_spec(made_up_spec(overrides={"prior": "priors/a.npy"}, method_version="1+plugin"))
     assert (
         "priors" not in str(packed)
         and takes("prior = 'priors/a.npy'", packed)
@@ -166,15 +172,55 @@ def test_flags_override_the_file_and_a_file_from_windows_reads_the_same(tmp_path
     [
         ("methods =", "method =", "Did you mean 'methods'"),
         ('"tiny"', "tiny", "not valid TOML.*line 5"),
-        ("[0, 1]", "[]", "seeds must be a value, or a list"),
+        ("[0, 1]", "[]", "seeds is empty"),
         ("[0, 1]", "[-1]", "takes whole numbers"),
-        ('profile = "smoke"', "tune = '8'", "tune must be a whole number"),
+        ('profile = "smoke"', "tune = '8'", "tune must be a valid integer"),
         ("epochs = 2", "protocol = 'cv'", r"protocol stands below \[set\]"),
         ("{ mine =", "{ mien =", "Did you mean 'mine'"),
         ("baseline", "basline", "Did you mean 'baseline'"),
-        ('baseline = "corn"', 'select = "best"', "Unknown rule"),
+        ('baseline = "corn"', 'select = "best"', "select takes paper, code, last"),
+        ("[0, 1]", "[" * 5000 + "]" * 5000, "too deeply|not valid TOML"),
+        ("epochs = 2", "a." * 900 + "b" + ".c" * 900 + " = 2", "too deeply|not valid TOML"),
+        ("epochs = 2", "epochs = [[2]]", "no list or table inside"),
+        ('baseline = "corn"', "margin = '1'", "margin must be a valid number"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_faulty_study_is_refused_with_its_name_and_the_cause(tmp_path, old, new, cause):
     with pytest.raises(InputError, match=rf"study\.toml.*{cause}"):
         read_study(written(tmp_path, STUDY.replace(old, new)))
+
+
+@pytest.mark.parametrize("comment", ['# name = "ce"', '# Preset("ce", "CE", "")', '"""\nname = "ce"\n"""'])
+def test_a_plugin_that_only_mentions_a_built_in_method_leaves_it_in_the_study(places, tmp_path, comment):
+    study = written(
+        tmp_path, 'methods="ce,mine"\nplugins="code/mine.py"\nprofile="smoke"\nbackbone="tiny"\nset.epochs=2'
+    )
+    (tmp_path / "code/mine.py").write_text(f"{EXAMPLE}{comment}\n")
+    for run in plan(places, "ce,mine", plugins=[tmp_path / "code/mine.py"]):
+        store_run(places.store, run.spec, [(0.5, 0.5)])
+    [chapter] = report_on(places.store, tmp_path / "out", study=study).chapters
+    assert [(row.method, row.version) for row in chapter.comparison.rows] == [("ce", ""), ("mine", "")]
+
+
+def test_another_studys_plugin_does_not_stand_in_for_the_built_in_method_of_its_name(places, tmp_path):
+    (tmp_path / "theirs.py").write_text(EXAMPLE.replace('"mine"', '"ce"'))
+    specs = [plan(places, "ce", plugins=plugins)[0].spec for plugins in ([], [tmp_path / "theirs.py"])]
+    study = read_study(written(tmp_path, 'methods="ce"\nprofile="smoke"\nbackbone="tiny"\nset.epochs=2'))
+    assert [Membership(study, specs).swept(spec) for spec in specs] == [[], None]
+
+
+def test_every_command_and_the_api_find_the_results_that_the_study_names(tmp_path):
+    study = written(tmp_path, 'methods = "mse,corn"\ndatasets = "aptos"\nseeds = "0-2"\nresults = "elsewhere"')
+    for method in ("mse", "corn", "gol"):
+        for seed in range(2):
+            simulate_run(Store(tmp_path / "elsewhere"), made_up_spec(method, seed=seed))
+    assert set(api.compare(study=study).method) == {"corn"}
+    assert "4 runs" in command("pack", "--study", study, "--out", tmp_path / "pack")
+    assert {run["method"] for run in json.loads(command("status", "--study", study, "--json"))} == {"mse", "corn"}
+
+
+def test_every_option_of_a_study_is_a_flag_of_run_or_report():
+    commands = get_command(app).commands
+    flags = {param.name for name in ("run", "report") for param in commands[name].params}
+    assert {each.name for each in fields(Study)} - flags == {"titles", "file"}

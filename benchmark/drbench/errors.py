@@ -47,6 +47,9 @@ class Problems:
         except (InputError, DataError) as error:
             self.add(*error.problems)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
     def raise_any(self) -> None:
         if self._found:
             raise InputError(*self._found)

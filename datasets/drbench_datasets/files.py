@@ -3,8 +3,13 @@
 import hashlib
 import json
 import os
+import platform
+import re
+import shutil
+import time
 import unicodedata
 import uuid
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +17,15 @@ from pathlib import Path
 
 from drbench_datasets.errors import DataError
 
+_HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+_SECONDS_OF_A_SLOW_WRITE = 3600
+
 
 @contextmanager
 def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once the block has written it whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}{path.suffix}")
+    scratch = scratch_beside(path)
     try:
         yield scratch
         if durable:
@@ -38,10 +46,34 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
         scratch.write_bytes(content)
 
 
+def scratch_beside(path: Path) -> Path:
+    """A hidden name that says which process uses it, so that another can tell when it is abandoned."""
+    return path.with_name(f".partial-{_HOST}-{os.getpid()}-{uuid.uuid4().hex[:8]}{path.suffix}")
+
+
+def abandoned_scratch(folder: Path) -> list[Path]:
+    """The scratch files and folders that killed processes left in a folder."""
+    return [path for path in folder.glob(".partial-*") if not _is_in_use(path)]
+
+
 def remove_scratch_files(folder: Path) -> None:
-    """Those of writers that were killed. No other process may be writing there."""
-    for path in folder.glob(".partial-*"):
-        path.unlink()
+    for path in abandoned_scratch(folder):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _is_in_use(scratch: Path) -> bool:
+    if not (owner := re.match(r"\.partial-(\w+)-([0-9]{1,9})-", scratch.name)):
+        return False
+    try:
+        if owner[1] != _HOST:  # another machine's processes cannot be seen
+            return time.time() - scratch.stat().st_ctime < _SECONDS_OF_A_SLOW_WRITE
+        os.kill(int(owner[2]), 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)  # another user's process
+    return True
 
 
 def write_json(path: Path, content: object, *, durable: bool = True) -> None:

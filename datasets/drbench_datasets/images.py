@@ -12,7 +12,6 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import atomic
-from drbench_datasets.image_formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from drbench_datasets.image_formats import unread_problem
 
 Pixels = NDArray[np.uint8]

@@ -22,10 +22,7 @@ from drbench_datasets.label_values import (
     split_named_in,
     words_of,
 )
-from drbench_datasets.label_values import MAX_GRADES as MAX_GRADES
-from drbench_datasets.labels import Label as Label
-from drbench_datasets.labels import LabelTable as LabelTable
-from drbench_datasets.labels import checked_table
+from drbench_datasets.labels import Label, LabelTable, checked_table
 from drbench_datasets.sheets import naming_the_encoding
 
 

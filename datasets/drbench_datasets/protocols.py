@@ -1,10 +1,10 @@
-"""A protocol turns datasets and a seed into splits: which images train, which select, and which are reported."""
+"""A protocol turns datasets and a seed into splits: its training, validation and test images."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.domains import ranges_of
@@ -14,8 +14,6 @@ from drbench_datasets.splitting import choose_groups, clusters_of, deal_groups, 
 
 HOLDOUT_SHARE = 0.15
 FOLDS = 5
-CROSS_DATASET = ("dg", "esdg")
-"""The protocols that take `Domains`: the target and then its sources, or the source and then its targets."""
 
 Part = TypeVar("Part")
 
@@ -25,55 +23,82 @@ class Split:
     """Indices into a dataset's samples."""
 
     train: list[int]
-    select: list[int] | None
+    validation: list[int] | None
     """The images that choose the epoch and the trial. None where the test images choose the epoch."""
-    report: list[int]
-    """The test images."""
+    test: list[int]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Other code asks a protocol these questions, and never compares its name."""
+
+    name: str
+    splits: Callable[[Dataset, int], list[Split]]
+    explanation: str
+    """For the report's readers."""
+    split_count: int = 1
+    has_validation: bool = True
+    """Whether its validation images are separate from its test images."""
+    role: Literal["", "target", "source"] = ""
+    """For a protocol across datasets: what a run's own dataset is. The run's other datasets are the opposite."""
+    is_papers: bool = False
+    """Whether it is the D-ODR paper's, which names and captions take for granted."""
+
+    @property
+    def has_folds(self) -> bool:
+        return self.split_count > 1
+
+    @property
+    def spans_datasets(self) -> bool:
+        return bool(self.role)
+
+    @property
+    def pools_targets(self) -> bool:
+        """Whether a run is tested on several datasets at once, which the runs of other sources are tested on too."""
+        return self.role == "source"
+
+
+def protocol_of(name: str) -> Protocol:
+    """A pack may come from a copy of drbench with a further protocol, whose runs are reported as `holdout`'s are."""
+    return PROTOCOLS.get(name) or Protocol(name, _holdout, "")
 
 
 def make_splits(dataset: Dataset, protocol: str, seed: int) -> list[Split]:
     """Raises `DataError` if the dataset is too small for the protocol."""
-    return _PROTOCOLS[protocol](dataset, seed)
+    return PROTOCOLS[protocol].splits(dataset, seed)
 
 
-def split_count(protocol: str) -> int:
-    return FOLDS if protocol == "cv" else 1
-
-
-def has_selecting_images(protocol: str) -> bool:
-    return protocol != "paper"
-
-
-def reported_images(dataset: Dataset, protocol: str) -> list[int]:
+def tested_images(dataset: Dataset, protocol: str) -> list[int]:
     """For a protocol of one dataset: the test images of all splits together, which no seed changes."""
-    if protocol == "cv":
+    if protocol_of(protocol).has_folds:
         return list(range(len(dataset.samples)))
-    return (has_selecting_images(protocol) and dataset.indices("test")) or dataset.indices("crossval")
+    return (protocol_of(protocol).has_validation and dataset.indices("test")) or dataset.indices("crossval")
 
 
 def sources_of(protocol: str, first: Part, others: Sequence[Part]) -> Sequence[Part]:
     """Those of a run's datasets that it trains on."""
-    return others if protocol == "dg" else [first]
+    return others if protocol_of(protocol).role == "target" else [first]
 
 
 def data_digest(dataset: Dataset, protocol: str) -> str:
     """Of the images and their grades, and of whatever else shapes the splits, the seed aside."""
-    if protocol in ("cv", *CROSS_DATASET):
+    traits = protocol_of(protocol)
+    if traits.has_folds or traits.spans_datasets:
         return digest_of([dataset.digest, protocol, clusters_of([sample.patient for sample in dataset.samples])])
-    if protocol == "holdout" and not dataset.indices("test"):
-        return digest_of([dataset.digest, _holdout(dataset, 0)[0].select])
+    if traits.has_validation and not dataset.indices("test"):
+        return digest_of([dataset.digest, _holdout(dataset, 0)[0].validation])
     return dataset.digest
 
 
 def _paper(dataset: Dataset, seed: int) -> list[Split]:
-    return [Split(dataset.indices("train"), None, reported_images(dataset, "paper"))]
+    return [Split(dataset.indices("train"), None, tested_images(dataset, "paper"))]
 
 
 def _holdout(dataset: Dataset, seed: int) -> list[Split]:
-    train, report = dataset.indices("train"), reported_images(dataset, "holdout")
+    train, test = dataset.indices("train"), tested_images(dataset, "holdout")
     if dataset.indices("test"):
-        return [Split(train, dataset.indices("crossval"), report)]
-    # The epoch is chosen on nothing that is linked to a trained or a reported image.
+        return [Split(train, dataset.indices("crossval"), test)]
+    # The epoch is chosen on nothing that is linked to a training or a test image.
     samples = dataset.samples
     groups = [group for group in linked_groups(samples) if all(samples[index].split == "train" for index in group)]
     held = choose_groups(groups, [samples[index].grade for index in train], HOLDOUT_SHARE, seed=0)
@@ -81,7 +106,7 @@ def _holdout(dataset: Dataset, seed: int) -> list[Split]:
         raise DataError(
             f"{dataset.card.title} has too few independent training images to hold some out. Use --protocol paper."
         )
-    return [Split([index for index in train if index not in held], sorted(held), report)]
+    return [Split([index for index in train if index not in held], sorted(held), test)]
 
 
 def _cross_validation(dataset: Dataset, seed: int) -> list[Split]:
@@ -95,10 +120,10 @@ def _cross_validation(dataset: Dataset, seed: int) -> list[Split]:
         renumbered = [[place[index] for index in group] for group in rest]
         held = choose_groups(renumbered, [grades[index] for index in images], HOLDOUT_SHARE, FOLDS * seed + number)
         train = sorted(index for index in images if place[index] not in held)
-        select = sorted(images[position] for position in held)
-        if not (fold and select and {grades[index] for index in train} == set(grades)):
+        validation = sorted(images[position] for position in held)
+        if not (fold and validation and {grades[index] for index in train} == set(grades)):
             raise _too_small(dataset, "has too few patients to fill each fold's training, validation and test sets")
-        splits.append(Split(train, select, sorted(index for group in fold for index in group)))
+        splits.append(Split(train, validation, sorted(index for group in fold for index in group)))
     return splits
 
 
@@ -108,11 +133,11 @@ def _across(dataset: Dataset, seed: int, protocol: str) -> list[Split]:
     if not others:
         raise DataError(f"The protocol {protocol} needs two datasets or more.")
     sources = sources_of(protocol, first, others)
-    train, select = (
+    train, validation = (
         [index for name in sources for index in ranges[name] if dataset.samples[index].split == split]
         for split in ("train", "crossval")
     )
-    return [Split(train, select, [index for name in ranges if name not in sources for index in ranges[name]])]
+    return [Split(train, validation, [index for name in ranges if name not in sources for index in ranges[name]])]
 
 
 def _require_enough_for_folds(dataset: Dataset, groups: Sequence[list[int]]) -> None:
@@ -130,26 +155,38 @@ def _too_small(dataset: Dataset, problem: str, remedy: str = "") -> DataError:
     return DataError(f"{dataset.card.title} {problem}. Add images, {remedy}or use --protocol holdout.")
 
 
-_PROTOCOLS: dict[str, Callable[[Dataset, int], list[Split]]] = {
-    "paper": _paper,
-    "holdout": _holdout,
-    "cv": _cross_validation,
-    **{protocol: partial(_across, protocol=protocol) for protocol in CROSS_DATASET},
+PROTOCOLS = {
+    protocol.name: protocol
+    for protocol in (
+        Protocol(
+            "paper",
+            _paper,
+            "As in the D-ODR paper, the validation images choose the epoch and are also the test images. That biases "
+            "the means upwards.",
+            has_validation=False,
+            is_papers=True,
+        ),
+        Protocol("holdout", _holdout, "Validation images choose the epoch, and separate test images give the numbers."),
+        Protocol(
+            "cv",
+            _cross_validation,
+            "Five-fold cross-validation. Each image is graded once a seed, by a model that was neither trained nor "
+            "chosen on it.",
+            split_count=FOLDS,
+        ),
+        Protocol(
+            "dg",
+            partial(_across, protocol="dg"),
+            "Domain generalisation: each dataset in turn is the target. A run trains and chooses its epoch on all the"
+            " others, and is tested on every image of the target.",
+            role="target",
+        ),
+        Protocol(
+            "esdg",
+            partial(_across, protocol="esdg"),
+            "Extreme single-domain generalisation: each dataset in turn is the only source. A run trains and chooses "
+            "its epoch on it, and is tested on every image of the others, pooled. In “A → others”, A is the source.",
+            role="source",
+        ),
+    )
 }
-PROTOCOLS = tuple(_PROTOCOLS)
-
-
-@dataclass(frozen=True)
-class Roles:
-    """One split, and the digest of the data."""
-
-    train: list[int]
-    select: list[int] | None
-    report: list[int]
-    digest: str
-
-
-def assign_roles(dataset: Dataset, protocol: str) -> Roles:
-    """The first of `make_splits` for seed 0, for programs that expect one split."""
-    split = make_splits(dataset, protocol, 0)[0]
-    return Roles(split.train, split.select, split.report, data_digest(dataset, protocol))

@@ -19,6 +19,9 @@ class Source:
     path: Path
     text: str
     digest: str
+    """Of its text and of its helpers'."""
+    helpers: tuple[Path, ...] = ()
+    """The local files that it imports."""
     installed: bool = False
 
 

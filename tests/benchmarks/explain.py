@@ -16,9 +16,8 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from drbench import api
-from drbench.inference.attribution import attribute, baseline_of, smoothed
-from drbench.inference.model import TrainedModel
-from drbench.inference.reading import Reader, read_photograph
+from drbench.inference.explanation import attribute, baseline_of, smoothed
+from drbench.inference.model import Reader, TrainedModel, read_photograph
 from drbench_datasets.images import decode
 from support import REAL_DATA, command
 

@@ -7,16 +7,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from drbench.schedule.grid import Request, expand
-from drbench.store import Store
+from drbench.results.store import Store
 from drbench_datasets.cards import CARDS
-from drbench_datasets.root import Root
-from support import REPOSITORY, STORED, bench_of, made_up_spec, measure, simulate_run, unpack_release
+from support import REPOSITORY, STORED, bench_of, grid_of, made_up_spec, measure, simulate_run, unpack_release
 
 
 def make_runs(folder):
     """In format 1, which both sides read: without summaries, and without MLflow's database."""
-    runs = expand(Request(suite="paper"), Root(folder)).runs
+    runs = grid_of(suite="paper").runs
     example = json.loads(min(STORED.glob("format-1/results/runs/*/spec.json")).read_text())["spec"]
     for run in runs:
         variant, images = run.variant, sum(CARDS[run.dataset].counts["crossval"])

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-from drbench import backbones
-from drbench.schedule.preflight import Places
-from drbench.store import Store
-from drbench.training.journal import Journal
+from drbench.core import backbones
+from drbench.plan.checks import Places
+from drbench.results.store import Store
+from drbench.training.saving import FitSaver
 from drbench_datasets.root import Root
 from drbench_datasets.synthetic import generate
 from support import train_here
@@ -23,7 +23,7 @@ THROTTLED_SECONDS = 20  # for a gigabyte, as on a busy network disk
 
 
 def measure(places, delay):
-    record, write, waits, saves = Journal.record, Journal._write, [], []
+    record, write, waits, saves = FitSaver.record, FitSaver._write, [], []
 
     def timed_record(*arguments):
         started = time.perf_counter()
@@ -34,7 +34,7 @@ def measure(places, delay):
         saves.append(time.sleep(delay))
         write(*arguments)
 
-    with patch.multiple(Journal, record=timed_record, _write=slow_write), patch.object(backbones, "_TINY", VIT_B):
+    with patch.multiple(FitSaver, record=timed_record, _write=slow_write), patch.object(backbones, "_TINY", VIT_B):
         [folder] = train_here(places, "mse", f"epochs={EPOCHS}", "lr=1e-4", "precision=mixed")
     training = sum(epoch.seconds for epoch in folder.history())
     print(f"{len(saves)} saves; waited {sum(waits):.1f} s in {training:.0f} s of training: {sum(waits) / training:.1%}")

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from drbench.store import Store
+from drbench.results.store import Store
 from drbench_datasets.root import Root
 from drbench_datasets.synthetic import generate
 from support import REPOSITORY, bench_of, measure, unpack_release

@@ -10,11 +10,13 @@ import urllib.request
 import pandas as pd
 import psutil
 import pytest
+from mlflow import MlflowClient
 
 from drbench import api
-from drbench.store import State, Store
-from drbench.tracking import MlflowClient, Tracker
-from support import BENCH, SMALL, bench, command, made_up_spec, snapshot, store_run, wait_until
+from drbench.results.folder import State
+from drbench.results.store import Store
+from drbench.tracking.tracker import Tracker
+from support import BENCH, SMALL, bench, command, is_alive, made_up_spec, snapshot, store_run, wait_until
 
 
 def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(
@@ -32,7 +34,7 @@ def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(
     tracker = Tracker(Store(tmp_path / "results"))
     [logged] = MlflowClient(tracker.uri).search_runs(["1"], "params.method = 'dodr' and params.dataset = 'ddr'")
     assert logged.data.params.items() >= {"lambda": "1", "epochs": "2", "seed": "0", "synthetic": "true"}.items()
-    assert logged.data.metrics.keys() >= {"qwk", "f1", "epoch", "val_qwk", "val_f1", "train_loss", "train_loss_odr"}
+    assert logged.data.metrics.keys() >= {"qwk", "f1", "epoch", "test_qwk", "test_f1", "train_loss", "train_loss_odr"}
     assert logged.data.tags.keys() >= {"git_commit", "version.torch", "version.timm", "device"}
 
     runs_before = snapshot(tmp_path / "results" / "runs")
@@ -61,7 +63,7 @@ def test_a_stopped_grid_leaves_no_worker_and_resumes(generated, store, stop):
         workers = psutil.Process(parent.pid).children()
         parent.send_signal(stop)
         said = parent.stderr.read()
-    wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in workers))
+    wait_until(lambda: not any(map(is_alive, workers)))
     assert workers and folder.state() is State.INTERRUPTED
     assert stop == signal.SIGKILL or ("The same command resumes" in said and "Traceback" not in said)
     if stop == signal.SIGKILL:
@@ -127,7 +129,7 @@ def test_a_folder_of_a_newer_format_is_refused_by_name(store):
     assert f"{folder.path} has format 99" in bench("status", "--results", store.path, status=2).stderr
 
 
-def test_the_ui_serves_the_runs_on_loopback(store):
+def test_the_ui_serves_the_runs_on_loopback_and_no_child_outlives_it(store):
     store_run(store, made_up_spec("corn"), [(0.5, 0.5)])
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -157,7 +159,8 @@ def test_the_ui_serves_the_runs_on_loopback(store):
                 for each in child.net_connections()
             ]
         finally:
-            for process in [*server.children(recursive=True), server]:
-                process.kill()
+            children = server.children(recursive=True)
+            server.kill()
+    wait_until(lambda: not any(map(is_alive, children)), seconds=20)
     assert {"key": "method", "value": "corn"} in run["data"]["params"]
     assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}

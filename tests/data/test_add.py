@@ -117,7 +117,7 @@ def test_a_three_grade_spreadsheet_runs_through_to_the_report(add, store, tmp_pa
         cwd=tmp_path,
     )
     assert name in bench("report", cwd=tmp_path).stdout
-    assert "chosen on held-out images" in (tmp_path / "reports/tables/table1-smoke-holdout.tex").read_text()
+    assert "chosen on separate validation images" in (tmp_path / "reports/tables/table1-smoke-holdout.tex").read_text()
     assert pd.read_csv(tmp_path / "reports/runs.csv")[["dataset", "protocol"]].values.tolist() == [[name, "holdout"]]
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drbench_datasets.errors import DataError
-from drbench_datasets.protocols import CROSS_DATASET, PROTOCOLS, assign_roles, data_digest, make_splits, reported_images
+from drbench_datasets.protocols import PROTOCOLS, data_digest, make_splits, tested_images
 from support import dataset_of
 
 
@@ -19,24 +19,24 @@ def test_every_image_is_tested_once_by_a_model_that_shares_nothing_with_it(seed,
     rows = zip(grades.tolist(), rng.choice(["train", "crossval", "test"], 600), patients, strict=True)
     dataset = dataset_of((*row, f"x{rng.integers(9000)}") for row in rows)
     splits, available = make_splits(dataset, "cv", seed), Counter(grades)
-    assert len(splits) == 5 and sorted(index for split in splits for index in split.report) == list(range(600))
+    assert len(splits) == 5 and sorted(index for split in splits for index in split.test) == list(range(600))
     for split in splits:
-        parts = split.train, split.select, split.report
+        parts = split.train, split.validation, split.test
         assert sorted(index for part in parts for index in part) == list(range(600))
         train, select, test = (
             {link for index in part for link in (patients[index], dataset.samples[index].pixel_digest)} - {None}
             for part in parts
         )
         assert not (train & select or train & test or select & test)
-        assert all(abs(count - available[grade] / 5) <= 3 for grade, count in Counter(grades[split.report]).items())
-        assert set(grades[split.select]) == set(range(5)) and 0.12 < len(split.select) / 480 < 0.18
+        assert all(abs(count - available[grade] / 5) <= 3 for grade, count in Counter(grades[split.test]).items())
+        assert set(grades[split.validation]) == set(range(5)) and 0.12 < len(split.validation) / 480 < 0.18
 
 
 def test_a_seed_has_its_own_folds_and_they_stay_the_same_between_releases():
     dataset = dataset_of((n % 2, "train", None, str(n)) for n in range(30))
     first, second = (make_splits(dataset, "cv", seed)[0] for seed in (0, 1))
-    assert (first.report, first.select) == ([3, 13, 19, 20, 22, 26], [0, 14, 21, 27])
-    assert second.report != first.report
+    assert (first.test, first.validation) == ([3, 13, 19, 20, 22, 26], [0, 14, 21, 27])
+    assert second.test != first.test
 
 
 def test_the_digest_follows_which_images_share_a_patient_and_not_the_patients_names():
@@ -63,9 +63,8 @@ def test_too_few_for_five_folds_is_refused_with_the_remedy(rows, cause):
         make_splits(dataset_of((grade, "train", patient, pixels) for grade, patient, pixels in rows), "cv", 0)
 
 
-@pytest.mark.parametrize("protocol", [name for name in PROTOCOLS if name not in CROSS_DATASET])
-def test_roles_are_the_first_split_and_the_reported_images_those_of_all(protocol):
+@pytest.mark.parametrize("protocol", [name for name in PROTOCOLS if not PROTOCOLS[name].spans_datasets])
+def test_the_tested_images_are_those_of_all_splits(protocol):
     dataset = dataset_of((n % 2, "train" if n < 40 else "crossval", None, str(n)) for n in range(50))
-    roles, splits = assign_roles(dataset, protocol), make_splits(dataset, protocol, 0)
-    assert (roles.train, roles.select, roles.report) == (splits[0].train, splits[0].select, splits[0].report)
-    assert reported_images(dataset, protocol) == sorted(index for split in splits for index in split.report)
+    splits = make_splits(dataset, protocol, 0)
+    assert tested_images(dataset, protocol) == sorted(index for split in splits for index in split.test)

@@ -4,9 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drbench.selection import choose_epoch
-from drbench.store import chosen_epoch
-from drbench_datasets.protocols import assign_roles
+from drbench.core.fits import choose_epoch, chosen_epoch
+from drbench_datasets.protocols import make_splits
 from support import dataset_of, plan, predictions, train_here
 
 
@@ -23,21 +22,21 @@ def test_the_held_out_part_is_stratified_and_shares_nothing_with_the_rest(seed, 
         )
         for n, grade in enumerate(grades)
     )
-    roles = assign_roles(dataset, "holdout")
-    assert sorted(roles.train + roles.select) == list(range(500)) and roles.report == list(range(500, 600))
+    split = make_splits(dataset, "holdout", 0)[0]
+    assert sorted(split.train + split.validation) == list(range(500)) and split.test == list(range(500, 600))
 
     def links(indices):
         return {
             link for index in indices for link in (dataset.samples[index].patient, dataset.samples[index].pixel_digest)
         }
 
-    assert links(roles.select) & links(roles.train + roles.report) <= {None}
-    held, available = Counter(grades[roles.select]), Counter(grades[:500])
+    assert links(split.validation) & links(split.train + split.test) <= {None}
+    held, available = Counter(grades[split.validation]), Counter(grades[:500])
     assert all(0.06 < held[grade] / available[grade] < 0.21 for grade in range(5))
 
 
 def test_the_held_out_part_stays_the_same_between_releases():
-    assert assign_roles(dataset_of((n % 2, "train", None, str(n)) for n in range(40)), "holdout").select == [
+    assert make_splits(dataset_of((n % 2, "train", None, str(n)) for n in range(40)), "holdout", 0)[0].validation == [
         7,
         15,
         18,
@@ -48,8 +47,8 @@ def test_the_held_out_part_stays_the_same_between_releases():
 
 
 def test_a_real_test_split_is_used():
-    roles = assign_roles(dataset_of((0, split, None, split) for split in ("train", "crossval", "test")), "holdout")
-    assert (roles.train, roles.select, roles.report) == ([0], [1], [2])
+    split = make_splits(dataset_of((0, split, None, split) for split in ("train", "crossval", "test")), "holdout", 0)[0]
+    assert (split.train, split.validation, split.test) == ([0], [1], [2])
 
 
 def test_a_holdout_run_chooses_on_the_held_out_images_and_never_trains_on_them(places):

@@ -6,10 +6,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from drbench.schedule.devices import make_slots
-from drbench.schedule.launcher import Launcher, Task
-from drbench.schedule.preflight import Places
-from drbench.store import Store
+from drbench.launch.devices import make_slots
+from drbench.launch.launcher import Launcher, Task
+from drbench.plan.checks import Places
+from drbench.results.store import Store
 from drbench.training.worker import work
 from support import plan, predictions, snapshot, train_here, wait_until
 

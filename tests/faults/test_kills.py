@@ -14,7 +14,8 @@ import psutil
 import pytest
 import torch
 
-from drbench.store import State, Store
+from drbench.results.folder import State
+from drbench.results.store import Store
 from drbench.training.worker import work
 from support import BENCH, FROZEN, SMALL, bench, mirrored, plan, predictions, train_here, wait_until
 
@@ -27,9 +28,9 @@ def start(monkeypatch):
     context.set_forkserver_preload(["drbench.training.run", "drbench.training.worker", "torch._dynamo"])
 
     def start_worker(folder, preamble=""):
-        code = f"import pathlib; from drbench import store; from drbench.training.worker import work\n{preamble}\n"
+        code = f"import pathlib; from drbench.training.worker import RunFolder, work\n{preamble}\n"
         process = context.Process(
-            target=exec, args=(f"{code}work(store.RunFolder(pathlib.Path({str(folder.path)!r})), 'cpu')", {})
+            target=exec, args=(f"{code}work(RunFolder(pathlib.Path({str(folder.path)!r})), 'cpu')", {})
         )
         process.start()
         return process
@@ -75,7 +76,7 @@ def test_a_tuned_cross_validation_ends_the_same_however_often_it_is_killed(place
     shutil.rmtree(places.cache)
     plan(places, *grid, **flags)
 
-    preamble = "from drbench.training import journal; journal._QUICK_FIT_SECONDS = 0" if saves_epochs else ""
+    preamble = "from drbench.training import saving; saving._QUICK_FIT_SECONDS = 0" if saves_epochs else ""
     chance, kills = random.Random(0), 0
     while not folder.is_done():
         before, process = folder.fits(), start(folder, preamble)

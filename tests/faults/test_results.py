@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from itertools import product
 
@@ -13,37 +14,38 @@ import pytest
 import torch
 
 from drbench import api
-from drbench.report.build import write_report
-from drbench.schedule.grid import Request, expand
-from drbench.store import State
+from drbench.results.folder import State
+from drbench.results.store import Store
 from drbench.training import device
 from drbench.training.worker import work
+from drbench_datasets.files import scratch_beside
 from support import (
     bench,
     command,
+    grid_of,
     interrupt_after,
     made_up_spec,
     plan,
     predictions,
+    report_on,
+    request,
     simulate_run,
     store_run,
     train_here,
 )
 
 
-def cell(store, kappas, method="mine", dataset="aptos", *, asked=True, swept=None, **fields):
+def cell(store, kappas, method="mine", dataset="aptos", *, asked=True, swept=(), **fields):
     for seed, kappa in enumerate(kappas):
         spec = made_up_spec(method, dataset, seed, **fields)
-        folder = store_run(store, spec, [(kappa or 0, 0.1)], done=kappa is not None, ended=1e9 if asked else 2e9)
-        if swept is not None:
-            folder.note_swept(swept)
+        store_run(store, spec, [(kappa or 0, 0.1)], done=kappa is not None, ended=1e9 if asked else 2e9)
     if asked:
-        store.note_requested([spec.cell_id])
+        request(store, spec, swept)
 
 
 def shown(store):
     """Table 1's QWK on APTOS by row, and all that the report warns of."""
-    report = write_report(store, out := store.path.parent / "report", umap=False)
+    report = report_on(store, out := store.path.parent / "report")
     table = pd.read_csv(out / "tables/table1-paper.csv").set_index("model")["APTOS QWK"].dropna().round()
     return table.to_dict(), " ".join([*report.warnings, *report.chapters[0].warnings])
 
@@ -81,8 +83,8 @@ def test_data_that_changed_is_mentioned_before_any_run_on_it_has_finished(store)
 @pytest.mark.parametrize("recorded", [True, False])
 def test_a_run_on_another_dataset_does_not_turn_a_sweep_into_rows(store, recorded):
     for overrides in ({}, {"lambda": 0.5}, {"lambda": 1.5}, {"lambda": 2.0}):
-        cell(store, [0.5], "dodr", overrides={"epochs": 10, **overrides}, swept=["lambda"] if recorded else None)
-    cell(store, [0.5], "dodr", "ddr", swept=[] if recorded else None)
+        cell(store, [0.5], "dodr", overrides={"epochs": 10, **overrides}, swept=["lambda"], asked=recorded)
+    cell(store, [0.5], "dodr", "ddr", asked=recorded)
     assert list(shown(store)[0]) == ["D-ODR† (epochs=10)"]
 
 
@@ -91,28 +93,25 @@ def test_a_run_fills_the_row_or_the_sweep_that_it_was_asked_for(places, store, t
         train_here(places, "dodr", *assignments)
         grid = {"backbone": "tiny", "profile": "smoke", "seeds": 0, "settings": ["epochs=2", *assignments]}
         api.run("dodr", "aptos", **grid, data=places.root.path, results=store.path)
-        return [
-            dict(row.overrides).get("k")
-            for row in write_report(store, tmp_path, umap=False).chapters[0].comparison.rows
-        ]
+        return [dict(row.overrides).get("k") for row in report_on(store, tmp_path).chapters[0].comparison.rows]
 
     assert rows("k=5,10,25") == [None] and rows("k=10") == rows("k=5,10") == [None, 10]
 
 
 def test_a_flag_that_undoes_an_ablation_is_named_when_planned_and_in_the_report(places, store):
-    [warning] = expand(Request(suite="table2", assignments=["hops=2"]), places.root).warnings
+    [warning] = grid_of(suite="table2", assignments=["hops=2"], root=places.root).warnings
     assert "dodr-no-msd" in warning and "--set dodr.hops=2" in warning
-    assert not expand(Request(suite="table2", assignments=["dodr.hops=2"]), places.root).warnings
+    assert not grid_of(suite="table2", assignments=["dodr.hops=2"], root=places.root).warnings
     for method in ("dodr", "dodr-no-msd"):
         cell(store, [0.5], method, overrides={"hops": 2, "lambda": 1.0, "k": 25})
-    assert "equals D-ODR, for dodr-no-msd on APTOS" in shown(store)[1]
+    assert "equals the whole method, for dodr-no-msd on APTOS" in shown(store)[1]
 
 
 def test_the_same_weights_from_the_hub_and_by_path_are_one_row(store):
     same = {"weights": {"weights": "abcdef012"}, "config": {}}
     cell(store, [0.6], **same)
     cell(store, [0.4], dataset="ddr", overrides={"weights": "abcdef01"}, **same)
-    cell(store, [0.2], swept=[], overrides={"weights": "99999999"}, weights={"weights": "999999999"}, config={})
+    cell(store, [0.2], overrides={"weights": "99999999"}, weights={"weights": "999999999"}, config={})
     assert shown(store)[0] == {"MINE†": 60, "MINE† (weights=99999999)": 20}
     assert (
         pd.read_csv(store.path.parent / "report/tables/table1-paper.csv").query("model == 'MINE†'")["DDR QWK"].item()
@@ -135,7 +134,7 @@ def test_a_copy_of_a_folder_is_no_further_seed(store):
 def test_a_damaged_run_is_named_hides_no_other_and_is_trained_again_with_nothing_lost(places, store, name, content):
     whole, broken = train_here(places, "mse,corn")
     (broken.path / name).unlink() if content is None else (broken.path / name).write_text(content)
-    report = write_report(store, store.path.parent / "out", umap=False)
+    report = report_on(store, store.path.parent / "out")
     assert str(broken.path / name) in report.warnings[0] and list(api.load_results(store.path).run_id) == [whole.run_id]
     states = [run["state"] for run in json.loads(command("status", "--results", store.path, "--json"))]
     assert states.count("done") == 1
@@ -159,21 +158,6 @@ def test_a_setting_that_this_release_lacks_is_named(store):
     assert rows == {"MINE†": 50} and "has the setting warmup, from a newer drbench" in said
 
 
-def test_a_database_that_is_damaged_in_the_middle_is_rebuilt_by_the_report(store, tmp_path):
-    simulate_run(store, made_up_spec())
-    database = store.path / "mlflow.db"
-    with database.open("r+b") as file:
-        file.seek(database.stat().st_size // 2)
-        file.write(bytes(60_000))
-    assert "MLflow" not in bench("report", "--no-umap", cwd=tmp_path).stderr
-    assert (store.path / "mlflow.damaged.db").exists() and list(
-        store.path.glob("artifacts/drbench/*/artifacts/summary.json")
-    )
-    synced = database.stat().st_mtime_ns
-    bench("report", "--no-umap", cwd=tmp_path)
-    assert database.stat().st_mtime_ns == synced
-
-
 def test_a_read_only_results_folder_is_reported_and_packed(store, tmp_path):
     simulate_run(store, made_up_spec())
     store_run(store, made_up_spec("corn"), [], done=False)
@@ -194,7 +178,7 @@ def test_a_run_that_resumes_on_another_device_remembers_the_first(places, store,
     interrupt_after(1, run.folder, monkeypatch)
     monkeypatch.setattr(device.Compute, "device_name", "Another")
     assert work(run.folder, "cpu") == 0
-    write_report(store, tmp_path, umap=False)
+    report_on(store, tmp_path)
     assert pd.read_csv(tmp_path / "tables/cost-smoke.csv").Device.item() == f"{first}, then Another"
 
 
@@ -202,10 +186,10 @@ def test_the_users_own_and_edited_files_in_the_reports_folder_are_kept(store, tm
     cell(store, [0.5])
     (out := tmp_path / "paper").mkdir()
     (out / "report.tex").write_text("mine")
-    write_report(store, out, umap=False)
+    report_on(store, out)
     (out / "tables/table1-paper.tex").write_text("edited")
     for _ in range(2):
-        assert len(write_report(store, out, umap=False).warnings) == 2
+        assert len(report_on(store, out).warnings) == 2
     assert [(out / name).read_text() for name in ("report.tex", "tables/table1-paper.tex")] == ["mine", "edited"]
     assert {path.name for path in out.rglob("*.drbench.*")} == {"report.drbench.tex", "table1-paper.drbench.tex"}
     assert r"\input{tables/table1-paper.drbench.tex}" in (out / "report.drbench.tex").read_text()
@@ -220,16 +204,14 @@ def test_a_file_that_was_edited_after_an_earlier_release_wrote_it_is_kept(store,
     ]:
         (tmp_path / name).write_text(text)
         os.utime(tmp_path / name, (time, time))
-    write_report(store, tmp_path, umap=False)
+    report_on(store, tmp_path)
     assert (tmp_path / "report.tex").read_text() == "edited" and (tmp_path / "runs.csv").read_text() != "old"
 
 
 def test_single_seeds_of_several_versions_do_not_replace_three_of_one(store):
     cell(store, [0.6] * 3, method_version="1+a")
     for seed in range(3):
-        store.note_requested(
-            [store_run(store, made_up_spec("mine", seed=seed, method_version=f"1+{seed}"), [(0, 0)]).spec.cell_id]
-        )
+        request(store, store_run(store, made_up_spec("mine", seed=seed, method_version=f"1+{seed}"), [(0, 0)]).spec)
     assert 60 in shown(store)[0].values()
 
 
@@ -263,3 +245,57 @@ def test_a_cache_that_was_overwritten_at_its_own_size_is_rebuilt(places, files):
     path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
     again = replace(places, store=type(places.store)(places.store.path.with_name("again")))
     assert np.array_equal(predictions(train_here(again, *settings)[0])["score"], expected)
+
+
+def test_a_folder_that_is_copied_elsewhere_stays_the_row_that_it_was_asked_for(places, tmp_path):
+    for assignments in ([], ["k=10"]):
+        train_here(places, "dodr", *assignments)
+    shutil.copytree(places.store.path / "runs", tmp_path / "copy/runs")
+    assert len(report_on(Store(tmp_path / "copy"), tmp_path / "out").chapters[0].comparison.rows) == 2
+
+
+KILLED_AT = """
+import os, shutil, sys
+from drbench.cli import main
+def die(*arguments, **options):
+    os._exit(9)
+{} = die
+if sys.argv[1] == "report":
+    from drbench.report import build
+    build.draw = lambda *_: []
+main()
+"""
+
+
+def killed(function, *words):
+    assert subprocess.run([sys.executable, "-P", "-c", KILLED_AT.format(function), *map(str, words)]).returncode == 9
+
+
+def test_a_killed_clean_can_be_repeated_and_leaves_nothing(store):
+    cell(store, [0.5, 0.6, 0.7])
+    first, second, kept = store.folders()
+    words = ["clean", first.run_id, second.run_id, "--yes", "--results", store.path]
+    killed("shutil.rmtree", *words)
+    (store.path / f"runs/.removing-{second.run_id}").mkdir()  # as 7c89499 left it
+    (store.path / f"runs/.removing-{second.run_id}/spec.json").touch()
+    command(*words)
+    assert list((store.path / "runs").iterdir()) == [kept.path]
+    assert "No run" in command(*words, status=2)
+
+
+@pytest.mark.parametrize("name", ["pack", "report", "unpack"])
+def test_what_a_killed_command_was_writing_is_removed_by_the_next(store, tmp_path, name):
+    cell(store, [0.5])
+    command("pack", "--results", store.path, "--out", tmp_path / "pack")
+    out = tmp_path / "out"
+    words = (
+        ["unpack", tmp_path / "pack", "--results", out]
+        if name == "unpack"
+        else [name, "--results", store.path, "--out", out]
+    )
+    killed("os.replace", *words)
+    assert list(out.rglob(".partial-*"))
+    in_use = scratch_beside(out / "of a process that lives.json")
+    in_use.touch()
+    command(*words)
+    assert list(out.rglob(".partial-*")) == [in_use]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from drbench.schedule.grid import Request, expand
-from drbench.schedule.preflight import _Data, _spec
-from drbench.study_file import read_study
+from drbench.plan.checks import _Data, _spec
+from drbench.plan.runs import plan_runs
+from drbench.plan.study import read_study
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.root import Root
@@ -29,9 +29,9 @@ def digests():
 @pytest.mark.parametrize("name", ["--suite paper", *sorted(file.name for file in PACK.glob("*.toml"))])
 def test_a_study_keeps_its_run_ids(digests, tmp_path, name):
     generate(root := Root(tmp_path), "messidor2-part", train=5, crossval=5)
-    study = read_study(PACK / name) if name.endswith(".toml") else None
+    study = read_study(PACK / name) if name.endswith(".toml") else read_study(suite="paper")
     ids = []
-    for run in expand(Request.of(study.flags if study else {"suite": "paper"}, (), (), study), root).runs:
+    for run in plan_runs(study, root):
         dataset, backbone = Dataset(Card(run.dataset, run.dataset), ()), run.variant.backbone.name
         data = _Data(dataset, digests.get((run.protocol, run.dataset), run.dataset), [], [], dataset)
         files = {

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from drbench.api import load_run
+from drbench.core.fits import chosen_epoch
 from drbench.errors import InputError
-from drbench.schedule import gpus
-from drbench.store import chosen_epoch
+from drbench.launch import devices
 from drbench_datasets.add import AddOptions, add_dataset
 from drbench_datasets.class_folders import read_class_folders
 from support import FROZEN, command, photograph, predictions, train_here
@@ -69,7 +69,7 @@ def test_the_cpu_is_not_used_in_silence_beside_a_gpu(places, tmp_path, monkeypat
     [folder], eye = train_here(places, "mse", *FROZEN), photograph(tmp_path / "eye.png", 0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    monkeypatch.setattr(gpus, "driver_report", lambda: ["NVIDIA A100, driver 580"])
+    monkeypatch.setattr(devices, "driver_report", lambda: ["NVIDIA A100, driver 580"])
     own = {"predict": [eye], "explain": [eye, "--out", tmp_path / "maps"], "eval": ["--datasets", "ddr"]}[name]
     data = ["--data", places.root.path] if name == "eval" else []
     folder.weights_file.unlink()  # the device is chosen first, and so the command can end there

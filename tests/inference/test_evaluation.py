@@ -5,18 +5,17 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 
 from drbench.api import load_run
+from drbench.core.fits import Evaluation, Rule
 from drbench.errors import InputError
 from drbench.inference.evaluation import evaluate, require_same_scale, source_pictures
-from drbench.report.cells import compare
-from drbench.report.tables.transfer import transfer
-from drbench.selection import Rule
-from drbench.store import Evaluation
-from drbench.tracking import synced_runs
+from drbench.plan.study import Study
+from drbench.report.domains import transfer
+from drbench.report.verdicts import judge
 from drbench.training.worker import work
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.parallel import silent
-from support import FROZEN, bench, command, made_up_spec, mirrored, plan, store_run, train_here
+from support import FROZEN, command, made_up_spec, mirrored, plan, store_run, train_here
 
 
 def test_the_score_is_that_of_the_predictions_with_or_without_a_cache(places):
@@ -33,11 +32,15 @@ def test_the_score_is_that_of_the_predictions_with_or_without_a_cache(places):
         require_same_scale(folder.spec, Card("clinic", "Clinic", 3))
 
 
-def test_the_command_logs_to_mlflow(places, store):
+def test_the_command_logs_to_mlflow_and_keeps_the_users_description(places, store):
     [folder] = train_here(places)
-    said = bench("eval", folder.run_id[:6], "--datasets", "DDR,aptos", "--json", cwd=store.path.parent).stdout
+    client, [run] = mirrored(store)
+    client.set_tag(run.info.run_id, "mlflow.note.content", "My best run")
+    where = ("--data", places.root.path, "--results", store.path)
+    said = command("eval", folder.run_id[:6], "--datasets", "DDR,aptos", "--json", *where)
     other, own = json.loads(said)
-    _, [run] = mirrored(store)
+    run = client.get_run(run.info.run_id)
+    assert run.data.tags["mlflow.note.content"] == "My best run"
     assert run.data.metrics["eval_ddr_f1"] == other["f1"] and run.data.metrics["qwk"] == own["qwk"]
 
 
@@ -46,12 +49,11 @@ def test_the_table_averages_seeds_and_never_versions_of_the_tested_data(store):
     scores = [replace(on_ddr, qwk=0.4), replace(on_ddr, qwk=0.6), replace(on_ddr, qwk=0.0, data_digest="old", ended=1)]
     for seed, evaluation in enumerate(scores):
         folder = store_run(store, made_up_spec(seed=seed), [(0.9, 0.7), (0.1, 0.1)])
-        folder.add_evaluation(replace(evaluation, qwk=-1))
-        synced_runs(store)
-        folder.add_evaluation(evaluation)
+        folder.add_evaluations(replace(evaluation, qwk=-1))
+        folder.add_evaluations(evaluation)
     store_run(store, made_up_spec("corn"), [(0.5, 0.5)])
-    [comparison] = compare(synced_runs(store)[1], Rule.LAST, {})
-    table = transfer(comparison)
+    [verdicts] = judge(Study(results=store.path, select=Rule.LAST))[1]
+    table = transfer(verdicts.comparison)
     [section] = table.sections
     assert section.heading == "Trained on APTOS" and [name for name, _ in table.groups()][1] == "Tested on DDR"
     assert [[entry.plain for entry in row.entries] for row in section.rows] == [

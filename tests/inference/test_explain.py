@@ -7,9 +7,8 @@ import torch
 
 from drbench.api import load_run
 from drbench.errors import InputError
-from drbench.inference.attribution import attribute, baseline_of
-from drbench.inference.explanation import overlay
-from drbench.inference.reading import Picture
+from drbench.inference.explanation import attribute, baseline_of, overlay
+from drbench.inference.model import Picture
 from drbench_datasets.images import decode
 from drbench_methods import Prediction
 from drbench_methods.registry import registry

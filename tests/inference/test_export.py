@@ -7,8 +7,8 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from drbench import backbones
 from drbench.api import load_run
+from drbench.core import backbones
 from drbench.inference import export
 from support import FROZEN, REPOSITORY, command, train_here
 

@@ -10,12 +10,12 @@ import pytest
 from PIL import Image
 from safetensors.torch import save_file
 
-from drbench import backbones
 from drbench.api import load_run
+from drbench.core import backbones
+from drbench.core.fits import chosen_epoch
+from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.spec import Recipe
-from drbench.store import chosen_epoch
-from drbench.training.backbones import build_backbone
+from drbench.training.assembly import build_backbone
 from drbench_datasets.add import AddOptions, add_dataset
 from drbench_datasets.cards import CARDS
 from drbench_datasets.class_folders import read_class_folders

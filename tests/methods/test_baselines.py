@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drbench.core.settings import values_of
 from drbench.metrics import qwk
-from drbench.settings import values_of
 from drbench_methods import Task
 from drbench_methods.cdwce import cdwce_loss
 from drbench_methods.ce import ce_loss

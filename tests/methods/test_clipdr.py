@@ -8,8 +8,7 @@ from transformers import CLIPConfig, CLIPModel
 
 from drbench.errors import InputError
 from drbench_methods import Task
-from drbench_methods.clipdr import ClipDr, Smoothing, clipdr_loss
-from drbench_methods.clipdr.smoothing import KERNEL
+from drbench_methods.clipdr import KERNEL, ClipDr, Smoothing, clipdr_loss
 from support import assert_golden, f64, features_of, golden, plan, train_here
 
 LAPTOP = {"profile": "laptop"}

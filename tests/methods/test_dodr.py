@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drbench.settings import build
+from drbench.core.settings import build
 from drbench_methods import Task
 from drbench_methods.dodr import odr_loss, transition_matrix
 from drbench_methods.mse import Mse

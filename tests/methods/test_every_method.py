@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from drbench.backbones import BACKBONES
+from drbench.core.backbones import BACKBONES
+from drbench.core.catalogue import PROFILES
+from drbench.core.settings import field_names
+from drbench.core.spec import SHARED_KEYS
 from drbench.metrics import qwk
-from drbench.profiles import PROFILES
-from drbench.schedule.grid import resolve
-from drbench.schedule.rehearsal import method_of
-from drbench.settings import field_names
-from drbench.spec import SHARED_KEYS
+from drbench.plan.models import method_of
+from drbench.plan.runs import resolve
 from drbench.training.contract import check_contract
 from drbench_methods.registry import registry
 from support import features_of, predictions, train_here

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from drbench_methods import Task
-from drbench_methods.ord2seq import LabelTree, Ord2Seq, balanced_tree, ord2seq_loss
-from drbench_methods.ord2seq.attention import FewQueryAttention
-from drbench_methods.ord2seq.tree import CODE_TREES
+from drbench_methods.ord2seq import CODE_TREES, FewQueryAttention, LabelTree, Ord2Seq, balanced_tree, ord2seq_loss
 from support import assert_golden, f64, features_of, golden
 
 GRADES = torch.arange(5)

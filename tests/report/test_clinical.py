@@ -10,14 +10,12 @@ from scipy import special, stats
 from sklearn import calibration, metrics
 
 from drbench import api
-from drbench.fits import Chosen
-from drbench.report.analysis.clinical import mean_estimate
-from drbench.selection import Rule
-from drbench.summary.evidence import FALSE_POSITIVE_RATES
-from drbench.summary.loading import load_summary
-from drbench.summary.resampling import bootstrap_weights, narrowed
-from drbench.summary.screening import Cases, screen
-from support import command, made_up_spec, predictions, simulate_run, store_run
+from drbench.core.fits import Chosen, Rule
+from drbench.report.measures import mean_estimate
+from drbench.results.measures import Cases, screen
+from drbench.results.resampling import bootstrap_weights, narrowed
+from drbench.results.summary import FALSE_POSITIVE_RATES
+from support import command, made_up_spec, predictions, simulate_run, store_run, summary_of
 
 EPOCHS = [2, 1, 3]
 """Of the three splits."""
@@ -58,7 +56,7 @@ def at_chosen_epochs(folder, prefix=""):
 @pytest.mark.parametrize(("unit", "grade"), list(itertools.product(["images", "patients"], [2, 3])))
 def test_each_split_has_its_own_curve_and_fixes_its_threshold_on_its_selecting_images(store, unit, grade):
     folder = store_folds(store)
-    found = load_summary(folder).evidence[Rule.PAPER].screening[f"{unit}_{grade}"]
+    found = summary_of(folder).evidence[Rule.PAPER].screening[f"{unit}_{grade}"]
     tested, selecting = (at_chosen_epochs(folder, prefix)[0] for prefix in ("", "select_"))
     if unit == "patients":
         tested, selecting = (each.groupby(["split", "patient"], as_index=False).max() for each in (tested, selecting))
@@ -117,7 +115,7 @@ def test_the_mean_over_seeds_adds_their_noise_to_that_of_the_patients():
 
 def test_the_ranked_probability_score_the_calibration_error_and_the_diagram(store):
     folder = store_folds(store)
-    found, (frame, probabilities) = load_summary(folder).evidence[Rule.PAPER].calibration, at_chosen_epochs(folder)
+    found, (frame, probabilities) = summary_of(folder).evidence[Rule.PAPER].calibration, at_chosen_epochs(folder)
     briers = [metrics.brier_score_loss(frame.truth <= k, probabilities[:, : k + 1].sum(1).clip(0, 1)) for k in range(4)]
     assert found.ranked_probability_score[0] == pytest.approx(np.mean(briers), rel=1e-5)
     right, sure = calibration.calibration_curve(probabilities.argmax(1) == frame.truth, probabilities.max(1), n_bins=10)
@@ -143,7 +141,7 @@ def test_runs_csv_has_gdrbenchs_auc_where_there_are_probabilities_and_the_scores
 
 
 def test_the_report_follows_the_specificity_and_marks_what_is_optimistic(store, tmp_path):
-    found = load_summary(store_folds(store)).evidence[Rule.PAPER].screening
+    found = summary_of(store_folds(store)).evidence[Rule.PAPER].screening
     store_folds(store, "mse", without=["probabilities"])
     simulate_run(store, made_up_spec())
     flags = ("report", "--results", store.path, "--out", tmp_path, "--no-umap")

@@ -11,22 +11,33 @@ from rich.console import Console
 from sklearn import metrics
 
 from drbench import api
-from drbench.report.build import write_report
-from drbench.report.formats.terminal import print_table
+from drbench.core.fits import Evaluation
+from drbench.plan.cells import Membership
+from drbench.plan.study import Study, read_study
+from drbench.report.formats import print_table
 from drbench.report.redo import redo
-from drbench.results import read_results
-from drbench.schedule.grid import Request, expand
-from drbench.store import Evaluation, Store
-from drbench.study_file import read_study
-from drbench.summary.resampling import target_weights
+from drbench.report.verdicts import judge
+from drbench.results.reading import read_results
+from drbench.results.resampling import target_weights
+from drbench.results.store import Store
 from drbench_datasets.audit import departures_of
 from drbench_datasets.cards import CARDS
 from drbench_datasets.domains import GDRBENCH_DOMAINS
-from support import FROZEN, command, dataset_of, made_up_spec, mirrored, predictions, store_predictions, train_here
+from support import (
+    FROZEN,
+    command,
+    dataset_of,
+    grid_of,
+    made_up_spec,
+    mirrored,
+    predictions,
+    report_on,
+    request,
+    store_predictions,
+    train_here,
+)
 
 THREE = ("aptos", "ddr", "idrid")
-
-pytestmark = pytest.mark.usefixtures("without_figures")
 
 
 def simulate(store, method, protocol, dataset, seed=0, domains=THREE, *, noise=0.8, **about):
@@ -68,7 +79,7 @@ def test_scikit_learn_recomputes_the_tables_of_trained_runs_and_a_pack_gives_the
         for protocol in ("dg", "esdg")
         for folder in train_here(places, "mse,corn", *FROZEN, datasets="aptos,ddr,messidor", protocol=protocol)
     }
-    write_report(store, out := tmp_path / "report", umap=False)
+    report_on(store, out := tmp_path / "report")
     titles = {"aptos": "APTOS", "ddr": "DDR", "messidor": "Messidor"}
     alone = pd.read_csv(out / "tables/targets-smoke-esdg.csv").set_index(["model", "section"])
     for method in ("MSE", "CORN"):
@@ -92,7 +103,7 @@ def test_scikit_learn_recomputes_the_tables_of_trained_runs_and_a_pack_gives_the
     command("pack", "--results", store.path, "--out", pack := tmp_path / "pack")
     assert all(len(text := file.read_text()) < 30_000 and ".png" not in text for file in pack.iterdir())
     command("unpack", pack, "--results", tmp_path / "theirs")
-    write_report(Store(tmp_path / "theirs"), tmp_path / "again", umap=False)
+    report_on(Store(tmp_path / "theirs"), tmp_path / "again")
     for file in (out / "comparisons.csv", *out.glob("tables/*")):
         assert (tmp_path / "again" / file.relative_to(out)).read_text() == file.read_text()
 
@@ -136,10 +147,10 @@ def test_other_domains_have_their_own_tables_and_supersede_nothing(store, tmp_pa
         for method in ("mse", "corn"):
             for name in domains:
                 simulate(store, method, "dg", name, domains=domains, noise=noise)
-    store.note_requested([store.folders()[0].spec.cell_id])
-    found = read_results(store).standing
+    request(store, store.folders()[0].spec)
+    found = read_results(Study(results=store.path)).standing
     assert not (found.superseded or found.outdated_data)
-    three, two = write_report(store, tmp_path, umap=False).chapters  # the larger leads
+    three, two = report_on(store, tmp_path).chapters  # the larger leads
     assert two.title.endswith("over APTOS and DDR") and "over APTOS, DDR and IDRiD" in three.tables[0].conditions
     means = sorted(pd.read_csv(file).APTOS[0] for file in tmp_path.glob("tables/table1-paper-dg-*.csv"))
     assert len(means) == 2 and means[0] < 75 < 85 < means[1]
@@ -151,7 +162,7 @@ def test_a_mean_needs_every_target_and_takes_the_seeds_that_all_have(store, tmp_
         simulate(store, "mse", "dg", name)
     simulate(store, "mse", "dg", "aptos", seed=1, noise=3)
     simulate(store, "corn", "dg", "aptos")
-    write_report(store, tmp_path, umap=False)
+    report_on(store, tmp_path)
     table = pd.read_csv(tmp_path / "tables/table1-paper-dg.csv").query("section == 'QWK'").set_index("model")
     first = api.load_results(store.path).query("method == 'mse' and seed == 0").qwk.mean()
     assert table.Mean["MSE"] == pytest.approx(100 * first) and np.isnan(table.Mean["CORN"])
@@ -170,28 +181,30 @@ def test_the_study_and_the_commands_of_a_partial_grid_ask_for_its_domains(
     generated, store, tmp_path, protocol, domains, named
 ):
     spec = simulate(store, "mse", protocol, "aptos", domains=domains).spec
-    chapters = write_report(store, tmp_path, umap=False).chapters
-    studies, commands = redo(chapters)
+    chapters = report_on(store, tmp_path).chapters
+    studies, commands = redo([chapters[0].verdicts])
     (tmp_path / "study.toml").write_text(studies["study.toml"])
     study, [words] = read_study(tmp_path / "study.toml"), map(shlex.split, chapters[0].gap_commands)
-    assert study.flags["datasets"] == words[words.index("--datasets") + 1] == ",".join(named)
-    assert study.swept_in(spec) == [] and sum(each.startswith("bench data") for each in commands) == len(domains)
-    planned = expand(Request("mse", study.flags["datasets"], seeds="0", protocol=protocol), generated).runs
+    assert ",".join(study.datasets) == words[words.index("--datasets") + 1] == ",".join(named)
+    assert Membership(study, [spec]).swept(spec) == [] and sum(
+        each.startswith("bench data") for each in commands
+    ) == len(domains)
+    planned = grid_of("mse", study.datasets, seeds="0", protocol=protocol, root=generated).runs
     assert (spec.dataset, tuple(spec.others)) in [(run.dataset, run.others) for run in planned]
 
 
 def test_only_the_uncropped_domain_is_prepared_without_the_crop(store, tmp_path):
     aptos = replace(dataset_of([(0, "train", None, "x")]), card=replace(CARDS["aptos"], preparation="uncropped"))
     simulate(store, "mse", "dg", "ddr", preparation="uncropped", data_departures=departures_of(aptos))
-    _, commands = redo(write_report(store, tmp_path, umap=False).chapters)
+    _, commands = redo(judge(Study(results=store.path))[1])
     assert [each.split()[3] for each in commands if "--no-crop" in each] == ["aptos"]
 
 
 def test_the_transfer_table_names_the_sources_and_shows_no_result_on_them(store, tmp_path):
     folder = simulate(store, "mse", "dg", "ddr")
     for name in ("aptos", "clinic"):
-        folder.add_evaluation(Evaluation(name, name, False, "digest", [], 100, 0.9, 0.9, 2e9))
-    write_report(store, tmp_path, umap=False)
+        folder.add_evaluations(Evaluation(name, name, False, "digest", [], 100, 0.9, 0.9, 2e9))
+    report_on(store, tmp_path)
     table = pd.read_csv(tmp_path / "tables/transfer-paper-dg.csv")
     assert list(table.section) == ["Trained on APTOS and IDRiD"]
     assert [name for name in table if name.endswith("QWK")] == ["Tested on DDR QWK", "Tested on clinic QWK"]
@@ -202,7 +215,7 @@ def test_a_terminal_cuts_no_number_of_six_sources(store, tmp_path):
         for seed in range(2):
             simulate(store, "mse", "esdg", name, seed, GDRBENCH_DOMAINS)
     table, console = (
-        write_report(store, tmp_path, umap=False).chapters[0].tables[0],
+        report_on(store, tmp_path).chapters[0].tables[0],
         Console(file=io.StringIO(), width=80),
     )
     print_table(table, console)

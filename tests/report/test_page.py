@@ -6,32 +6,26 @@ import re
 import shlex
 from dataclasses import replace
 
-import pytest
-
-from drbench.cli.report import show_report
-from drbench.fits import Chosen
-from drbench.report.answer import answer
-from drbench.report.build import write_report
+from drbench.cli.results import show_report
+from drbench.core.fits import Evaluation
+from drbench.core.spec import Recipe
+from drbench.plan.cells import Membership
+from drbench.plan.study import Study, read_study
 from drbench.report.chapter import write_chapter
-from drbench.report.formats import latex, plain
-from drbench.report.formats.page import render_page
+from drbench.report.findings import answer
+from drbench.report.formats import latex_table, markdown
+from drbench.report.page import render_page
 from drbench.report.redo import redo
 from drbench.report.verdicts import judge
-from drbench.selection import Rule
-from drbench.spec import Recipe
-from drbench.store import Evaluation
-from drbench.study_file import read_study
-from support import command, made_up_spec, plan, simulate_run, store_run
+from support import command, drawing, made_up_spec, plan, report_on, simulate_run, store_run
 
 
-@pytest.fixture(autouse=True)
-def no_figures(request, monkeypatch):
-    if "figures" not in request.node.name:
-        monkeypatch.setattr("drbench.report.chapter.remembered", lambda inputs, draw: [])
+def verdicts(store, study=None, **options):
+    return judge(read_study(study, results=store.path, **options))[1]
 
 
-def chapters(store, study=None, baseline=None):
-    return [write_chapter(each, store, [], "not asked for") for each in judge(store, None, baseline, None, study)[1]]
+def chapters(store, **options):
+    return [write_chapter(each, []) for each in verdicts(store, **options)]
 
 
 def tables(store):
@@ -44,7 +38,7 @@ def cell(store, method, dataset, kappa, **fields):
 
 def test_the_answer_ranks_only_means_over_the_same_datasets(store):
     cell(store, "mse", "aptos", 0.8)
-    assert "nothing to compare" in answer(judge(store, None, None, None)[1][0])[0]
+    assert "nothing to compare" in answer(verdicts(store)[0])[0]
     for method, dataset, kappa in [("mse", "idrid", 0.6), ("corn", "aptos", 0.9), ("corn", "idrid", 0.6)]:
         cell(store, method, dataset, kappa)
     cell(store, "gol", "aptos", 0.85)
@@ -61,16 +55,16 @@ def test_the_findings_give_the_verdict_on_the_best_and_each_datasets_own_interva
         for method, noise in {"mse": 0.8, "dodr": 0.4}.items():
             simulate_run(store, made_up_spec(method, "aptos", seed), noise=noise, images=1500)
             simulate_run(store, made_up_spec(method, "idrid", seed), noise=noise, images=100)
-    [contrast], [chapter] = judge(store, None, None, None)[1][0].contrasts, chapters(store)
+    [contrast], [chapter] = verdicts(store)[0].contrasts, chapters(store)
     aptos, idrid = (100 * contrast.by_dataset[name]["qwk"].half_width() for name in ("aptos", "idrid"))
     assert f"±{aptos:.1f} on APTOS and ±{idrid:.1f} on IDRiD" in " ".join(chapter.findings) and idrid > 2 * aptos
     assert "It is better than MSE†: the difference at cross-fitted epochs is +" in chapter.answer[0]
 
 
-def test_captions_of_tables_and_figures_name_only_their_own_backbones(store):
+def test_captions_of_tables_and_figures_name_only_their_own_backbones(store, tmp_path):
     for method, backbone in [("mse", "vit-b16"), ("dodr", "vit-b16"), ("stage-aware", "resnet50")]:
         simulate_run(store, made_up_spec(method, backbone=backbone))
-    [chapter] = chapters(store)
+    [chapter] = report_on(store, tmp_path, figures=True).chapters
     captions = {table.name: table.full_caption for table in chapter.tables}
     captions |= {f"figure {picture.name}": picture.caption for picture in chapter.pictures}
     with_both = {name for name, caption in captions.items() if "resnet50" in caption and "ViT-B/16" in caption}
@@ -82,8 +76,8 @@ def test_captions_of_tables_and_figures_name_only_their_own_backbones(store):
 def test_every_link_leads_to_the_runs_whose_mean_it_is(store):
     for seed in range(3):
         folder = simulate_run(store, made_up_spec(seed=seed, profile="laptop", recipe=Recipe(trainable_blocks=1)))
-        folder.add_evaluation(Evaluation("ddr", "DDR", False, "data", [], 10, 0.1 + seed / 10, 0.05, ended=2))
-    found = [write_chapter(each, store, [], "") for each in judge(store, "last", None, None)[1]]
+        folder.add_evaluations(Evaluation("ddr", "DDR", False, "data", [], 10, 0.1 + seed / 10, 0.05, ended=2))
+    found = chapters(store, select="last")
     files = {f"tables/{each.name}.{kind}": b"" for each in found[0].tables for kind in ("tex", "md", "csv")}
     page = render_page(found, files | {"runs.csv": b"", "comparisons.csv": b""}, [])
     links = set(re.findall(r'<a href="#(cell-[^"]+)"><span>([0-9.]+)', page))
@@ -107,20 +101,18 @@ def asked_for(studies, places, folder):
 
 def finished(places, *arguments, **flags):
     folders = [store_run(places.store, run.folder.spec, [(0.5, 0.5)]) for run in plan(places, *arguments, **flags)]
-    for folder in folders:
-        folder.write_chosen(dict.fromkeys(Rule, Chosen([1], {"qwk": 0.5, "f1": 0.5})))
     return [folder.run_id for folder in folders]
 
 
 def test_the_studies_on_the_page_ask_for_exactly_its_runs(places, tmp_path):
     ids = finished(places, "mse,corn", datasets="aptos,ddr", seeds="0,1")
     ids += finished(places, "dodr", "k=5", datasets="aptos,ddr", seeds="0,1")
-    assert list(redo(chapters(places.store))[0]) == ["study.toml"]
+    assert list(redo(verdicts(places.store))[0]) == ["study.toml"]
     ids += finished(places, "dodr", "k=5", "lambda=0.5,2", datasets="ddr")
     ids += finished(places, "dodr", "k=5", "lambda=1", "directed=false", datasets="ddr")
     ids += finished(places, "mse", protocol="holdout", tune=2)
     ids += finished(places, "mse", protocol="dg", datasets="aptos,ddr")
-    studies, commands = redo(chapters(places.store, baseline="corn"))
+    studies, commands = redo(verdicts(places.store, baseline="corn"))
     assert set(asked_for(studies, places, tmp_path)) == set(ids) and len(studies) == 5
     assert commands[:2] == ["bench data generate aptos", "bench data generate ddr"]
     assert commands[2:] == [*(f"bench run --study {name}" for name in studies), "bench report --baseline corn"]
@@ -130,10 +122,10 @@ def test_a_sweep_of_two_values_is_redone_as_a_sweep_and_adds_no_row(places, tmp_
     ids = finished(places, "mse,dodr", "dodr.k=5,25")
     [chapter] = chapters(places.store)
     assert [row.overrides for row in chapter.comparison.rows] == [(("epochs", 2),)] * 2
-    studies, _ = redo([chapter])
+    studies, _ = redo([chapter.verdicts])
     assert set(asked_for(studies, places, tmp_path)) == set(ids)
     [swept] = (folder.spec for folder in places.store.folders() if "k" in folder.spec.description.overrides)
-    assert [read_study(tmp_path / name).swept_in(swept) for name in studies] == [None, ["k"]]
+    assert [Membership(read_study(tmp_path / name), [swept]).swept(swept) for name in studies] == [None, ["k"]]
 
 
 def test_a_given_study_is_on_the_page_without_its_paths(places, tmp_path):
@@ -143,11 +135,11 @@ def test_a_given_study_is_on_the_page_without_its_paths(places, tmp_path):
         f'data = "{tmp_path}"\n'
         "[set]\nepochs = 2\ndodr.k = [5, 25]\n[report]\nmargin = 2\ntitles = { dodr = '\"Ours\" <b> \\' }\n"
     )
-    studies, commands = redo(chapters(places.store, read_study(given)))
+    studies, commands = redo(verdicts(places.store, given))
     assert asked_for(studies, places, tmp_path) == sorted(ids) and str(tmp_path) not in studies["study.toml"]
-    again = read_study(tmp_path / shlex.split(commands[-1])[-1])
-    assert (again.titles, again.report) == ({"dodr": '"Ours" <b> \\'}, {"margin": 2})
-    write_report(places.store, tmp_path / "out", study=again, umap=False)
+    again = tmp_path / shlex.split(commands[-1])[-1]
+    assert read_study(again).report_options() == {"titles": {"dodr": '"Ours" <b> \\'}, "margin": 2}
+    report_on(places.store, tmp_path / "out", study=again)
     page = (tmp_path / "out/index.html").read_text()
     assert studies["study.toml"] in html.unescape(page) and "<b>" not in page
 
@@ -167,7 +159,8 @@ def test_the_terminal_has_the_headline_table_the_verdicts_and_each_note_once(sto
 def test_the_terminal_names_the_part_that_lacks_what_another_part_shows(store, tmp_path, capsys):
     simulate_run(store, made_up_spec())
     simulate_run(store, made_up_spec(profile="frozen", backbone="dinov2-s"))
-    show_report(store.path, tmp_path, umap=False)
+    with drawing(False):
+        show_report(Study(results=store.path), tmp_path, umap=False)
     said = capsys.readouterr().err
     assert "Not shown (Profile frozen, protocol paper). The published numbers" in said
     assert "Not shown. Figure 2" in said
@@ -176,6 +169,6 @@ def test_the_terminal_names_the_part_that_lacks_what_another_part_shows(store, t
 def test_a_line_break_in_a_title_breaks_no_table(store):
     cell(store, "mine", "two\r\nlines", 0.5, title="My\n\n# method")
     table = replace(tables(store)["table1"], title="A\ntitle ").without_placeholders()
-    lines = plain.markdown(table).splitlines()
+    lines = markdown(table).splitlines()
     assert len(lines) == 7 and lines[0].startswith("**A title**") and lines[4].startswith("| My # method† |")
-    assert "two lines QWK" in lines[2] and r"My \# method" in latex.render(table)
+    assert "two lines QWK" in lines[2] and r"My \# method" in latex_table(table)

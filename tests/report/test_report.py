@@ -10,10 +10,8 @@ from playwright.sync_api import sync_playwright
 from sklearn import metrics
 
 from drbench.errors import InputError
-from drbench.report.build import write_report
-from drbench.selection import Rule
-from drbench.store import Store
-from support import made_up_spec, simulate_run, store_run
+from drbench.results.store import Store
+from support import made_up_spec, report_on, simulate_run, store_run
 
 NASTY = "my_set & 50% <b> [x]|#$\\nope$^~{é眼"
 A4_TEXT_WIDTH = 680  # in CSS pixels
@@ -36,7 +34,7 @@ def simulated(tmp_path_factory, blank_database):
 
 @pytest.fixture(scope="module")
 def out(simulated, tmp_path_factory):
-    write_report(simulated, folder := tmp_path_factory.mktemp("report"), umap=False)
+    report_on(simulated, folder := tmp_path_factory.mktemp("report"), figures=True)
     return folder
 
 
@@ -47,7 +45,7 @@ def table(out, name):
 @pytest.mark.parametrize("rule", ["paper", "last"])
 def test_scikit_learn_alone_recomputes_the_tables(simulated, out, tmp_path, rule):
     if rule == "last":
-        write_report(simulated, out := tmp_path, Rule.LAST, umap=False)
+        report_on(simulated, out := tmp_path, select="last")
     found = []
     for seed in range(3):
         stored = np.load(simulated.folder(made_up_spec("corn", "aptos", seed).run_id).predictions_file)
@@ -94,17 +92,18 @@ def test_verdicts_and_ranks_find_what_was_planted(out):
 def test_another_baseline_and_runs_whose_folders_are_elsewhere(simulated, tmp_path):
     shutil.copytree(simulated.path, tmp_path / "results")
     store, absent = Store(tmp_path / "results"), made_up_spec("corn").run_id
-    store.folder(absent).predictions_file.unlink()
+    for file in (store.folder(absent).predictions_file, store.folder(absent).summary_file):
+        file.unlink(missing_ok=True)
     with pytest.raises(InputError, match="Did you mean 'dodr'"):
-        write_report(store, tmp_path, baseline="dordr")
-    [chapter] = write_report(store, tmp_path, baseline="DODR", umap=False).chapters
+        report_on(store, tmp_path, baseline="dordr")
+    [chapter] = report_on(store, tmp_path, baseline="DODR").chapters
     assert set(table(tmp_path, "differences")["QWK Verdict"]) == {"worse"} and absent in chapter.omissions[-1]
     assert table(tmp_path, "table1").query("model == 'CORN†'")["APTOS QWK seeds"].item() == 3
 
 
 def test_every_file_is_the_same_after_a_move_without_the_database(simulated, out, tmp_path):
     shutil.copytree(simulated.path / "runs", tmp_path / "results/runs")
-    write_report(Store(tmp_path / "results"), tmp_path / "again", umap=False)
+    report_on(Store(tmp_path / "results"), tmp_path / "again", figures=True)
     files = [path.relative_to(out) for path in out.rglob("*.*") if not path.name.startswith("report.")]
     assert [path for path in files if (out / path).read_bytes() != (tmp_path / "again" / path).read_bytes()] == []
     figures = {path.stem for path in out.glob("figures/*.pdf")}

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from drbench.report.analysis import statistics
-from drbench.report.analysis.contrasts import judge_family
-from drbench.report.analysis.statistics import average, paired_difference, weighted_metrics
-from drbench.selection import Rule, choose_epoch
-from drbench.summary import resampling
+from drbench.core.fits import Rule, choose_epoch
+from drbench.report.statistics import average, paired_difference
+from drbench.report.verdicts import judge_family
+from drbench.results import resampling
+from drbench.results.resampling import bootstrap_weights, weighted_metrics
 from drbench_datasets.protocols import make_splits
 from support import dataset_of
 
@@ -15,7 +15,7 @@ SHARES = [0.4, 0.15, 0.25, 0.1, 0.1]
 
 
 def weights_for(clusters):
-    return np.column_stack([np.ones(len(clusters), np.float32), statistics.bootstrap_weights(clusters, 100)])
+    return np.column_stack([np.ones(len(clusters), np.float32), bootstrap_weights(clusters, 100)])
 
 
 def differences_of(ours, theirs):
@@ -73,14 +73,14 @@ def draw_patients(rng, count):
 
 
 def fit(features, truth, split, targets, decode):
-    """A linear model by gradient descent, at the epoch that the selecting images choose."""
+    """A linear model by gradient descent, at the epoch that the validation images choose."""
     inputs, wanted = features[split.train], targets[split.train]
     gram, pull = inputs.T @ inputs / len(inputs), inputs.T @ wanted / len(inputs)
     path = [np.zeros_like(pull)]
     for _ in range(36):
         path.append(path[-1] - 0.15 * (gram @ path[-1] - pull))
-    epochs, everyone = np.array(path[3::3]), np.ones((len(split.select), 1), np.float32)
-    curves = weighted_metrics(truth[split.select], decode(features[split.select] @ epochs), everyone, 5)[..., 0]
+    epochs, everyone = np.array(path[3::3]), np.ones((len(split.validation), 1), np.float32)
+    curves = weighted_metrics(truth[split.validation], decode(features[split.validation] @ epochs), everyone, 5)[..., 0]
     return epochs[choose_epoch(*curves) - 1]
 
 
@@ -101,7 +101,7 @@ def test_cv_intervals_cover_the_truth_when_models_are_refitted_on_fresh_data():
             for split in make_splits(dataset, "cv", seed):
                 models = [fit(features, truth, split, encode(truth), decode) for encode, decode in methods]
                 for number, (model, (_, decode)) in enumerate(zip(models, methods, strict=True)):
-                    pooled[number, seed, split.report] = decode(features[split.report] @ model)
+                    pooled[number, seed, split.test] = decode(features[split.test] @ model)
         for number, (model, (_, decode)) in enumerate(zip(models, methods, strict=True)):
             on_unseen[number] = decode(unseen @ model)
         found.append(differences_of(*(weighted_metrics(truth, each, weights, 5).swapaxes(0, 1) for each in pooled)))

@@ -3,9 +3,10 @@ import pytest
 from scipy import stats
 from sklearn.metrics import cohen_kappa_score, f1_score
 
-from drbench.report.analysis import statistics
-from drbench.report.analysis.statistics import Difference, average, holm, paired_difference, weighted_metrics
-from drbench.selection import Rule
+from drbench.core.fits import Rule
+from drbench.report.statistics import Difference, average, holm, paired_difference
+from drbench.results.resampling import bootstrap_weights, halving_weights, selection_optimisms, weighted_metrics
+from drbench_datasets.splitting import clusters_of
 
 SHARES = [0.4, 0.15, 0.25, 0.1, 0.1]
 REGIMES = {  # images, the spread of a seed's error level, the share of the errors' variance that is the seed's own
@@ -34,7 +35,7 @@ def differences(truth, predicted, weights):
 def test_intervals_from_three_seeds_cover_the_truth_and_are_not_uselessly_wide(regime):
     """Run with -s for the figures in docs/report.md."""
     rng, (images, *noise), trials = np.random.default_rng(0), REGIMES[regime], 1000
-    weights = np.column_stack([np.ones(images, np.float32), statistics.bootstrap_weights(np.arange(images), 200)])
+    weights = np.column_stack([np.ones(images, np.float32), bootstrap_weights(np.arange(images), 200)])
     true = np.mean(
         [differences(*simulate(rng, 20_000, *noise, 4), np.ones((20_000, 1))) for _ in range(200)], axis=(0, 2, 3)
     )
@@ -69,7 +70,7 @@ def test_holm():
 
 def test_weighted_metrics_are_scikit_learns():
     truth, predicted = simulate(np.random.default_rng(0), 100, 0, 0.5)
-    weights = statistics.bootstrap_weights(np.arange(100), 2)
+    weights = bootstrap_weights(np.arange(100), 2)
     options = {"y1": truth, "y2": predicted[0, 2], "labels": range(5), "weights": "quadratic"}
     expected = [
         cohen_kappa_score(**options, sample_weight=weights[:, 1]),
@@ -79,20 +80,20 @@ def test_weighted_metrics_are_scikit_learns():
 
 
 def test_a_patients_images_are_drawn_and_halved_together():
-    clusters = statistics.clusters_of(["a", "", "a", "", "b", "b"])
+    clusters = np.array(clusters_of(["a", "", "a", "", "b", "b"]))
     assert clusters.tolist() == [0, 1, 0, 2, 3, 3]
-    for weights in (statistics.bootstrap_weights(clusters), statistics.halving_weights(clusters)):
+    for weights in (bootstrap_weights(clusters), halving_weights(clusters)):
         assert (weights[0] == weights[2]).all() and (weights[1] != weights[3]).any()
 
 
 def test_optimism_is_the_luck_of_the_chosen_epoch():
     rng = np.random.default_rng(0)
-    halves, estimated, actual = statistics.halving_weights(np.arange(200)), [], []
+    halves, estimated, actual = halving_weights(np.arange(200)), [], []
     for _ in range(60):  # thirty epochs that are all equally good
         truth, (epochs, _) = simulate(rng, 200, 0, 1, seeds=30)
-        estimated.append(statistics.selection_optimism(truth, epochs, halves, 5, Rule.CODE))
+        estimated.append(selection_optimisms(truth, epochs, halves, 5, [Rule.CODE])[Rule.CODE])
         curves = weighted_metrics(truth, epochs, np.ones((200, 1)), 5)[..., 0]
         actual.append(curves[:, np.argmax(curves[0] / 2 + curves[1])] - curves.mean(axis=1))
     assert np.mean(estimated, axis=0) / np.mean(actual, axis=0) == pytest.approx([2**0.5] * 2, rel=0.2)
-    steady = statistics.selection_optimism(truth, epochs[[0, 0, 0]], halves, 5, Rule.PAPER)
+    steady = selection_optimisms(truth, epochs[[0, 0, 0]], halves, 5, [Rule.PAPER])[Rule.PAPER]
     assert steady == pytest.approx(0, abs=1e-12)

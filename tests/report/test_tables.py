@@ -2,16 +2,18 @@ import io
 import itertools
 import shlex
 import shutil
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from rich.console import Console
 
+from drbench import api
+from drbench.core.fits import Evaluation, Rule
+from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.report.build import write_report
-from drbench.report.formats.terminal import print_table
-from drbench.selection import Rule
-from support import made_up_spec, simulate_run, store_run
+from drbench.report.formats import print_table
+from support import command, made_up_spec, report_on, request, simulate_run, store_run
 
 
 def cell(store, method, dataset, kappas, ended=1e9, **fields):
@@ -21,7 +23,7 @@ def cell(store, method, dataset, kappas, ended=1e9, **fields):
 
 def report(store, rule=Rule.PAPER):
     out = store.path.parent / "report"
-    write_report(store, out, rule, umap=False)
+    report_on(store, out, select=rule)
     return {path.name: path.read_text() for path in [out / "runs.csv", *out.glob("tables/*")]}
 
 
@@ -137,7 +139,7 @@ def test_a_terminal_shows_every_number_whole_and_names_as_text(store, tmp_path, 
     for index, dataset in enumerate(["aptos", "ddr", "[bold]x"]):
         cell(store, "mse", dataset, [0.5 + index / 10, 0.7 + index / 10])
     console = Console(file=io.StringIO(), width=width)
-    print_table(write_report(store, tmp_path / "report").chapters[0].tables[0], console)
+    print_table(report_on(store, tmp_path / "report").chapters[0].tables[0], console)
     assert all(text in console.file.getvalue() for text in ("60.0 ± 14.1 (n=2)", "80.0 ± 14.1 (n=2)", "[bold]x"))
 
 
@@ -173,8 +175,8 @@ def test_a_partial_grid_comes_with_the_commands_that_complete_it(store, tmp_path
     cell(store, "mse", "aptos", [0.5] * 3, profile="laptop", overrides={"epochs": 3})
     cell(store, "dodr", "aptos", [0.5], profile="laptop", overrides={"epochs": 3})
     planned = set()
-    for command in write_report(store, tmp_path / "report").chapters[0].gap_commands:
-        flags = dict(zip(*[iter(shlex.split(command)[2:])] * 2, strict=True))
+    for line in report_on(store, tmp_path / "report").chapters[0].gap_commands:
+        flags = dict(zip(*[iter(shlex.split(line)[2:])] * 2, strict=True))
         assert (flags["--profile"], flags["--set"], flags["--backbone"]) == ("laptop", "epochs=3", "vit-b16")
         planned |= set(itertools.product(flags["--methods"].split(","), flags["--datasets"].split(",")))
     assert len(planned) == 11 * 4 - 1 and ("mse", "aptos") not in planned
@@ -195,7 +197,7 @@ def test_versions_of_the_weights_or_the_pipeline_never_share_a_table_and_the_las
         cell(store, "dodr", dataset, [0.11], **old)
     cell(store, "dodr", "ddr", [0.22], ended=1.1e9, overrides={"k": 5})
     assert shown_kappas(store) == {22}
-    store.note_requested([made_up_spec("dodr", "ddr", **old).cell_id])
+    request(store, made_up_spec("dodr", "ddr", **old))
     assert shown_kappas(store) == {11}
 
 
@@ -224,3 +226,42 @@ def test_one_seed_gives_no_p_value(store):
     table = pd.read_csv(io.StringIO(report(store)["differences-paper.csv"])).set_index("model")
     assert table["QWK p (Holm)"].notna().to_dict() == {"CORN† vs MSE†": False, "D-ODR† vs MSE†": True}
     assert table["QWK Verdict"]["CORN† vs MSE†"] == "cannot tell"
+
+
+def test_runs_on_generated_images_never_displace_runs_on_real_ones(store):
+    cell(store, "mse", "aptos", [0.11])
+    cell(store, "mse", "aptos", [0.99], ended=2e9, synthetic=True, data_digest="generated")
+    real, generated = sorted(store.folders(), key=lambda folder: folder.spec.description.synthetic)
+    for folder in (real, generated):
+        request(store, folder.spec)
+    assert shown_kappas(store) == {11} and "no newer run" not in report(store)["table1-paper.md"]
+    command("clean", "--results", store.path, "--superseded", "--yes")
+    assert real.path.exists() and not generated.path.exists()
+
+
+def test_a_score_on_generated_images_never_replaces_one_on_real_images(store):
+    folder, real = (
+        store_run(store, made_up_spec(), [(0.5, 0.5)]),
+        Evaluation("ddr", "DDR", False, "a", [], 9, 0.4, 0.4, 1),
+    )
+    for each in (real, replace(real, synthetic=True, qwk=0.9, ended=2)):
+        folder.add_evaluations(each)
+    assert folder.evaluations() == [real]
+
+
+def test_a_verdict_names_the_shared_settings_in_which_its_two_rows_differ(store, tmp_path, caplog):
+    for seed in range(3):
+        short = made_up_spec("mse", seed=seed, overrides={"epochs": 1}, recipe=Recipe(epochs=1))
+        simulate_run(store, short, noise=2, epochs=1)
+        simulate_run(store, made_up_spec("dodr", seed=seed, overrides={"k": 5}), noise=0.4)
+    [chapter], said = report_on(store, tmp_path).chapters, "epochs=100 against 1"
+    assert said in chapter.answer[0] and said in chapter.findings[0] and "k=5 against" not in " ".join(chapter.findings)
+    assert f"better ({said})" in (tmp_path / "tables/differences-paper.md").read_text()
+    assert said in (tmp_path / "tables/differences-paper.tex").read_text()
+    assert set(api.compare(store.path).unequal_settings) == {said} and said in caplog.text
+
+
+def test_a_plugin_with_the_name_of_a_published_method_keeps_its_title_and_gets_no_published_number(store):
+    cell(store, "dodr", "aptos", [0.5], method_version="1+abc", title="Mine")
+    files = report(store)
+    assert "Mine†" in files["table1-paper.md"] and "published1-paper.md" not in files

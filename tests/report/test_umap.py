@@ -4,8 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from drbench.report.build import write_report
-from support import BENCH, made_up_spec, simulate_run
+from support import BENCH, made_up_spec, report_on, simulate_run
 
 
 @pytest.mark.skipif(not find_spec("umap"), reason="needs the umap extra")
@@ -23,6 +22,6 @@ def test_without_the_extra_the_report_says_so(store, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "umap", None)
     for method in ("mse", "dodr"):
         simulate_run(store, made_up_spec(method), images=60)
-    [chapter] = write_report(store, tmp_path).chapters
+    [chapter] = report_on(store, tmp_path, figures=True, umap=True).chapters
     assert any("UMAP panels: they need the umap extra" in each for each in chapter.omissions)
     assert (tmp_path / "figures/figure3-paper-aptos-vit-b16.pdf").exists()

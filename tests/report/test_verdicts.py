@@ -4,15 +4,13 @@ import pytest
 from scipy import stats
 
 from drbench import api
+from drbench.core.fits import Rule
 from drbench.errors import InputError
-from drbench.fits import Epoch
-from drbench.report.analysis.contrasts import judge_family
-from drbench.report.analysis.measures import measures
-from drbench.report.analysis.statistics import Difference, paired_difference
-from drbench.report.build import write_report
-from drbench.selection import Rule
-from drbench.summary.resampling import cross_fitted_grades, cross_fitting_parts
-from support import command, made_up_spec, predictions, simulate_run, store_predictions, store_run
+from drbench.report.statistics import Difference, paired_difference
+from drbench.report.verdicts import judge_family
+from drbench.results.measures import measures
+from drbench.results.resampling import cross_fitted_grades, cross_fitting_parts
+from support import command, made_up_spec, predictions, report_on, simulate_run, store_predictions, store_run
 
 
 def overall(frame, metric="qwk"):
@@ -28,7 +26,7 @@ def test_guessing_anew_in_each_epoch_wins_table_1_and_no_verdict(store, tmp_path
     means, found = api.load_results(store.path).groupby("method").qwk.mean(), api.compare(store.path)
     assert means["restless"] - means["mse"] > 0.12
     assert set(found.verdict) == {"cannot tell"} and found.cross_fitted.all() and found.difference.abs().max() < 0.08
-    write_report(store, tmp_path, umap=False)
+    report_on(store, tmp_path)
     assert "not those of Table 1's means" in (tmp_path / "tables/differences-paper.md").read_text()
     last = api.load_results(store.path, "last").groupby("method").qwk.mean()
     assert overall(api.compare(store.path, select="last")).difference.item() == pytest.approx(last.diff().iloc[1])
@@ -113,11 +111,11 @@ def test_a_margin_that_means_nothing_is_refused(store, margin):
 
 def test_with_nothing_to_compare_the_file_has_only_its_header(store, tmp_path):
     simulate_run(store, made_up_spec())
-    write_report(store, tmp_path, umap=False)
+    report_on(store, tmp_path)
     assert pd.read_csv(tmp_path / "comparisons.csv").empty and "verdict" in api.compare(store.path)
 
 
-def test_new_patients_renew_a_summary_and_runs_that_disagree_on_them_are_named(store, tmp_path):
+def test_new_patients_renew_a_summary_and_runs_that_disagree_on_them_are_named(store, tmp_path, caplog):
     rng = np.random.default_rng(0)
     truth, grades = rng.integers(5, size=50).repeat(8), rng.integers(5, size=(2, 1, 50)).repeat(8, axis=2)
     for method, own in zip(("mse", "corn"), grades, strict=True):
@@ -126,7 +124,10 @@ def test_new_patients_renew_a_summary_and_runs_that_disagree_on_them_are_named(s
     unclustered, warned = overall(api.compare(store.path)).half_width_images.item(), []
     for folder in store.folders():
         np.savez(folder.predictions_file, **{**predictions(folder), "patient": (np.arange(400) // 8).astype(str)})
-        warned.append("disagree on which" in " ".join(write_report(store, tmp_path, umap=False).chapters[0].warnings))
+        warned.append("disagree on which" in " ".join(report_on(store, tmp_path).chapters[0].warnings))
+        caplog.clear()
+        api.compare(store.path)
+        assert ("unreliable" in caplog.text) == warned[-1]
     assert warned == [True, True, True, False]
     assert overall(api.compare(store.path)).half_width_images.item() > 2 * unclustered
 
@@ -138,9 +139,8 @@ def test_the_folds_aucs_are_averaged_whatever_their_scales():
 
 def test_a_sweep_marks_what_is_best_on_the_selecting_images(store, tmp_path):
     for overrides, (selecting, reported) in [({}, (0.5, 0.9)), ({"lambda": 2.0}, (0.6, 0.3))]:
-        folder = store_run(store, made_up_spec("dodr", overrides=overrides, protocol="holdout"), [])
         metrics = {"select_qwk": selecting, "select_f1": selecting, "qwk": reported, "f1": reported}
-        folder.write_history([Epoch(1, {"mse": 1}, metrics, 1, 1e9)])
-    write_report(store, tmp_path, umap=False)
+        store_run(store, made_up_spec("dodr", overrides=overrides, protocol="holdout"), [metrics])
+    report_on(store, tmp_path)
     table = (tmp_path / "tables/sweeps-paper-holdout.md").read_text()
-    assert table.count("**30.0") == 2 and "| 90.0" in table and "on the selecting images" in table
+    assert table.count("**30.0") == 2 and "| 90.0" in table and "on the validation images" in table

@@ -3,23 +3,18 @@
 import html
 import re
 
-import pytest
-
-from drbench.report.build import write_report
-from drbench.report.figures.style import line_styles, method_colours
+from drbench.core.fits import Evaluation
+from drbench.core.spec import Recipe
 from drbench.report.redo import redo
-from drbench.spec import Recipe
-from drbench.store import Evaluation
+from drbench.report.style import line_styles, method_colours
 from drbench_methods.registry import registry
-from support import made_up_spec, store_run
-
-pytestmark = pytest.mark.usefixtures("without_figures")
+from support import made_up_spec, report_on, store_run
 
 
 def written(store):
     """The chapters, and the page."""
     out = store.path.parent / "report"
-    return write_report(store, out, umap=False).chapters, html.unescape((out / "index.html").read_text())
+    return report_on(store, out).chapters, html.unescape((out / "index.html").read_text())
 
 
 def table(chapter, name):
@@ -75,7 +70,7 @@ def test_a_transfer_number_leads_to_its_own_runs_and_a_caption_names_only_its_ba
     folders = cells(store, "aptos", {"mse": 0.5})
     cells(store, "aptos", {"mse": 0.6}, backbone="retfound")
     for folder in folders:
-        folder.add_evaluation(Evaluation("idrid", "IDRiD", False, "digest", [], 103, 0.321, 0.123, 2e9))
+        folder.add_evaluations(Evaluation("idrid", "IDRiD", False, "digest", [], 103, 0.321, 0.123, 2e9))
     [chapter], page = written(store)
     anchor = re.search(r'<a href="#([^"]*)"><span>32.1</span>', page)[1]
     runs = re.search(rf'<tbody id="{anchor}">(.*?)</tbody>', page, re.DOTALL)[1]

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 from drbench.errors import InputError
-from drbench.schedule.slurm.cluster import SlurmRequest, connect
-from drbench.schedule.slurm.queue import SlurmJob
-from drbench.store import State, Store
+from drbench.launch.slurm import SlurmJob, connect
+from drbench.plan.study import Study, read_study
+from drbench.results.folder import State
+from drbench.results.store import Store
 from support import SMALL, bench, predictions, wait_until
 
 pytestmark = pytest.mark.slurm
@@ -85,10 +86,10 @@ def test_a_failed_job_gives_its_cause_and_a_refused_one_slurms(generated, tmp_pa
 
 
 def test_wrong_options_are_named_together(tmp_path):
-    request = SlurmRequest(account="a\nreboot", time="soon", memory="32", sbatch=["array=1-9"])
+    options = {"account": "a\nreboot", "time": "soon", "memory": "32", "sbatch": ["array=1-9"], "devices": "0,1"}
     with pytest.raises(InputError) as refusal:
-        connect(request, "0,1", tmp_path / "100%j")
+        connect(read_study(executor="slurm", results=tmp_path / "100%j", **options))
     assert len(refusal.value.problems) == 6
     with pytest.raises(InputError, match=r"no partition 'gpu'.*main, urgent"):
-        connect(SlurmRequest("gpu"), "auto", tmp_path)
-    assert not connect(SlurmRequest(), "auto", tmp_path).uses_gpus
+        connect(Study(partition="gpu"))
+    assert not connect(Study()).uses_gpus

@@ -1,7 +1,7 @@
 import pytest
 
 from drbench.errors import InputError
-from drbench.schedule.slurm.cluster import parse_minutes
+from drbench.launch.slurm import parse_minutes
 from support import SMALL, bench
 
 

@@ -1,19 +1,29 @@
-"""What each release stored still opens whole. `write.py` made the examples, from synthetic images."""
+"""What each release stored still opens whole. `write.py` made the examples, from synthetic images.
 
+`format-2` was written before summaries had all of their measures, and `format-2-7c89499` by that release.
+"""
+
+import errno
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from drbench.api import load_results, load_run
-from drbench.store import FORMAT, State, Store, chosen_epoch
-from support import STORED, command, predictions, snapshot, unpack_stored
+from drbench.core.fits import chosen_epoch
+from drbench.results.folder import State
+from drbench.results.migrate import FORMAT
+from drbench.results.store import Store
+from support import STORED, command, curve_of, mirrored, predictions, snapshot, summary_of, unpack_stored
+
+WITH_PACKS = sorted(path.parent.name.removeprefix("format-") for path in STORED.glob("format-*/pack"))
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=sorted(path.name.removeprefix("format-") for path in STORED.glob("format-*")))
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(unpack_stored(request.param, tmp_path / "stored"))
     return Store(tmp_path / "stored/results")
@@ -24,16 +34,42 @@ def mlflow_ids(store):
         return connection.execute("SELECT run_uuid FROM runs WHERE lifecycle_stage = 'active' ORDER BY 1").fetchall()
 
 
-def test_the_report_gives_the_stored_figures_from_the_stored_database(stored):
-    before, expected = mlflow_ids(stored), pd.read_csv("runs.csv")
+def assert_stored_figures(found, file="runs.csv"):
+    expected = pd.read_csv(file)
+    assert list(found.columns[: len(expected.columns)]) == list(expected.columns) and len(expected) >= 4
+    numbers = [*expected.columns[:10], *expected.select_dtypes("number").dropna(axis=1, how="all").columns]
+    pd.testing.assert_frame_equal(found[numbers], expected[numbers], check_dtype=False)
+
+
+@pytest.mark.parametrize("is_read_only", [False, True])
+def test_the_report_gives_the_stored_figures_and_changes_no_file(stored, monkeypatch, is_read_only):
+    def refuse(path, *_, usual=Path.mkdir, **options):  # every write starts so, and root ignores permissions
+        if path.absolute().is_relative_to(stored.path):
+            raise OSError(errno.EROFS, "Read-only file system")
+        usual(path, **options)
+
+    before = {path: time for path, time in snapshot(stored.path).items() if path.is_file()}
+    if is_read_only:
+        monkeypatch.setattr(Path, "mkdir", refuse)
     command("report", "--no-umap")
-    assert len(expected) == 6 and mlflow_ids(stored) == before
-    for found in (pd.read_csv("reports/runs.csv"), load_results()):
-        pd.testing.assert_frame_equal(found[expected.columns[:10]], expected.iloc[:, :10], check_dtype=False)
-    assert list(pd.read_csv("reports/runs.csv").columns[: len(expected.columns)]) == list(expected.columns)
-    assert set(load_results().query("protocol != 'cv'").reported_images) == {5}
+    assert "interrupted" in command("status") and "left alone" not in command("pack", "--out", "again")
+    assert before.items() <= snapshot(stored.path).items()
+    assert_stored_figures(pd.read_csv("reports/runs.csv"))
+    assert_stored_figures(load_results())
+    if Path("comparisons.csv").exists():
+        assert_stored_figures(pd.read_csv("reports/comparisons.csv"), "comparisons.csv")
     assert len(pd.read_csv("reports/comparisons.csv").query("method == 'corn'").p.dropna()) == 4
-    assert "Tested on two" in (stored.path.parent / "reports/tables/transfer-smoke.md").read_text()
+    assert "Tested on two" in Path("reports/tables/transfer-smoke.md").read_text()
+
+
+def test_the_stored_database_keeps_its_runs_and_gains_todays_curves(stored):
+    before = mlflow_ids(stored)
+    client, runs = mirrored(stored, "attributes.status = 'FINISHED'")
+    assert set(before) <= set(mlflow_ids(stored)) and len(runs) == len(load_results())
+    for run in runs:
+        curve = summary_of(stored.folder(run.data.tags["drbench.run_id"])).curves["test_qwk"]
+        assert [value for _, value in curve_of(client, run)] == pytest.approx(curve, abs=1e-4)
+        assert len(client.get_metric_history(run.info.run_id, "train_loss")) == len(curve)
 
 
 def test_the_stored_weights_grade_as_they_did(stored):
@@ -43,8 +79,9 @@ def test_the_stored_weights_grade_as_they_did(stored):
     np.testing.assert_allclose(graded.score, reported["score"][epoch], atol=1e-4)
 
 
-def test_the_stored_folds_grade_as_they_did(tmp_path, monkeypatch):
-    monkeypatch.chdir(unpack_stored(2, tmp_path / "stored"))
+@pytest.mark.parametrize("version", WITH_PACKS)
+def test_the_stored_folds_grade_as_they_did(tmp_path, monkeypatch, version):
+    monkeypatch.chdir(unpack_stored(version, tmp_path / "stored"))
     [run] = load_results().query("protocol == 'cv'").itertuples()
     [scored] = json.loads(command("eval", run.run_id, "--datasets", "one", "--json"))
     assert (scored["images"], scored["qwk"]) == (25, pytest.approx(run.qwk))
@@ -59,19 +96,22 @@ def test_what_an_earlier_release_logged_elsewhere_is_reported_without_its_folder
     assert "Tested on two" in (tmp_path / "tables/transfer-smoke.md").read_text()
 
 
-def test_the_stored_pack_gives_the_stored_figures(tmp_path):
-    command("unpack", STORED / "format-2/pack", "--results", tmp_path)
-    expected = pd.read_csv(STORED / "format-2/runs.csv").iloc[:, :10]
-    pd.testing.assert_frame_equal(load_results(tmp_path).iloc[:, :10], expected, check_dtype=False)
+@pytest.mark.parametrize("version", WITH_PACKS)
+def test_the_stored_pack_gives_the_stored_figures(tmp_path, version):
+    command("unpack", STORED / f"format-{version}/pack", "--results", tmp_path)
+    assert_stored_figures(load_results(tmp_path), STORED / f"format-{version}/runs.csv")
 
 
 def test_the_same_commands_give_the_same_ids_and_resume_the_interrupted_run(stored):
     ids = {folder.run_id for folder in stored.folders()}
     [interrupted] = [folder for folder in stored.folders() if folder.state() is State.INTERRUPTED]
     epochs, fits = interrupted.history(), interrupted.fits()
+    files = (path for folder in stored.folders() if folder.is_done() for path in folder.path.iterdir())
+    finished = {path: path.stat().st_mtime_ns for path in files}
     commands = json.loads((stored.path.parent / "commands.json").read_text())
     assert {run["run_id"] for each in commands for run in json.loads(command(*each, "--json"))} == ids
-    assert interrupted.is_done() and (epochs or fits)
+    assert finished.items() <= snapshot(stored.path).items()
+    assert (stored.path / "requests.json").exists() and interrupted.is_done() and (epochs or fits)
     assert interrupted.history()[: len(epochs)] == epochs and interrupted.fits()[: len(fits)] == fits
 
 
@@ -86,6 +126,7 @@ def test_the_same_commands_give_the_same_ids_and_resume_the_interrupted_run(stor
         "run --methods gol --datasets one --profile smoke --seeds 0",
     ],
 )
+@pytest.mark.parametrize("stored", [FORMAT], indirect=True)
 def test_a_newer_format_is_refused_by_name_and_left_untouched(stored, line):
     folder = stored.folders()[0]
     folder.spec_file.write_text(json.dumps({"format": FORMAT + 1, "anything": "else"}))

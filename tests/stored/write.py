@@ -14,7 +14,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from drbench.store import Store
+from drbench.results.store import Store
 from drbench_datasets.root import Root
 from drbench_datasets.synthetic import generate
 from support import BENCH, bench, wait_until

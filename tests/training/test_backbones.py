@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from drbench.backbones import BACKBONES, BackboneCard, backbone_card
+from drbench.core.backbones import BACKBONES, BackboneCard, backbone_card
+from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.spec import Recipe
-from drbench.training.backbones import build_backbone, outline_backbone
+from drbench.training.assembly import build_backbone, outline_backbone
 from drbench.training.pretrained import backbone_files
 
 TINY = BACKBONES["tiny"]

@@ -8,14 +8,13 @@ import pytest
 import timm
 import torch
 
-from drbench.backbones import BACKBONES
+from drbench.core.backbones import BACKBONES
+from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.schedule.grid import expand
-from drbench.schedule.preflight import check
-from drbench.schedule.request import Request
-from drbench.spec import Recipe
-from drbench.training.backbones import outline_backbone
-from drbench.training.backbones.checkpoints import open_checkpoint
+from drbench.plan.checks import check
+from drbench.training.assembly import outline_backbone
+from drbench.training.checkpoints import open_checkpoint
+from support import grid_of
 
 SMALL = {"embed_dim": 16, "depth": 2, "num_heads": 2}
 NAMES = ["resnet50", "vit-b16", "dinov2-s", "retfound", "retfound-mae"]
@@ -89,8 +88,8 @@ def test_the_check_before_a_grid_passes_that_on(places, tmp_path):
     state = timm.create_model(tiny.architecture, num_classes=5, img_size=32, patch_size=4, **tiny.options).state_dict()
     torch.save({"model": state}, tmp_path / "w.pth")
     settings = ("image_size=32", f"weights={tmp_path / 'w.pth'}")
-    request = Request(methods="mse", datasets="aptos", backbones="tiny", seeds="0", assignments=settings)
-    check(expand(request, places.root).runs, places, note=said.append)
+    grid = grid_of("mse", "aptos", backbones="tiny", seeds="0", assignments=settings)
+    check(grid.runs, places, grid.study, note=said.append)
     assert len(said) == 1 and said[0].endswith("dropped 2: model.head.")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
-from drbench.training import compilation
+from drbench.training import speedups
 from drbench.training.trainer import Trainer
 from drbench.training.worker import work
 from drbench_datasets.files import write_json
@@ -41,7 +41,7 @@ def train(places, **job):
     [(as_traced, as_traced), (refuse, as_traced), (as_traced, refuse), (as_traced, fail_when_launched)],
 )
 def test_a_failure_in_either_graph_costs_only_the_compiling(places, monkeypatch, forward, backward):
-    monkeypatch.setattr(compilation, "_BACKEND", aot_autograd(fw_compiler=forward, bw_compiler=backward))
+    monkeypatch.setattr(speedups, "_BACKEND", aot_autograd(fw_compiler=forward, bw_compiler=backward))
     (expected, plain), (scores, facts) = train(places, compile="off"), train(places, compile="on")
     works = forward is backward
     assert not plain["compiled"] and facts["compiled"] == works

@@ -1,13 +1,12 @@
 import pytest
 import torch
 
-from drbench.backbones import BACKBONES
-from drbench.spec import Recipe
-from drbench.training.backbones import build_backbone
-from drbench.training.backbones.lora import draw_updates
-from drbench.training.cpu_backward import quicken_backward
-from drbench.training.device import Compute
-from drbench.training.memory import recompute_activations
+from drbench.core.backbones import BACKBONES
+from drbench.core.spec import Recipe
+from drbench.training.assembly import build_backbone
+from drbench.training.backbones import draw_updates
+from drbench.training.device import Compute, recompute_activations
+from drbench.training.speedups import quicken_backward
 
 BFLOAT16 = Compute(torch.device("cpu"), torch.bfloat16)
 

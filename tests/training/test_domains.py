@@ -7,12 +7,10 @@ import pytest
 
 from drbench import api
 from drbench.errors import InputError
-from drbench.schedule.cautions import cautions
-from drbench.schedule.devices import Slot
-from drbench.schedule.grid import Request, expand
-from drbench.schedule.workload import Workload
-from drbench.training.feed import ImageFeed, PrefixFeed
-from drbench.training.stacked import Stacked
+from drbench.launch.costs import Workload
+from drbench.launch.devices import Slot
+from drbench.plan.checks import warnings_for
+from drbench.training.caches import ImageFeed, PrefixFeed, Stacked
 from drbench.training.trainer import Trainer
 from drbench.training.worker import work
 from drbench_datasets.cards import Card
@@ -20,7 +18,7 @@ from drbench_datasets.domains import GDRBENCH_DOMAINS
 from drbench_datasets.root import Root
 from drbench_datasets.split_lists import Entry
 from drbench_datasets.synthetic import generate
-from support import FROZEN, made_up_spec, plan, predictions, train_here
+from support import FROZEN, grid_of, made_up_spec, plan, predictions, train_here
 
 THREE = "aptos,ddr,messidor"
 
@@ -84,7 +82,7 @@ def test_ids_follow_the_set_of_datasets_and_not_their_order(places):
 
 def test_gdrbench_names_six_and_under_esdg_adds_the_targets_that_are_present(tmp_path):
     generate(root := Root(tmp_path), "ddr", train=5, crossval=5)
-    dg, esdg = (expand(Request("mse", "gdrbench", seeds="0", protocol=each), root).runs for each in ("dg", "esdg"))
+    dg, esdg = (grid_of("mse", "gdrbench", seeds="0", protocol=each, root=root).runs for each in ("dg", "esdg"))
     assert tuple(run.dataset for run in dg) == tuple(run.dataset for run in esdg) == GDRBENCH_DOMAINS
     assert all(set(ours.others) == {*theirs.others, "ddr"} for ours, theirs in zip(esdg, dg, strict=True))
 
@@ -102,6 +100,6 @@ def test_one_dataset_and_different_scales_are_refused(places):
 def test_images_that_a_source_and_a_target_share_are_named(places):
     shutil.copy(places.root.images / "DDR/nodr/train-00000.png", places.root.images / "APTOS/nodr")
     runs = plan(places, datasets=THREE, protocol="dg")
-    [warning] = cautions(runs)
+    [warning] = warnings_for(runs)
     assert warning.startswith("APTOS and DDR have identical images: 1.")
     assert [warning in run.spec.description.data_warnings for run in runs] == [True, True, False]

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
-from drbench.backbones import BACKBONES
-from drbench.profiles import PROFILES
-from drbench.schedule.rehearsal import assembly_of
-from drbench.schedule.variants import resolve
-from drbench.training.backbones import outline_backbone
+from drbench.core.backbones import BACKBONES
+from drbench.core.catalogue import PROFILES
+from drbench.plan.models import assembly_of
+from drbench.plan.runs import resolve
+from drbench.training.assembly import outline_backbone
 from drbench.training.caches import run_frozen
 from drbench.training.device import Compute
 from drbench_methods.mse import Mse

@@ -7,22 +7,22 @@ import pytest
 from sklearn.metrics import cohen_kappa_score, f1_score
 
 from drbench.api import load_results, load_run
+from drbench.core.fits import Rule, choose_epoch, chosen_fits
 from drbench.errors import InputError
-from drbench.fits import chosen_fits
 from drbench.inference.evaluation import evaluate
 from drbench.inference.model import TrainedModel
-from drbench.selection import Rule, choose_epoch
-from drbench.store import State
-from drbench.training.journal import Journal
+from drbench.results.folder import State
+from drbench.training.saving import FitSaver
 from drbench.training.worker import work
 from drbench_datasets import protocols
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.errors import DataError
+from drbench_datasets.files import digest_of
 from drbench_datasets.images import save
 from drbench_datasets.split_lists import Entry
 from drbench_datasets.synthetic import draw_fundus
-from support import FROZEN, command, plan, predictions, train_here
+from support import FROZEN, command, plan, predictions, snapshot, summary_of, train_here
 
 FRAGILE = """
 from dataclasses import dataclass
@@ -148,7 +148,7 @@ def test_it_resumes_at_the_fit_and_within_a_slow_fit_at_the_epoch(places, monkey
     expected, weights = predictions(folder), [file.read_bytes() for file in folder.weights_files]
     shutil.rmtree(folder.path)
     plan(places, *grid, **flags)
-    record, recorded = Journal.record, []
+    record, recorded = FitSaver.record, []
 
     def record_then_stop(self, epoch, validation):
         record(self, epoch, validation)
@@ -157,7 +157,7 @@ def test_it_resumes_at_the_fit_and_within_a_slow_fit_at_the_epoch(places, monkey
             self.save()
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Journal, "record", record_then_stop)
+    monkeypatch.setattr(FitSaver, "record", record_then_stop)
     with pytest.raises(KeyboardInterrupt):
         work(folder, "cpu")
     assert folder.state() is State.INTERRUPTED and len(folder.fits()) == 5
@@ -226,13 +226,13 @@ def test_new_patients_give_new_folds_and_a_waiting_run_notices(places):
 
 def test_new_patients_reach_the_finished_runs_whose_ids_they_leave_alone(places, store):
     folders = train_here(places, "mse,corn")
-    scores = predictions(folders[1])["score"]
+    assert not any(summary_of(folder).knows_patients for folder in folders)
+    before = [snapshot(folder.path) for folder in folders]
     name_patients(places, 2)
     again = ["--methods", "mse", "--backbone", "tiny", "--datasets", "aptos", "--profile", "smoke", "--seeds", 0]
     command("run", *again, "--protocol", "cv", "--set", "epochs=2", "--data", places.root.path, "--results", store.path)
-    assert [len(set(predictions(folder)["patient"])) for folder in folders] == [8, 8]
-    assert [predictions(folder)["group"].max() for folder in folders] == [7, 7]
-    assert np.array_equal(predictions(folders[1])["score"], scores)
+    assert {summary_of(folder).clusters for folder in folders} == {digest_of([n // 2 for n in range(15)])[:16]}
+    assert summary_of(folders[1]).knows_patients and [snapshot(folder.path) for folder in folders] == before
 
 
 def test_identical_images_are_resampled_together_under_every_protocol(places):

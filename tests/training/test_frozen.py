@@ -5,13 +5,13 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from drbench.api import load_run
-from drbench.backbones import BACKBONES
-from drbench.profiles import PROFILES
-from drbench.schedule.grid import resolve
-from drbench.schedule.rehearsal import method_of
-from drbench.spec import Recipe
-from drbench.training.backbones import build_backbone
-from drbench.training.neck import Neck
+from drbench.core.backbones import BACKBONES
+from drbench.core.catalogue import PROFILES
+from drbench.core.spec import Recipe
+from drbench.plan.models import method_of
+from drbench.plan.runs import resolve
+from drbench.training.assembly import build_backbone
+from drbench.training.grader import Neck
 from drbench.training.pretrained import backbone_files
 from drbench_datasets.dataset import load_dataset
 from drbench_methods.registry import registry

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from drbench import backbones
-from drbench.doctor.devices import examine
-from drbench.schedule.devices import make_slots
-from drbench.schedule.launcher import Launcher, Task
-from drbench.training import caches, compilation, device
-from drbench.training.feed import Rows
-from drbench.training.journal import Journal
+from drbench.core import backbones
+from drbench.launch.devices import make_slots
+from drbench.launch.launcher import Launcher, Task
+from drbench.tools.doctor import examine
+from drbench.training import caches, device, speedups
+from drbench.training.caches import Rows
+from drbench.training.saving import FitSaver
 from drbench.training.trainer import Trainer
 from drbench_methods.registry import registry
 from support import plan, predictions, train_here
@@ -74,7 +74,7 @@ def test_no_method_makes_the_host_wait_inside_an_epoch(places, monkeypatch, name
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Trainer, "train_epoch", strict_epoch)
-    monkeypatch.setattr(Journal, "_start_saving", lambda _: None)  # its thread may wait, and the mode is global
+    monkeypatch.setattr(FitSaver, "_start_saving", lambda _: None)  # its thread may wait, and the mode is global
     settings = ("precision=mixed", f"trainable_blocks={blocks}", "batch_size=13", "smoothing=true", "neck=32")
     [folder] = train_here(places, name, *settings, device="cuda")
     assert predictions(folder)["grade"].shape == (2, 15)
@@ -83,7 +83,7 @@ def test_no_method_makes_the_host_wait_inside_an_epoch(places, monkeypatch, name
 def test_a_compiled_run_follows_the_uncompiled_run(places, monkeypatch):
     scores = []
     for threshold in (float("inf"), 0):
-        monkeypatch.setattr(compilation, "_WORTHWHILE_FLOPS", threshold)
+        monkeypatch.setattr(speedups, "_WORTHWHILE_FLOPS", threshold)
         [folder] = train_here(places, "dodr", "batch_size=16", device="cuda")
         assert folder.read(folder.environment_file)["compiled"] == (threshold == 0)
         scores.append(predictions(folder)["score"])

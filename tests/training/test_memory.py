@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from drbench.backbones import BACKBONES, BackboneCard
-from drbench.spec import Recipe
-from drbench.training.backbones import build_backbone
-from drbench.training.memory import Shortage, is_out_of_memory, recompute_activations
+from drbench.core.backbones import BACKBONES, BackboneCard
+from drbench.core.spec import Recipe
+from drbench.training.assembly import build_backbone
+from drbench.training.device import Shortage, is_out_of_memory, recompute_activations
 from drbench.training.trainer import Trainer
 from drbench.training.worker import work
 from support import plan, predictions, train_here

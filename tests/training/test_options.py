@@ -14,20 +14,18 @@ from safetensors.torch import load_file, save_file
 from torchvision.transforms.v2 import functional as tv
 
 from drbench import api
-from drbench.backbones import BACKBONES, IMAGENET, backbone_card
+from drbench.core.backbones import BACKBONES, IMAGENET, backbone_card
+from drbench.core.spec import Recipe, RunSpec
 from drbench.errors import InputError, unknown
 from drbench.metrics import qwk
-from drbench.schedule.cautions import cautions
-from drbench.spec import Recipe, RunSpec
-from drbench.training.assembly import Assembly
-from drbench.training.augmentation import RANGES, augmented
-from drbench.training.backbones import build_backbone
-from drbench.training.backbones.lora import LowRankUpdate
-from drbench.training.decoding import Decoder, best_cuts, grades_by
+from drbench.plan.checks import warnings_for
+from drbench.training.assembly import Assembly, build_backbone
+from drbench.training.augmentation import RANGES, augmented, draw_epoch, draws_by_image
+from drbench.training.backbones import LowRankUpdate
+from drbench.training.caches import ImageFeed, Rows
 from drbench.training.device import Compute
-from drbench.training.feed import ImageFeed, Rows
+from drbench.training.grader import Decoder, best_cuts, grades_by
 from drbench.training.pretrained import backbone_files
-from drbench.training.sampling import draw_epoch, draws_by_image
 from drbench.training.worker import work
 from drbench_methods import Prediction
 from drbench_methods.mse import Mse
@@ -248,8 +246,8 @@ def test_a_timm_model_gets_its_own_normalisation_and_an_old_run_keeps_imagenets(
 
 
 def test_enlarging_and_uncached_layers_are_warned_of(places):
-    assert not cautions(plan(places, "mse", "image_size=128", "augment=strong"))
-    enlarged, uncached = cautions(plan(places, "mse", "image_size=256", "augment=strong", "trainable_blocks=2"))
+    assert not warnings_for(plan(places, "mse", "image_size=128", "augment=strong"))
+    enlarged, uncached = warnings_for(plan(places, "mse", "image_size=256", "augment=strong", "trainable_blocks=2"))
     assert "which have 128 px" in enlarged and "times the arithmetic" in uncached
 
 

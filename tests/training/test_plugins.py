@@ -1,19 +1,31 @@
+import hashlib
 import json
 import shutil
+import sys
 
 import pandas as pd
 import pytest
 
 from drbench.api import load_run
+from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.report.cells import comparisons_of
-from drbench.results import read_results
-from drbench.schedule.grid import Request, expand
-from drbench.selection import Rule
-from drbench.study import Study
+from drbench.plan.study import read_study
+from drbench.report.verdicts import judge
+from drbench.results.reading import read_results
 from drbench.training.plugins import all_methods
 from drbench.training.worker import work
-from support import EXAMPLE, bench, command, interrupt_after, made_up_spec, plan, predictions, store_run, train_here
+from support import (
+    EXAMPLE,
+    bench,
+    command,
+    grid_of,
+    interrupt_after,
+    made_up_spec,
+    plan,
+    predictions,
+    store_run,
+    train_here,
+)
 
 LOSS = 'return {"huber": nn.functional.huber_loss(scores, grades.float(), delta=self.config.delta)}'
 SCORE = "self.head(features.pooled).squeeze(1), self.task"
@@ -137,15 +149,15 @@ def namesake(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("name", ["focal", "CORAL"])
-def test_a_plugin_keeps_the_name_of_a_later_built_in_method_with_a_note(places, namesake, name):
+@pytest.mark.parametrize("name", ["focal", "CORAL", "mse", "dodr"])
+def test_a_plugin_keeps_the_name_of_a_built_in_method_with_a_note(places, namesake, name):
     plugin = namesake(name)
-    grid = expand(Request("all", plugins=[plugin], assignments=[f"{name}.gamma=-3"]), places.root)
+    grid = grid_of("all", plugins=[plugin], assignments=[f"{name}.gamma=-3"], root=places.root)
     [variant] = {run.variant for run in grid.runs if run.variant.name.lower() == name.lower()}
     assert variant.method.source.path == plugin and variant.config.gamma == -3
     note = f"{name} means the method in {plugin}, not the built-in one."
     assert any(note in warning for warning in grid.warnings) and note in command("list", "--plugin", plugin)
-    assert not expand(Request("mse", plugins=[plugin]), places.root).warnings
+    assert not grid_of("corn", plugins=[plugin], root=places.root).warnings
     with pytest.raises(InputError, match="that name is taken"):
         all_methods([plugin, namesake(name, "other.py")])
 
@@ -171,8 +183,8 @@ def test_runs_of_a_plugin_and_of_its_built_in_namesake_each_resume_and_predict_a
 @pytest.mark.parametrize("plugin_is_later", [False, True])
 def test_a_report_keeps_a_plugin_and_its_built_in_namesake_apart(store, namesake, tmp_path, name, plugin_is_later):
     def rows(study=None):
-        results = read_results(store, study)
-        [table] = comparisons_of(results.runs, results.standing, Rule.PAPER, study)
+        [verdicts] = judge(read_study(study, results=store.path))[1]
+        table = verdicts.comparison
         assert not table.superseded
         runs = {
             key: [run for cell in table.cells.values() if cell.row == key for run in cell.runs] for key in table.rows
@@ -190,5 +202,58 @@ def test_a_report_keeps_a_plugin_and_its_built_in_namesake_apart(store, namesake
         labels = ["Huber", "Focal (other version, built in)"]
     ids = [{spec.run_id for spec in specs} for specs in (own, built_in)]
     assert rows() == dict(zip(labels, ids, strict=True))
-    study = Study(tmp_path / "study.toml", {"methods": "focal", "datasets": "aptos,ddr,idrid"}, plugins=[plugin])
+    study = tmp_path / "study.toml"
+    study.write_text(f'methods = "focal"\ndatasets = "aptos,ddr,idrid"\nplugins = "{plugin.name}"')
     assert rows(study) == {"Huber": ids[0]}
+
+
+def test_a_plugins_own_setting_or_name_wins_over_any_of_ours(places, tmp_path):
+    (plugin := tmp_path / "mine.py").write_text(
+        EXAMPLE.replace("delta:", "lr:").replace("config.delta", "config.lr").replace('"mine"', '"tiny"')
+    )
+    flags = {"backbones": "tiny", "seeds": 0, "protocol": "cv", "tune": 2, "plugins": [plugin]}
+    grid = grid_of("tiny,mse", "aptos", assignments=["lr=7", "tiny.epochs=3"], **flags)
+    own, other = (run.variant for run in grid.runs)
+    assert (own.config.lr, own.recipe.lr, own.recipe.epochs) == (7, 1e-4, 3) and other.recipe == Recipe()
+    assert [axis.key for axis in own.search_space] == ["weight_decay", "dropout"]
+    assert all(any(note in each for each in grid.warnings) for note in ("own setting lr", "name of a backbone"))
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "from tools.losses import SCALE",
+        "import pathlib, sys; sys.path.append(str(pathlib.Path(__file__).parent / 'tools')); from scale import SCALE",
+        "def scale():\n    import tools.losses\n    return tools.losses.SCALE\nSCALE = scale()",
+    ],
+    ids=["beside", "on a path of its own", "in a function"],
+)
+def test_the_local_files_that_a_plugin_imports_are_part_of_its_id(places, tmp_path, monkeypatch, imports):
+    def loss_with(scale, remark=""):
+        (tmp_path / "code/tools/scale.py").write_text(f"SCALE = {scale}{remark}\n")
+        [folder] = train_here(places, "mine", "epochs=1", "batch_size=64", plugins=[plugin])
+        return folder.run_id, folder.history()[0].losses["huber"]
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "code/tools").mkdir(parents=True)
+    (tmp_path / "code/tools/losses.py").write_text("from .scale import SCALE\n")
+    (plugin := tmp_path / "code/mine.py").write_text(
+        f"{imports}\n" + EXAMPLE.replace('{"huber": ', '{"huber": SCALE * ')
+    )
+    (first, once), (second, twice) = loss_with(1), loss_with(2)
+    assert first != second and twice == pytest.approx(2 * once) and loss_with(1, "  # again")[0] == first
+    assert "SCALE = 2" in "".join(file.read_text() for file in places.store.folder(second).path.glob("helper-*"))
+
+    study = tmp_path / "study.toml"
+    study.write_text(
+        'methods="mine"\nplugins="code/mine.py"\nbackbone="tiny"\nprofile="smoke"\nset={epochs=1,batch_size=64}'
+    )
+    runs = read_results(read_study(study, results=places.store.path))
+    assert runs.standing.superseded == {places.store.folder(second).spec.cell_id} and not runs.standing.other_version
+
+
+def test_a_plugin_that_imports_no_local_file_has_the_digest_of_its_text(tmp_path):
+    (tmp_path / "unused.py").write_text("")
+    (plugin := tmp_path / "mine.py").write_text("import json\nimport numpy\nfrom drbench import metrics\n" + EXAMPLE)
+    lines = (line.partition("  #")[0] for line in plugin.read_text().splitlines() if line.strip())
+    assert all_methods([plugin])["mine"].version == "1+" + hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]

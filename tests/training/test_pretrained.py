@@ -8,7 +8,7 @@ import timm
 import torch
 
 from drbench import api
-from drbench.backbones import BACKBONES, backbone_card
+from drbench.core.backbones import BACKBONES, backbone_card
 from drbench.errors import InputError
 from drbench.training import pretrained
 from support import train_here

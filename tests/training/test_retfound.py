@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from drbench.backbones import BACKBONES
+from drbench.core.backbones import BACKBONES
+from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.spec import Recipe
-from drbench.training.backbones import build_backbone, outline_backbone
-from drbench.training.backbones.checkpoints import read_checkpoint
+from drbench.training.assembly import build_backbone, outline_backbone
+from drbench.training.checkpoints import read_checkpoint
 from support import bench
 
 

@@ -9,17 +9,18 @@ import torch
 from safetensors.torch import load_file
 from sklearn.metrics import cohen_kappa_score
 
-from drbench.backbones import BACKBONES
-from drbench.spec import Recipe
-from drbench.store import State, chosen_epoch
-from drbench.training import journal, trainer
-from drbench.training.backbones import build_backbone, outline_backbone
+from drbench.core.backbones import BACKBONES
+from drbench.core.fits import chosen_epoch
+from drbench.core.spec import Recipe
+from drbench.results.folder import State
+from drbench.training import saving, trainer
+from drbench.training.assembly import build_backbone, outline_backbone
+from drbench.training.augmentation import epoch_order
 from drbench.training.caches import Caches
-from drbench.training.device import Compute
-from drbench.training.trainer import epoch_order, seed_generators
+from drbench.training.device import Compute, seed_generators
 from drbench.training.worker import work
 from drbench_datasets.dataset import load_dataset
-from drbench_methods.aordr.method import AorDr
+from drbench_methods.aordr import AorDr
 from drbench_methods.dodr import odr_loss
 from support import interrupt_after, plain_image, plan, predictions, train_here
 
@@ -167,7 +168,7 @@ def test_training_goes_on_while_a_save_hangs_and_the_chosen_weights_stay_the_sam
     [folder] = train_here(places, "dodr", "epochs=6")
     expected, weights = predictions(folder)["score"], folder.weights_file.read_bytes()
     shutil.rmtree(folder.path)
-    save, record, trained = torch.save, journal.Journal.record, threading.Event()
+    save, record, trained = torch.save, saving.FitSaver.record, threading.Event()
 
     def record_and_stop_at_the_fifth(self, row, validation):
         record(self, row, validation)
@@ -178,7 +179,7 @@ def test_training_goes_on_while_a_save_hangs_and_the_chosen_weights_stay_the_sam
     plan(places, "dodr", "epochs=6")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(torch, "save", lambda *arguments: trained.wait(60) and save(*arguments))
-        patch.setattr(journal.Journal, "record", record_and_stop_at_the_fifth)
+        patch.setattr(saving.FitSaver, "record", record_and_stop_at_the_fifth)
         work(folder, "cpu")
     assert len(folder.history()) == 1  # as it was when that save began
     assert work(folder, "cpu") == 0 and len(folder.history()) == 6

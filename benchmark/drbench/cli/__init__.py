@@ -10,15 +10,14 @@ from typing import Annotated
 
 import typer
 
-from drbench.cli import clean, data, demo, doctor, inference, listing, packs, report, run, speed, status, ui
-from drbench.cli.help import PlainGroup
+from drbench.cli import data, inference, results, run, tools
+from drbench.cli.options import Command, Group
 from drbench.cli.output import complain
-from drbench.cli.parsing import StrictCommand
 from drbench.errors import InputError
 from drbench_datasets.errors import DataError
 
 app = typer.Typer(
-    cls=PlainGroup,
+    cls=Group,
     help="Benchmark ordinal methods for grading diabetic retinopathy. A research tool, not for diagnosis.",
     no_args_is_help=True,
     add_completion=False,
@@ -26,27 +25,27 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo.demo,
-    "doctor": doctor.doctor,
-    "list": listing.list_choices,
+    "demo": run.demo,
+    "doctor": tools.doctor,
+    "list": tools.list_choices,
     "run": run.run,
-    "status": status.status,
-    "report": report.report,
-    "ui": ui.ui,
-    "pack": packs.pack,
-    "unpack": packs.unpack,
-    "clean": clean.clean,
+    "status": results.status,
+    "report": results.report,
+    "ui": results.ui,
+    "pack": results.pack,
+    "unpack": results.unpack,
+    "clean": results.clean,
     "predict": inference.predict,
     "explain": inference.explain,
     "export": inference.export,
     "eval": inference.evaluate,
-    "speed": speed.speed,
+    "speed": tools.speed,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name, cls=StrictCommand)(_command)
+    app.command(_name, cls=Command)(_command)
 for _info in data.app.registered_commands:
-    _info.cls = StrictCommand
-app.add_typer(data.app, name="data", cls=PlainGroup)
+    _info.cls = Command
+app.add_typer(data.app, name="data", cls=Group)
 
 
 def _show_version(asked: bool) -> None:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from drbench import locations
 from drbench.cli import output
 from drbench.cli.options import Data, Json, expand_home
+from drbench.core import system
+from drbench.core.settings import split_list
+from drbench.core.system import DATA, cache_folder
+from drbench.core.wording import count
 from drbench.errors import InputError, unknown
-from drbench.locations import DATA, cache_folder
-from drbench.settings import split_list
 from drbench_datasets.cards import CARDS, PAPER_DATASETS, Card
 from drbench_datasets.files import fold
 from drbench_datasets.root import Root
@@ -125,7 +126,7 @@ def add(
         raise InputError("--patient-pattern and --patient-column both name the patients. Give one of them.")
     reading = TableOptions(columns, sheet, split_list(grades), split_list(ungradable), encoding)
     if labels:
-        table = read_label_tables([*map(locations.expand_home, labels)], reading)
+        table = read_label_tables([*map(system.expand_home, labels)], reading)
     elif sheet or encoding or any(fold(column) != "none" for column in columns.values()):
         raise InputError("Columns, --sheet and --encoding belong to a table. Give it with --labels.")
     else:
@@ -170,7 +171,7 @@ def audit(name: Name, data: Data = DATA, json: Json = False) -> None:
         ],
         "Differences from the official counts": found.count_differences,
     }
-    output.say(f"{scan.dataset.card.title}: {output.count(len(scan.entries), 'listed image')}", "bold")
+    output.say(f"{scan.dataset.card.title}: {count(len(scan.entries), 'listed image')}", "bold")
     for heading, items in findings.items():
         output.say(f"{heading}: {len(items):,}", "yellow" if items else "")
         for item in items[:_SHOWN]:

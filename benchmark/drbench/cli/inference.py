@@ -11,11 +11,12 @@ import typer
 
 from drbench.cli import output
 from drbench.cli.options import Data, Device, Json, Plugins, Results, expand_home
+from drbench.core.system import DATA, RESULTS, cache_folder, no_breakpoints
+from drbench.core.wording import path_for_csv
 from drbench.errors import InputError, Problems
-from drbench.locations import DATA, RESULTS, cache_folder
-from drbench.store import RunFolder, Store
-from drbench.training.breakpoints import no_breakpoints
-from drbench.wording import path_for_csv
+from drbench.plan.study import read_study
+from drbench.results.folder import RunFolder
+from drbench.results.store import Store
 from drbench_datasets.errors import DataError
 
 if TYPE_CHECKING:
@@ -77,15 +78,15 @@ def explain(
 ) -> None:
     """Draw a saliency map for each photograph. A map does not outline lesions, and is not for diagnosis."""
     from drbench.api import load_run
-    from drbench.inference import attribution, explanation
+    from drbench.inference import explanation
 
     folder = _one_run(run_id, results)
     photographs, where = explanation.photographs_to_explain(paths, out, output.warn), _device(device)
-    float32 = attribution.needs_float32(where)
+    float32 = explanation.needs_float32(where)
     model = load_run(
         folder.run_id, results, device=where, plugins=plugins or (), weights=weights or (), float32=float32
     )
-    attribution.require_explainable(model)
+    explanation.require_explainable(model)
     _warn_if_meaningless(model)
     _print_csv(model.columns(), explanation.explain(model, photographs, out, not no_crop, output.warn))
 
@@ -133,8 +134,8 @@ def evaluate(
     """Score finished runs on other datasets. The report then has a table of these scores."""
     from drbench.api import load_run
     from drbench.inference.evaluation import SeenImages, evaluate, require_same_scale, source_pictures
-    from drbench.schedule.execution import Mirror
-    from drbench.schedule.grid import dataset_names
+    from drbench.plan.cells import require_datasets
+    from drbench.tracking.tracker import Mirror
     from drbench_datasets.dataset import load_dataset
     from drbench_datasets.root import Root
 
@@ -146,7 +147,7 @@ def evaluate(
             with problems.collect():
                 folder = store.find(prefix)
                 folders[folder.run_id] = folder
-        for name in dataset_names(datasets, root):
+        for name in require_datasets(read_study(datasets=datasets).datasets, root):
             with problems.collect():
                 for folder in folders.values():
                     require_same_scale(folder.spec, root.card(name))
@@ -163,7 +164,7 @@ def evaluate(
                     except SeenImages as error:  # the runs of one grid have different sources
                         skipped += error.problems
                         continue
-                    folder.add_evaluation(scored)
+                    folder.add_evaluations(scored)
                     about = {"run_id": run_id, "run": folder.spec.label, "tested_on": scored.dataset}
                     records.append({**about, "images": scored.images, "qwk": scored.qwk, "f1": scored.f1})
     if records:
@@ -181,7 +182,7 @@ def evaluate(
 
 
 def _device(asked: str) -> str:
-    from drbench.schedule.gpus import first_slot
+    from drbench.launch.devices import first_slot
 
     return first_slot(asked, output.warn).own_device
 

@@ -1,19 +1,22 @@
-"""Options that several commands share."""
+"""The options that several commands share, and how a command is parsed and shows its help."""
 
+from collections import Counter
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from drbench import locations
-
-if TYPE_CHECKING:
-    from drbench.study import Study
+from drbench.cli import output
+from drbench.core import system
+from drbench.errors import InputError
+from drbench.plan.study import Study, read_study
 
 
 def expand_home(path: Path | None) -> Path | None:
     """A shell leaves the tilde of `--data=~/x` alone."""
-    return path and locations.expand_home(path)
+    return path and system.expand_home(path)
 
 
 Data = Annotated[
@@ -34,14 +37,41 @@ StudyFile = Annotated[
 ]
 
 
-def study_flags(context: typer.Context, path: Path | None) -> "tuple[Study | None, dict[str, Any]]":
-    """The study, and those of its flags that the command line leaves to it."""
-    from drbench.study_file import read_study
+def study_of(context: typer.Context) -> Study:
+    """The study of `--study`, if any, overridden by those of its fields that the command line gives."""
+    names = (each.name for each in fields(Study) if each.name in context.params)
+    given = (name for name in names if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE")
+    return read_study(context.params.get("study"), **{name: context.params[name] for name in given})
 
-    if path is None:
-        return None, {}
-    study = read_study(path)
-    sources = {name: context.get_parameter_source(name) for name in study.flags}
-    return study, {
-        name: study.flags[name] for name, source in sources.items() if source and source.name != "COMMANDLINE"
-    }
+
+class Command(TyperCommand):
+    """Shows help in the usual notation, without Typer's Python types and braces, and warns of a repeated option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for option, times in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if times > 1 and not option.multiple and not getattr(option, "is_flag", False):
+                if option.name == "results":
+                    raise InputError("--results takes one folder. To join two, use `bench pack` and `bench unpack`.")
+                output.warn(f"{option.opts[0]} is given {times} times, and only the last counts.")
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """An argument's metavar has its own brackets and dots."""
+        return ["[OPTIONS]", *(str(param.metavar) for param in self.params if param.param_type_name == "argument")]
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_types(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+class Group(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_types(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+def _hide_types(params: list[Any]) -> None:
+    """Of arguments and switches. Typer has no option for that."""
+    for param in params:
+        if param.param_type_name == "argument" or param.is_flag:
+            param.display_type_rich = lambda ctx: None

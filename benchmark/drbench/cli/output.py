@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Table
 from rich.text import Text
 
-from drbench.wording import count as count
+from drbench.core.wording import count
 
 if TYPE_CHECKING:
     from drbench_datasets import parallel

@@ -1,30 +1,42 @@
-"""`bench run`."""
+"""`bench run` and `bench demo`."""
 
 import bdb
+import os
+import shlex
+import sys
 import traceback
+from importlib.metadata import entry_points
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.executors import require_finished, terminal_runner
-from drbench.cli.options import Data, Json, Plugins, Results, StudyFile, study_flags
-from drbench.cli.status import run_records
+from drbench.cli.options import Data, Json, Plugins, Results, StudyFile, expand_home, study_of
+from drbench.cli.results import REPORTS, run_records, show_report
+from drbench.core.catalogue import METHODS
+from drbench.core.settings import describe, joined
+from drbench.core.sources import ENTRY_POINT_GROUP
+from drbench.core.system import DATA, RESULTS, cache_folder
+from drbench.core.wording import count
 from drbench.errors import InputError
-from drbench.locations import DATA, RESULTS, cache_folder
-from drbench.schedule.slurm.cluster import SlurmRequest, slurm_request
-from drbench.settings import describe
-from drbench.suites import DEFAULT_SEEDS
+from drbench.plan.study import Study, read_study
+from drbench.results.folder import RunFolder
 from drbench_datasets.errors import DataError
+from drbench_datasets.root import Root
 
 if TYPE_CHECKING:
-    from drbench.schedule.grid import Grid, Request
-    from drbench.schedule.runner import Runner
+    from drbench.launch.runner import Runner
 
 
-def _slurm(metavar: str, text: str, **limits: Any) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="With --executor slurm", **limits)
+_DEMO_REPORT = REPORTS / "demo"
+_SEEDS = joined(Study.seeds)
+_DEMO_METHODS = "mse,corn,dodr,dodr-no-dir,dodr-no-fc,dodr-no-msd"
+
+
+def _slurm(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="With --executor slurm")
 
 
 def run(
@@ -39,29 +51,29 @@ def run(
         ),
     ] = None,
     backbone: Annotated[str | None, typer.Option(metavar="LIST", help="The default is vit-b16.")] = None,
-    seeds: Annotated[str, typer.Option(metavar="LIST", help="One run for each, such as 0,1,2 or 0-4.")] = DEFAULT_SEEDS,
+    seeds: Annotated[str, typer.Option(metavar="LIST", help="One run for each, such as 0,1,2 or 0-4.")] = _SEEDS,
     suite: Annotated[
         str | None, typer.Option(metavar="NAME", help="table1, table2, fig2, paper or stage-aware.")
     ] = None,
     profile: Annotated[
         str, typer.Option(metavar="NAME", help="From the full recipe to the quickest: paper, laptop, frozen or smoke.")
-    ] = "paper",
+    ] = Study.profile,
     protocol: Annotated[
         str,
         typer.Option(
             metavar="NAME",
-            help="paper, holdout, cv, dg or esdg. paper selects the epoch on the reported images, and the others on "
-            "held-out ones. cv is five-fold cross-validation. dg leaves each dataset out in turn, and esdg trains on "
+            help="paper, holdout, cv, dg or esdg. paper chooses the epoch on the test images, and the others on "
+            "separate ones. cv is five-fold cross-validation. dg leaves each dataset out in turn, and esdg trains on "
             "each alone and tests on the others.",
         ),
-    ] = "paper",
+    ] = Study.protocol,
     tune: Annotated[
         int | None,
         typer.Option(
             metavar="N", help="Tuning trials per method; the first has the default settings. Not with --protocol paper."
         ),
     ] = None,
-    assignments: Annotated[
+    settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=V,V...", help="Such as epochs=10 or dodr.k=15. Several values make a grid."),
     ] = None,
@@ -71,8 +83,6 @@ def run(
     jobs_per_device: Annotated[
         int | None,
         typer.Option(
-            min=1,
-            max=256,
             metavar="N",
             help="Runs at once on a device. By default 1, or for a frozen backbone on a CPU one per core, up to 8.",
         ),
@@ -98,59 +108,61 @@ def run(
     ] = "local",
     partition: Annotated[str | None, _slurm("NAME", "The default is the cluster's.")] = None,
     account: Annotated[str | None, _slurm("NAME", "The account to charge.")] = None,
-    time: Annotated[str, _slurm("H:MM:SS", "A job's time limit, at which it is requeued.")] = SlurmRequest.time,
+    time: Annotated[str, _slurm("H:MM:SS", "A job's time limit, at which it is requeued.")] = Study.time,
     memory: Annotated[str | None, _slurm("SIZE", "A job's memory, such as 32G.")] = None,
-    cpus: Annotated[int, _slurm("N", "A job's CPU cores.", min=1)] = SlurmRequest.cpus,
-    max_jobs: Annotated[int, _slurm("N", "Jobs that run at once.", min=1)] = SlurmRequest.max_jobs,
+    cpus: Annotated[int, _slurm("N", "A job's CPU cores.")] = Study.cpus,
+    max_jobs: Annotated[int, _slurm("N", "Jobs that run at once.")] = Study.max_jobs,
     sbatch: Annotated[list[str] | None, _slurm("KEY=VALUE", "Any other option of sbatch, such as qos=high.")] = None,
 ) -> None:
     """Train a grid of methods, datasets and seeds. Finished runs are skipped, and interrupted ones resume."""
-    from drbench.schedule.choices import refuse_mistyped
-    from drbench.schedule.devices import gpu_numbers
-    from drbench.schedule.request import Request
-    from drbench.store import Store
-    from drbench_datasets.root import Root
+    from drbench.plan.cells import check_names
 
-    read, flags = study_flags(context, study)
-    given = {"methods": methods, "datasets": datasets, "backbone": backbone, "seeds": seeds, "suite": suite}
-    given |= {"profile": profile, "protocol": protocol}
-    request = Request.of({**given, "tune": tune, **flags}, assignments or (), plugins or (), read)
-    devices, jobs_per_device = flags.get("devices", devices), flags.get("jobs_per_device", jobs_per_device)
-    options = SlurmRequest(partition, account, time, memory, cpus, max_jobs, tuple(sbatch or ()))
-    slurm = slurm_request(executor, options, jobs_per_device)
-    root = Root(flags.get("data", data))
-    refuse_mistyped(request, root)
-    if not dry_run:
-        gpu_numbers(devices)
-    from drbench.schedule.preflight import Places  # from here on, torch is imported
-
-    runner = terminal_runner(
-        Places(root, Store(flags.get("results", results)), cache_folder()),
-        not flags.get("no_weights", no_weights),
-        flags.get("compile", compile),
-        flags.get("deterministic", deterministic),
-    )
+    asked = study_of(context)
+    if not (asked.plugins or entry_points(group=ENTRY_POINT_GROUP)):  # only running a plugin tells what it adds
+        check_names(asked, METHODS, Root(asked.data or DATA))  # before torch is imported, which takes seconds
+    runner = _runner(asked)
     if dry_run:
-        _show_plan(runner, runner.plan(request), devices, json)
-        return
-    if debug:
-        if slurm or json:
+        _show_plan(runner, json)
+    elif debug:
+        if asked.executor == "slurm" or json:
             raise InputError(
                 "--debug trains here and keeps nothing, so it goes with neither --executor slurm nor --json."
             )
-        _debug(runner, request, devices)
-        return
-    runs = runner.run(request, devices, jobs_per_device, slurm)
-    if json:
-        output.print_json(run_records([run.folder for run in runs]))
-    if not slurm:
-        require_finished(runs)
-        output.note("`bench report` makes the tables, and `bench ui` opens MLflow.")
+        _debug(runner)
+    else:
+        folders = runner.run()
+        if json:
+            output.print_json(run_records(runner.places.store, folders))
+        if asked.executor == "local":
+            _require_finished(folders)
+            output.note("`bench report` makes the tables, and `bench ui` opens MLflow.")
 
 
-def _debug(runner: "Runner", request: "Request", devices: str) -> None:
+def demo(
+    results: Results = RESULTS / "demo",
+    out: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="The report's folder.")] = _DEMO_REPORT,
+) -> None:
+    """Train a small grid on generated images and report on it. Downloads nothing."""
+    from joblib import cpu_count
+
+    from drbench_datasets.synthetic import generate
+
+    os.environ.pop("MLFLOW_TRACKING_URI", None)  # synthetic runs have no place on a shared server
+    root = Root(results / "data")
+    if not root.has("demo"):
+        output.note(f"Drawing synthetic fundus images into {root.path}.")
+        generate(root, "demo")
+    grid = {"methods": _DEMO_METHODS, "datasets": "demo", "backbone": "tiny", "profile": "smoke"}
+    study = read_study(
+        None, **grid, data=root.path, results=results, devices="cpu", jobs_per_device=min(cpu_count(), 6)
+    )
+    _require_finished(_runner(study).run())
+    show_report(Study(results=results), out, umap=False)
+
+
+def _debug(runner: "Runner") -> None:
     try:
-        output.note(f"{runner.debug(request, devices)}. Nothing was kept.")
+        output.note(f"{runner.debug()}. Nothing was kept.")
     except (InputError, DataError, typer.Exit):
         raise
     except bdb.BdbQuit:
@@ -160,28 +172,41 @@ def _debug(runner: "Runner", request: "Request", devices: str) -> None:
         raise typer.Exit(1) from None
 
 
-def _show_plan(runner: "Runner", grid: "Grid", devices: str, json: bool) -> None:
-    from drbench.schedule.gpus import slot_to_plan_for
-    from drbench_datasets.protocols import split_count
+def _show_plan(runner: "Runner", json: bool) -> None:
+    from drbench.launch.costs import estimate
+    from drbench.launch.devices import slot_to_plan_for
+    from drbench_datasets.protocols import protocol_of
 
-    records = runner.preview(grid)
+    records, study = runner.preview(), runner.study
     if json:
-        output.print_json(records)
+        output.print_json(list(records.values()))
         return
-    from drbench.schedule.disk import estimate  # builds every model, which the list alone does not need
-
-    pending = [run for run, record in zip(grid.runs, records, strict=True) if not record["finished"]]
-    disk = estimate(pending, runner.places.root, slot_to_plan_for(devices, output.warn), runner.keep_weights)
+    pending = [run for run, record in records.items() if not record["finished"]]
+    slot = slot_to_plan_for(study.devices, output.warn)
+    caches, results = estimate(pending, runner.places.root, slot, not study.no_weights)
     keys, words = ("method", "backbone", "dataset", "seed"), {True: "finished", False: "to train", None: ""}
     rows = (
-        [*map(record.get, keys), describe(run.variant.overrides), words[record["finished"]]]
-        for run, record in zip(grid.runs, records, strict=True)
+        [*map(each.get, keys), describe(run.variant.overrides), words[each["finished"]]]
+        for run, each in records.items()
     )
     output.print_grid([*keys, "changed settings", ""], rows)
-    fits = split_count(grid.runs[0].protocol) * max(grid.runs[0].variant.tune, 1)
+    fits = protocol_of(study.protocol).split_count * (study.tune or 1)
     finished = f", of which {len(records) - len(pending):,} finished" if len(pending) < len(records) else ""
     output.say(
-        f"{output.count(len(records), 'run')}{f' of {fits:,} fits each' if fits > 1 else ''}{finished}. "
-        f"Disk: about {decimal(disk.caches)} of caches in {cache_folder()}, "
-        f"and {decimal(disk.results)} of results{' (less with --no-weights)' if runner.keep_weights else ''}."
+        f"{count(len(records), 'run')}{f' of {fits:,} fits each' if fits > 1 else ''}{finished}. "
+        f"Disk: about {decimal(caches)} of caches in {cache_folder()}, "
+        f"and {decimal(results)} of results{'' if study.no_weights else ' (less with --no-weights)'}."
     )
+
+
+def _runner(study: Study) -> "Runner":
+    from drbench.cli.display import Terminal
+    from drbench.launch.runner import Runner
+
+    return Runner(study, Terminal(), shlex.join(["bench", *sys.argv[1:]]))
+
+
+def _require_finished(folders: "list[RunFolder]") -> None:
+    if failed := sum(not folder.is_done() for folder in folders):
+        output.note(f"{failed:,} of {count(len(folders), 'run')} failed. The same command retries them.", "red")
+        raise typer.Exit(1)

@@ -6,24 +6,24 @@ from pathlib import Path
 
 import numpy as np
 
+from drbench.core.fits import Evaluation
+from drbench.core.spec import WEIGHTS, RunSpec
+from drbench.core.wording import count
 from drbench.errors import InputError
 from drbench.inference.model import TrainedModel
 from drbench.metrics import macro_f1, qwk
-from drbench.spec import WEIGHTS, RunSpec
-from drbench.store import Evaluation
-from drbench.wording import count
 from drbench_datasets.audit import departures_of
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.photographs import Warn, no_warnings
-from drbench_datasets.protocols import data_digest, make_splits, reported_images, sources_of
+from drbench_datasets.protocols import data_digest, make_splits, sources_of, tested_images
 from drbench_datasets.root import Root
 
 
 class SeenImages(InputError):
-    """A run has trained or selected on all of a dataset."""
+    """A run has trained or validated on all of a dataset."""
 
 
 def require_same_scale(spec: RunSpec, card: Card) -> None:
@@ -35,7 +35,7 @@ def require_same_scale(spec: RunSpec, card: Card) -> None:
 
 
 def source_pictures(spec: RunSpec, root: Root, cache: Path, progress: Progress, warn: Warn) -> set[str]:
-    """The pixel digests of all that a run of `dg` or `esdg` trained or selected on, which other datasets may repeat."""
+    """The pixel digests of the sources of a run across datasets, which other datasets may repeat."""
     pictures: set[str] = set()
     for name in _sources(spec):
         try:
@@ -81,12 +81,12 @@ def _sources(spec: RunSpec) -> Sequence[str]:
 def _unseen_images(spec: RunSpec, dataset: Dataset, seen: Set[str], warn: Warn) -> list[int]:
     who, title = f"The run {spec.run_id}", dataset.card.title
     if dataset.card.name in _sources(spec):
-        raise SeenImages(f"{who} trained and selected on {title}, so it is not scored there.")
+        raise SeenImages(f"{who} trained and validated on {title}, so it is not scored there.")
     images = [index for index, sample in enumerate(dataset.samples) if sample.pixel_digest not in seen]
     if not images:
-        raise SeenImages(f"{who} trained or selected on every image of {title}, so it is not scored there.")
+        raise SeenImages(f"{who} trained or validated on every image of {title}, so it is not scored there.")
     if copies := len(dataset.samples) - len(images):
-        warn(f"{who} trained or selected on {count(copies, 'image')} of {title}, which the score leaves out.")
+        warn(f"{who} trained or validated on {count(copies, 'image')} of {title}, which the score leaves out.")
     return images
 
 
@@ -95,13 +95,13 @@ def _tests(model: TrainedModel, dataset: Dataset, digest: str) -> list[tuple[Tra
     spec = model.spec
     if len(model.graders) > 1 and digest == spec.data_digest:
         pairs = zip(model.graders, make_splits(dataset, spec.protocol, spec.seed), strict=True)
-        return [(TrainedModel(spec, model.assembly, [grader]), split.report) for grader, split in pairs]
+        return [(TrainedModel(spec, model.assembly, [grader]), split.test) for grader, split in pairs]
     if len(model.graders) > 1 and dataset.card.name == spec.dataset:
         raise InputError(
             f"The run {spec.run_id} was trained on another version of {spec.dataset}, so its models may have seen any "
             "of these images. Leave it out of --datasets."
         )
-    return [(model, reported_images(dataset, spec.protocol))]
+    return [(model, tested_images(dataset, spec.protocol))]
 
 
 def _grades(model: TrainedModel, dataset: Dataset, images: list[int], cache: Path) -> Iterator[int]:

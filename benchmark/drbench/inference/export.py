@@ -4,8 +4,9 @@ import importlib.util
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
+from itertools import accumulate
 from pathlib import Path
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
@@ -13,19 +14,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from drbench.core.spec import RunSpec
 from drbench.errors import InputError
-from drbench.inference.model import TrainedModel
-from drbench.inference.network import Network
-from drbench.inference.rewrites import Rewrites
-from drbench.spec import RunSpec
-from drbench_datasets.files import write_bytes
+from drbench.inference.model import Network, TrainedModel
+from drbench_datasets.files import remove_scratch_files, write_bytes
 from drbench_datasets.images import resize
 from drbench_datasets.protocols import sources_of
 from drbench_datasets.synthetic import draw_fundus
 
 if TYPE_CHECKING:
     import onnx
+
 
 TOLERANCE = 1e-3
 _OPSET = 18
@@ -73,6 +74,7 @@ def export(model: TrainedModel, file: Path) -> list[str]:
         raise _refusal(spec, f"its prediction has a step that ONNX cannot express ({_cause(error)})") from error
     if not gap <= TOLERANCE:
         raise _refusal(spec, f"onnxruntime's predictions differ from PyTorch's by {gap:.2g}")
+    remove_scratch_files(file.parent)
     write_bytes(file, content)
     return list(expected)
 
@@ -181,3 +183,40 @@ def _cause(error: BaseException) -> str:
 
 def _refusal(spec: RunSpec, reason: str) -> InputError:
     return InputError(f"The run {spec.run_id} of {spec.method} cannot be exported: {reason}. Use `bench predict`.")
+
+
+def _cumprod(values: Tensor, dim: int) -> Tensor:
+    return torch.stack(list(accumulate(values.unbind(dim), torch.mul)), dim)
+
+
+def _cdist(first: Tensor, second: Tensor, p: float = 2, compute_mode: str = "") -> Tensor:
+    if p != 2:
+        return torch.cdist(first, second, p)
+    squares = (first * first).sum(-1, keepdim=True) + (second * second).sum(-1).unsqueeze(-2)
+    return (squares - 2 * first @ second.mT).clamp(min=0).sqrt()
+
+
+def _argsort(values: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
+    return values.sort(dim=dim, descending=descending).indices  # ONNX's own sort is always stable
+
+
+def _where(*args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 3 and all(isinstance(each, Tensor) and each.dtype == torch.bool for each in args):
+        condition, chosen, other = args
+        return (condition & chosen) | (~condition & other)  # onnxruntime does not choose between booleans
+    return torch.where(*args, **kwargs)
+
+
+_REWRITES: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    torch.cumprod: _cumprod,
+    Tensor.cumprod: _cumprod,
+    torch.cdist: _cdist,
+    torch.where: _where,
+    torch.argsort: _argsort,
+    Tensor.argsort: _argsort,
+}
+
+
+class Rewrites(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _REWRITES.get(func, func)(*args, **kwargs or {})

@@ -1,32 +1,131 @@
-"""Trained models that grade photographs, alone or together. A research tool, not for diagnosis."""
+"""A finished run as a model: loading its weights, reading photographs as it was trained to see them, and grading."""
 
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
 
-from drbench.errors import InputError
-from drbench.inference.network import Network, combine
-from drbench.inference.reading import Photograph, Picture, Reader, read_photograph
-from drbench.locations import expand_home
-from drbench.spec import RunSpec
-from drbench.training.assembly import Assembly
+from drbench.core.backbones import backbone_card
+from drbench.core.fits import chosen_fits
+from drbench.core.spec import PIPELINE_VERSION, WEIGHTS, RunSpec
+from drbench.core.system import cache_folder, expand_home
+from drbench.errors import InputError, Problems
+from drbench.results.folder import RunFolder
+from drbench.results.store import Store
+from drbench.training.assembly import Assembly, method_class
 from drbench.training.backbones import Hidden
-from drbench.training.caches import CHUNK_ROWS
+from drbench.training.caches import CHUNK_ROWS, hidden_of
+from drbench.training.device import Compute, generators_restored, require_device
 from drbench.training.grader import Grader
-from drbench.training.repeatability import generators_restored
+from drbench.training.pretrained import backbone_files, method_files
 from drbench.training.trainer import image_keys
 from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.images import FULL_DEPTH, Pixels
+from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import on_all_cores
-from drbench_datasets.photographs import Warn, find_photographs, no_warnings
-from drbench_methods import Prediction
+from drbench_datasets.photographs import Warn, as_prepared, find_photographs, no_warnings
+from drbench_datasets.preprocess import network_input
+from drbench_methods import Method, Prediction
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How a file becomes a network's input."""
+
+    preparation: str
+    suffixes: tuple[str, ...]
+    bit_depth: int
+    preprocess: str
+    size: int
+
+    @classmethod
+    def of_photographs(cls, spec: RunSpec, crop: bool) -> "Reader":
+        about, recipe = spec.description, spec.recipe
+        preparation = about.preparation if crop else "uncropped"
+        return cls(preparation, tuple(about.suffixes), about.bit_depth, recipe.preprocess, recipe.image_size)
+
+    @classmethod
+    def of_stored(cls, spec: RunSpec) -> "Reader":
+        """For a dataset's own files, which are read just as training reads them."""
+        return cls("uncropped", (), FULL_DEPTH, spec.recipe.preprocess, spec.recipe.image_size)
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: Pixels
+    sha256: str
+    """Of the file that a dataset would hold."""
+
+
+@dataclass(frozen=True)
+class Photograph:
+    path: Path
+    pictures: dict[Reader, Picture]
+    warnings: list[str]
+
+
+def read_photograph(path: Path | DataError, readers: Sequence[Reader]) -> Photograph | DataError:
+    """Readers that crop alike share one crop."""
+    if isinstance(path, DataError):
+        return path
+    doubts: list[str] = []
+    prepared, pictures = cache(as_prepared), {}
+    for reader in dict.fromkeys(readers):
+        try:
+            pixels, sha256 = prepared(path, reader.preparation, reader.suffixes, reader.bit_depth, doubts.append)
+        except DataError as error:
+            return error
+        pictures[reader] = Picture(network_input(pixels, reader.preprocess, reader.size), sha256)
+    return Photograph(path, pictures, list(dict.fromkeys(doubts)))
+
+
+class Network(nn.Module):
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, graders: Sequence[Grader], normalisation: Sequence[float]) -> None:
+        """There is a grader for each split of the run. They share the frozen part of the backbone."""
+        super().__init__()
+        self.graders = list(graders)
+        self.compute = graders[0].compute
+        # A frozen backbone keeps its network out of its submodules, and an export must find every tensor.
+        self.parts = nn.ModuleList([graders[0].backbone.model, *graders])
+        mean, deviation = (255 * torch.tensor(normalisation, device=self.compute.device)).chunk(2)
+        self.register_buffer("mean", mean.clone())
+        self.register_buffer("deviation", deviation.clone())
+        self.eval()
+
+    def forward(self, pixels: Tensor, keys: Tensor) -> Prediction:
+        """`pixels` are [N, H, W, 3], from 0 to 255. `keys` are those of `Features`."""
+        images = ((pixels.float() - self.mean) / self.deviation).permute(0, 3, 1, 2)
+        return self.from_hidden(hidden_of(self.graders[0].backbone, images, self.compute), keys)
+
+    def from_hidden(self, hidden: Hidden, keys: Tensor) -> Prediction:
+        return combine([grader.predict(grader.features(hidden, keys)) for grader in self.graders])
+
+
+def combine(predictions: Sequence[Prediction]) -> Prediction:
+    """The lower median grade, the mean score and, if all have them, the mean probabilities."""
+    if len(predictions) == 1:
+        return predictions[0]
+    grade = torch.stack([each.grade for each in predictions]).sort(dim=0).values[(len(predictions) - 1) // 2]
+    probabilities = [each.probabilities for each in predictions if each.probabilities is not None]
+    score = _mean([each.score for each in predictions])
+    return Prediction(grade, score, _mean(probabilities) if len(probabilities) == len(predictions) else None)
+
+
+def _mean(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([each.double() for each in tensors]).mean(dim=0)  # a plugin's may be whole numbers
 
 
 @dataclass(frozen=True)
@@ -153,3 +252,102 @@ def graded_rows(paths: Sequence[Path], prediction: Prediction) -> Iterator[Grade
     given = prediction.probabilities
     probabilities = [None] * len(paths) if given is None else [*map(tuple, given.tolist())]
     return map(Graded, paths, prediction.grade.tolist(), prediction.score.tolist(), probabilities)
+
+
+def load_models(
+    store: Store,
+    prefixes: Sequence[str],
+    device: str,
+    plugins: Sequence[Path],
+    weights: Sequence[Path],
+    float32: bool = False,
+) -> TrainedModel | Ensemble:
+    """A run that is named twice counts once."""
+    problems, folders, models = Problems(), {}, []
+    for prefix in prefixes:
+        with problems.collect():
+            folder = store.find(prefix)
+            folders[folder.run_id] = folder
+    problems.raise_any()
+    _require_one_scale([folder.spec for folder in folders.values()])
+    require_device(device)
+    for folder in folders.values():
+        with problems.collect():
+            models.append(load_model(folder, device, plugins, weights, float32))
+    problems.raise_any()
+    return models[0] if len(models) == 1 else Ensemble(models)
+
+
+def load_model(
+    folder: RunFolder, device: str, plugins: Sequence[Path], weights: Sequence[Path], float32: bool = False
+) -> TrainedModel:
+    """`weights` are pretrained files, or folders of them, that are no longer where the run found them."""
+    spec, who = folder.spec, f"The run {folder.run_id}"
+    if not folder.is_done():
+        raise InputError(f"{who} is {folder.state()}. Finish it with `bench run` first.")
+    if folder.is_unpacked():
+        raise InputError(f"{who} came from a pack, which has no weights. Delete {folder.path}, and train it here.")
+    if not all(file.exists() for file in folder.weights_files):
+        raise InputError(f"{who} has no weights. Delete {folder.path}, and train it again without --no-weights.")
+    kind = method_class(spec, plugins)
+    if kind is None and folder.source_file.exists():
+        raise InputError(
+            f"{who} needs the method {spec.method} as it was then. Give that file with --plugin. "
+            f"{folder.source_file} is a copy of it, beside copies of its helpers. drbench never runs them unasked."
+        )
+    if kind is None or spec.pipeline_version != PIPELINE_VERSION:
+        version = folder.environment().get("version.drbench", "that trained it")
+        raise InputError(f"{who} needs another version of {spec.method} or of the pipeline. Use drbench {version}.")
+    trained = [_read_weights(file) for file in folder.weights_files]
+    is_all_trained = spec.recipe.trainable_blocks == "all" and not spec.recipe.lora
+    keys = [key for key in spec.weights if key != WEIGHTS or not is_all_trained]
+    assembly = Assembly.of(spec, kind, {key: _pretrained_file(folder, kind, key, weights) for key in keys})
+    trials = [assembly.for_trial(fit.settings, fit.grade_counts) for fit in chosen_fits(folder.fits()).values()]
+    if len(trials) != len(trained):
+        raise InputError(f"{folder.fits_file} is damaged or missing. Restore it, or delete the folder and train again.")
+    with generators_restored():  # building a model seeds them, and they are the caller's
+        backbone = assembly.backbone(pretrained=not is_all_trained)
+        compute = Compute.on(device, "float32" if float32 else spec.recipe.precision)
+        backbones = [backbone, *(backbone.twin() for _ in trained[1:])]
+        graders = [
+            trial.grader(own, compute, tensors) for trial, own, tensors in zip(trials, backbones, trained, strict=True)
+        ]
+    return TrainedModel(spec, assembly, graders)
+
+
+def _require_one_scale(specs: Sequence[RunSpec]) -> None:
+    if len({spec.description.num_grades for spec in specs}) > 1:
+        scales = ", ".join(f"{spec.run_id} has {spec.description.num_grades}" for spec in specs)
+        raise InputError(f"These runs have different numbers of grades: {scales}. Average only those of one scale.")
+
+
+def _read_weights(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except SafetensorError:
+        raise InputError(f"{file} is damaged. Restore it, or delete the folder and train again.") from None
+
+
+def _pretrained_file(folder: RunFolder, kind: type[Method], key: str, given: Sequence[Path]) -> Path:
+    def candidates() -> Iterator[Path]:
+        for path in given:
+            yield from sorted(path.iterdir()) if path.is_dir() else [path]
+        yield Path(folder.job().weights[key])
+        setting = key.removesuffix("_config")
+        if setting not in folder.spec.description.overrides:
+            yield _from_hub(folder, kind, setting)[key]
+
+    for path in candidates():
+        if path.is_file() and remembered_sha256(path, cache_folder()) == folder.spec.weights[key]:
+            return path
+    raise InputError(
+        f"The run {folder.run_id} needs the pretrained file that was at {folder.job().weights[key]}, whose SHA-256 "
+        f"begins with {folder.spec.weights[key][:12]}. Give it with --weights."
+    )
+
+
+def _from_hub(folder: RunFolder, kind: type[Method], setting: str) -> dict[str, Path]:
+    remedy = "give the file with --weights"
+    if setting == WEIGHTS:
+        return backbone_files(backbone_card(folder.spec.backbone), None, remedy)
+    return method_files(folder.spec.method, setting, getattr(kind.Config(), setting), kind.pretrained[setting], remedy)

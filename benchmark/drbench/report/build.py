@@ -1,23 +1,22 @@
 """Writes a report from a results folder."""
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from drbench.errors import InputError
+from drbench.plan.study import Study
 from drbench.report.chapter import Chapter, write_chapter
-from drbench.report.files import ReportFolder
-from drbench.report.formats import latex, plain
-from drbench.report.formats.comparisons_csv import comparisons_frame
-from drbench.report.formats.page import render_page
-from drbench.report.formats.runs_csv import runs_frame
-from drbench.report.formats.table_files import table_files
+from drbench.report.figures import draw
+from drbench.report.formats import latex_document, table_files, to_csv
+from drbench.report.frames import comparisons_frame, runs_frame
+from drbench.report.page import render_page
 from drbench.report.verdicts import judge
 from drbench.report.worst_cases import worst_case_files
-from drbench.selection import Rule
-from drbench.store import RunFolder, Store
-from drbench.study import Study
-from drbench.summary.evidence import DEFAULT_SPECIFICITY, SPECIFICITIES
+from drbench.results import migrate
+from drbench.results.folder import RunFolder
+from drbench_datasets.files import atomic, remove_scratch_files, sha256_of
 
 
 @dataclass(frozen=True)
@@ -28,35 +27,14 @@ class Report:
     page: str = "index.html"
 
 
-def write_report(
-    store: Store,
-    out: Path,
-    rule: Rule | None = None,
-    baseline: str | None = None,
-    *,
-    umap: bool = True,
-    margin: float | None = None,
-    study: Study | None = None,
-    specificity: int | None = None,
-    worst_cases: bool = False,
-    data: Path | None = None,
-) -> Report:
-    """What is None comes from the study, or else has its default. `data` has the images of the worst cases."""
-    if specificity is None:
-        specificity = (study or Study()).report.get("specificity", DEFAULT_SPECIFICITY)
-    if specificity not in SPECIFICITIES:
-        raise InputError(
-            f"--specificity takes a whole percent from {SPECIFICITIES[0]} to {SPECIFICITIES[-1]}, not {specificity!r}."
-        )
-    results, verdicts = judge(store, rule, baseline, margin, study)
+def write_report(study: Study, out: Path, *, umap: bool = True, worst_cases: bool = False) -> Report:
+    results, verdicts = judge(study)
     no_umap = "" if umap else "they were not asked for"
     if umap and not find_spec("umap"):
         no_umap = "they need the umap extra (pip install '.[umap]' in drbench's folder)"
-
-    comparisons, methods = [each.comparison for each in verdicts], sorted({run.spec.method for run in results.runs})
-    warnings = [*results.warnings]
-    cases = worst_case_files(comparisons, store, data, warnings.append) if worst_cases else {}
-    chapters = [write_chapter(each, store, methods, no_umap, specificity) for each in verdicts]
+    warnings, methods = [*results.warnings], sorted({run.spec.method for run in results.runs})
+    cases = worst_case_files([each.comparison for each in verdicts], study, warnings.append) if worst_cases else {}
+    chapters = [write_chapter(each, draw(each, methods, no_umap), no_umap) for each in verdicts]
     chapters.sort(key=_importance)
     parts = [
         (
@@ -67,8 +45,8 @@ def write_report(
         for chapter in chapters
     ]
     files = {
-        "runs.csv": plain.to_csv(runs_frame(comparisons, comparisons[0].rule)).encode(),
-        "comparisons.csv": plain.to_csv(comparisons_frame(verdicts)).encode(),
+        "runs.csv": to_csv(runs_frame(results.runs, study.select, results.standing.superseded)).encode(),
+        "comparisons.csv": to_csv(comparisons_frame(verdicts)).encode(),
     }
     for chapter in chapters:
         for table in chapter.tables:
@@ -79,7 +57,7 @@ def write_report(
     files |= cases
     folder = ReportFolder(out)
     names = {name: folder.free_name(name, content) for name, content in files.items()}
-    files["report.tex"] = latex.document(parts, names).encode()
+    files["report.tex"] = latex_document(parts, names).encode()
     names["report.tex"] = folder.free_name("report.tex", files["report.tex"])
     folder.replace_files({names[name]: content for name, content in files.items()})
     kept = [
@@ -91,5 +69,57 @@ def write_report(
 def _importance(chapter: Chapter) -> tuple[bool, bool, int]:
     """The D-ODR paper's recipe leads, and otherwise the largest comparison that measures something."""
     comparison = chapter.comparison
-    is_papers = comparison.profile == comparison.protocol == "paper"
+    is_papers = comparison.profile == "paper" and comparison.protocol.is_papers
     return not is_papers, bool(comparison.warning), -sum(len(cell.runs) for cell in comparison.cells.values())
+
+
+_MANIFEST = ".written"
+_FOLDERS = (".", "tables", "figures", "worst-cases")
+_ANY = "*"
+
+
+class ReportFolder:
+    """Writes a report's files into a folder that may hold the user's own."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._manifest = path / _MANIFEST
+        lines = self._manifest.read_text(errors="replace").splitlines() if self._manifest.exists() else []
+        self._digests = {name: digest for name, _, digest in (line.partition(" ") for line in lines)}
+
+    def free_name(self, name: str, content: bytes) -> str:
+        """The name itself, or another if a file that the user wrote or edited has it."""
+        path = self._path / name
+        if not path.exists() or self._is_ours(name) or (path.is_file() and path.read_bytes() == content):
+            return name
+        return self.free_name(str(PurePosixPath(name).with_suffix(f".drbench{path.suffix}")), content)
+
+    def replace_files(self, files: Mapping[str, bytes]) -> None:
+        """Remove what an earlier report wrote and this one does not, so that no stale table passes for current."""
+        for folder in _FOLDERS:
+            remove_scratch_files(self._path / folder)
+        present = (path for folder in _FOLDERS for path in (self._path / folder).glob("*"))
+        names = (path.relative_to(self._path).as_posix() for path in present)
+        stale = [name for name in names if name not in files and self._is_ours(name)]
+        self._list(dict.fromkeys((*files, *stale), _ANY))  # until every file is replaced, one may have either content
+        for name, content in files.items():
+            _write(self._path / name, content)
+        for name in stale:
+            (self._path / name).unlink()
+        self._list({name: hashlib.sha256(content).hexdigest() for name, content in files.items()})
+
+    def _is_ours(self, name: str) -> bool:
+        path = self._path / name
+        if name not in self._digests or not path.is_file():
+            return False
+        if not self._digests[name]:
+            return migrate.is_unedited_report_file(path, self._manifest)
+        return self._digests[name] in (_ANY, sha256_of(path))
+
+    def _list(self, digests: Mapping[str, str]) -> None:
+        _write(self._manifest, "".join(f"{name} {digest}\n" for name, digest in digests.items()).encode())
+
+
+def _write(path: Path, content: bytes) -> None:
+    with atomic(path, durable=False) as scratch:
+        scratch.write_bytes(content)

@@ -3,28 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from drbench.report.analysis.sweeps import sweeps
-from drbench.report.answer import answer
-from drbench.report.caveats import caveats
-from drbench.report.cells import Comparison
-from drbench.report.figures.picture import Picture, remembered
-from drbench.report.findings import divergence_notes, findings
-from drbench.report.gaps import commands_for_gaps, missing_runs
-from drbench.report.phrases import in_words
-from drbench.report.tables import clinical, differences, domains, measures, paper, published, transfer, tuning
-from drbench.report.tables.model import Table
+from rich.console import Console
+from rich.text import Text
+
+from drbench.core.wording import count, in_words
+from drbench.report.differences import by_dataset, headline, optimism, ranks, uncertainty
+from drbench.report.domains import domain_means, targets, transfer
+from drbench.report.findings import answer, findings, warnings_of
+from drbench.report.formats import plain_text, print_table
+from drbench.report.grid import Comparison
+from drbench.report.means import beside_default, chosen_trials, plain_table_1, sweep_table, sweeps
+from drbench.report.measures import calibration, cost, ordinal_measures, recall, screening
+from drbench.report.paper import beside_published, stage_aware, table_1, table_2
+from drbench.report.redo import commands_for_gaps
+from drbench.report.table import Picture, Table
 from drbench.report.verdicts import Verdicts
-from drbench.store import Store
-from drbench.summary.evidence import DEFAULT_SPECIFICITY
-from drbench.wording import count
+from drbench.results.store import Store
 
 
 @dataclass(frozen=True)
 class Chapter:
-    comparison: Comparison
-    baseline: str
-    margin: float
-    specificity: int
+    verdicts: Verdicts
     answer: list[str]
     findings: list[str]
     main_tables: list[Table]
@@ -35,8 +34,12 @@ class Chapter:
     warnings: list[str]
 
     @property
+    def comparison(self) -> Comparison:
+        return self.verdicts.comparison
+
+    @property
     def title(self) -> str:
-        title = f"Profile {self.comparison.profile}, protocol {self.comparison.protocol}"
+        title = f"Profile {self.comparison.profile}, protocol {self.comparison.protocol.name}"
         if self.comparison.has_sibling:
             title += f" over {in_words([*self.comparison.domains.values()])}"
         return f"{title}, {self.comparison.tune} trials" if self.comparison.tune else title
@@ -55,74 +58,43 @@ class Chapter:
         return next((picture for picture in self.pictures if picture.name.startswith("differences")), None)
 
 
-def write_chapter(
-    verdicts: Verdicts, store: Store, methods: Sequence[str], no_umap: str, specificity: int = DEFAULT_SPECIFICITY
-) -> Chapter:
-    """`methods` are those of the whole report."""
-    comparison, evidence, baseline = verdicts.comparison, verdicts.evidence, verdicts.baseline
-    swept = sweeps(comparison)
+def write_chapter(verdicts: Verdicts, pictures: list[Picture], no_umap: str = "") -> Chapter:
+    """`no_umap` is the reason why the pictures lack the UMAP panels, if they do."""
+    comparison, beside = verdicts.comparison, []
     if comparison.domains:
-        main, beside = [domains.table_1(comparison), domains.targets(comparison)], []
+        main = [domain_means(comparison), targets(comparison)]
     else:
-        main = [paper.table_1(comparison), paper.table_2(comparison)]
-        beside = [published.beside_published(comparison, 1), published.beside_published(comparison, 2)]
-    main += [differences.headline(verdicts), tuning.beside_default(comparison)]
+        main = [table_1(comparison), table_2(comparison)] if comparison.layout.is_fixed else [plain_table_1(comparison)]
+        beside = [beside_published(comparison, 1), beside_published(comparison, 2)]
+    main += [headline(verdicts), beside_default(comparison)]
     further = [
-        differences.by_dataset(verdicts),
-        differences.uncertainty(verdicts),
-        tuning.chosen_trials(comparison),
-        differences.ranks(comparison),
-        differences.optimism(comparison, evidence),
+        by_dataset(verdicts),
+        uncertainty(verdicts),
+        chosen_trials(comparison),
+        ranks(comparison),
+        optimism(comparison),
         *beside,
-        published.stage_aware(comparison, evidence),
-        transfer.transfer(comparison),
-        paper.sweep_table(comparison, swept),
-        measures.clinical(comparison, evidence),
-        clinical.screening(comparison, evidence, specificity, by_patient=False),
-        clinical.screening(comparison, evidence, specificity, by_patient=True),
-        clinical.calibration(comparison, evidence),
-        measures.recall(comparison, evidence),
-        measures.cost(comparison),
+        stage_aware(comparison),
+        transfer(comparison),
+        sweep_table(comparison, sweeps(comparison)),
+        ordinal_measures(comparison),
+        screening(comparison, comparison.study.specificity, by_patient=False),
+        screening(comparison, comparison.study.specificity, by_patient=True),
+        calibration(comparison),
+        recall(comparison),
+        cost(comparison),
     ]
-
-    def draw() -> list[Picture]:
-        from drbench.report.figures import drawing  # importing the plotting libraries takes seconds
-
-        return drawing.draw(verdicts, swept, store, methods, no_umap, specificity)
-
-    pictures = remembered([_inputs_of_figures(verdicts, store), methods, no_umap, specificity], draw)
-    has_figure_3, is_papers = any(each.name.startswith("figure3") for each in pictures), comparison.has_papers_layout
-    folders = (store.folder(run_id) for run_id in sorted(evidence.runs))
-    bare = [each.run_id for each in folders if each.history_file.exists() and not each.predictions_file.exists()]
-    older = sum(
-        "score_auc" not in run.measures and run.confusion.any(axis=1).sum() > 1 for run in evidence.runs.values()
-    )
+    has_figure_3, is_fixed = any(each.name.startswith("figure3") for each in pictures), comparison.layout.is_fixed
     omissions = {
-        f"The AUCs over grades and the clinical measures of {count(older, 'run')}: an earlier release made the "
-        "summaries. Packing them again where they were trained adds these.": older,
-        "Figure 2: no setting was swept. --suite fig2 runs the paper's sweeps.": is_papers and not swept,
-        "Figure 3: it needs the baseline and dodr on one backbone and dataset.": is_papers and not has_figure_3,
+        "Figure 2: no setting was swept. --suite fig2 runs the paper's sweeps.": is_fixed and not sweeps(comparison),
+        "Figure 3: it needs the baseline and dodr on one backbone and dataset.": is_fixed and not has_figure_3,
         f"Figure 3's UMAP panels: {no_umap}.": has_figure_3 and no_umap,
-        "The published numbers: the D-ODR paper has none for these methods, backbones and datasets.": is_papers
+        "The published numbers: the D-ODR paper has none for these methods, backbones and datasets.": is_fixed
         and all(each.is_empty for each in beside),
-        "These runs are in the tables, but their predictions were not at hand, so the analyses of images leave them "
-        f"out: {', '.join(evidence.absent)}.": evidence.absent,
-        f"These runs have lost their predictions, and only their summaries remain: {', '.join(bare)}.": bare,
+        **_lacking_evidence(comparison),
     }
-    warnings = list(divergence_notes(comparison))
-    if missing := missing_runs(comparison):
-        warnings.append(f"The study lacks runs of {', '.join(missing)}.")
-    if evidence.mixed:
-        warnings.append(
-            f"The runs on {', '.join(evidence.mixed)} disagree on which images belong to one patient, so their "
-            "intervals are unreliable. `bench run` on the data updates those whose folders are here."
-        )
-    warnings += caveats(comparison)
     return Chapter(
-        comparison,
-        baseline,
-        verdicts.margin,
-        specificity,
+        verdicts,
         answer(verdicts),
         findings(verdicts),
         [table for table in main if not table.is_empty],
@@ -130,15 +102,39 @@ def write_chapter(
         pictures,
         [sentence for sentence, applies in omissions.items() if applies],
         commands_for_gaps(comparison),
-        warnings,
+        warnings_of(verdicts),
     )
 
 
-def _inputs_of_figures(verdicts: Verdicts, store: Store) -> object:
-    comparison = verdicts.comparison
-    runs = [run for cell in comparison.cells.values() for run in cell.runs]
-    return [
-        [comparison.name, comparison.rule, comparison.conditions, verdicts.baseline, verdicts.margin],
-        [comparison.has_papers_layout, [*comparison.datasets.items()], [*map(comparison.label, comparison.rows)]],
-        [[run.to_text(), store.folder(run.run_id).features_file.exists()] for run in runs],
-    ]
+def _lacking_evidence(comparison: Comparison) -> dict[str, object]:
+    """Sentences about runs whose summaries lack something, each with whether it applies."""
+    runs, store = sorted(comparison.runs, key=lambda run: run.run_id), Store(comparison.study.results)
+    absent = [run.run_id for run in runs if not run.evidence]
+    folders = (store.folder(run.run_id) for run in runs if run.evidence)
+    bare = [each.run_id for each in folders if each.history_file.exists() and not each.predictions_file.exists()]
+    evidence = (each for cell in comparison.cells.values() for each in cell.evidence)
+    short = sum("score_auc" not in each.measures and each.confusion.any(axis=1).sum() > 1 for each in evidence)
+    return {
+        f"The AUCs over grades and the clinical measures of {count(short, 'run')}: their summaries lack them. Packing "
+        "them again where they were trained adds these.": short,
+        "These runs are in the tables, but their predictions were not at hand, so the analyses of images leave them "
+        f"out: {', '.join(absent)}.": absent,
+        f"These runs have lost their predictions, and only their summaries remain: {', '.join(bare)}.": bare,
+    }
+
+
+def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
+    """Print the answers and the headline tables. A note is printed once, and not at all if it is among the warnings."""
+    said = {warning for chapter in chapters for warning in chapter.warnings}
+    for chapter in chapters:
+        tables = [table.without_placeholders() for table in chapter.headline_tables]
+        console.print(Text(chapter.title, "bold underline"), plain_text(tables[0].conditions, "dim"), "", sep="\n")
+        for table in tables:
+            print_table(table, console)
+        for sentence in chapter.answer:
+            console.print(plain_text(sentence, "bold"))
+        console.print()
+        for note in (note for table in tables for note in table.notes if note not in said):
+            console.print(plain_text(note, "dim"))
+            said.add(note)
+        console.print()

@@ -1,44 +1,41 @@
-"""How to make a report again from nothing: its studies, and the commands from the data to the page."""
+"""The studies and commands that make a report again from nothing, or that complete it. They name no path."""
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from drbench.report.cells import Comparison
-from drbench.report.chapter import Chapter
-from drbench.report.studies import given_study, inferred_studies
-from drbench.report.tables.transfer import current_evaluations, transfer_scores
-from drbench.selection import Rule
-from drbench.suites import DEFAULT_BASELINE, DEFAULT_MARGIN
-from drbench.summary.evidence import DEFAULT_SPECIFICITY
+from drbench.core.settings import public_value, show
+from drbench.core.spec import WEIGHTS
+from drbench.plan.study import Assignment, Study
+from drbench.report.domains import current_evaluations, transfer_scores
+from drbench.report.grid import FULL_SEEDS, Comparison, Overrides
+from drbench.report.paper import expected_rows, table_datasets
+from drbench.report.verdicts import Verdicts
 from drbench_datasets.cards import CARDS
+from drbench_datasets.domains import GDRBENCH, GDRBENCH_DOMAINS
 from drbench_datasets.protocols import sources_of
 
-_DEFAULTS = {
-    "baseline": DEFAULT_BASELINE,
-    "margin": DEFAULT_MARGIN,
-    "select": Rule.PAPER,
-    "specificity": DEFAULT_SPECIFICITY,
-}
 _ID_PREFIX = 8
+_Grid = tuple[str, tuple[str, ...], tuple[int, ...]]
+"""A backbone, datasets and seeds."""
+_Settings = tuple[tuple[str, tuple[str, ...]], ...]
+"""The values that each setting takes."""
 
 
-def redo(chapters: Sequence[Chapter]) -> tuple[dict[str, str], list[str]]:
-    """The studies by their files' names, and the commands."""
-    first, comparisons = chapters[0], [chapter.comparison for chapter in chapters]
-    used = {
-        "baseline": first.baseline,
-        "margin": first.margin,
-        "select": first.comparison.rule,
-        "specificity": first.specificity,
-    }
-    flags, study = {key: value for key, value in used.items() if value != _DEFAULTS[key]}, first.comparison.study
-    if study and study.path:
-        texts, report = [given_study(study, flags)], ["--study", "study.toml"]
+def redo(all_verdicts: Sequence[Verdicts]) -> tuple[dict[str, str], list[str]]:
+    """The study files by their names, and the commands."""
+    comparisons, study = [each.comparison for each in all_verdicts], all_verdicts[0].comparison.study
+    if study.file:
+        titles = {name: title for name, title in study.titles.items() if name in (study.named_methods or study.titles)}
+        settings = tuple(replace(each, values=_public(each.key, each.values)) for each in study.settings)
+        texts, report = [replace(study, titles=titles, settings=settings).to_toml()], ["--study", "study.toml"]
     else:
-        texts = [text for comparison in comparisons for text in inferred_studies(comparison)]
-        report = ["--methods", ",".join(study.methods)] if study and study.methods else []
-        report += [word for key, value in flags.items() for word in (f"--{key}", str(value))]
+        texts = [each.to_toml() for comparison in comparisons for each in _studies_of(comparison)]
+        flags = {"methods": ",".join(study.named_methods), **study.report_options()}
+        report = [word for key, value in flags.items() if value for word in (f"--{key}", str(value))]
     studies = {"study.toml" if len(texts) == 1 else f"study-{n}.toml": text for n, text in enumerate(texts, 1)}
     commands = [
         *_data_commands(comparisons),
@@ -92,3 +89,90 @@ def _evaluations(comparisons: Sequence[Comparison]) -> Iterator[str]:
         runs[",".join(sorted(names))].append(run_id[:_ID_PREFIX])
     for datasets, ids in runs.items():
         yield shlex.join(["bench", "eval", *ids, "--datasets", datasets])
+
+
+def _studies_of(comparison: Comparison) -> Iterator[Study]:
+    """A study is a full grid, so runs that form none need several."""
+    for grid, asked in _grids(comparison).items():
+        studies: list[dict[str, _Settings]] = []
+        for method, settings in asked:  # a method stands in a study once
+            if not (free := [study for study in studies if method not in study]):
+                studies.append({})
+            (free or studies[-1:])[0][method] = settings
+        yield from (_study(comparison, grid, each) for each in studies)
+
+
+def _study(comparison: Comparison, grid: _Grid, methods: Mapping[str, _Settings]) -> Study:
+    (backbone, datasets, seeds), shared = grid, set.intersection(*map(set, methods.values()))
+    settings = dict.fromkeys(
+        Assignment("" if (key, values) in shared else method, key, _public(key, values))
+        for method, own in methods.items()
+        for key, values in own
+    )
+    has_plugin = any(cell.spec.is_plugin and cell.spec.method in methods for cell in comparison.cells.values())
+    study = Study(tuple(methods), datasets, (backbone,), seeds, None, comparison.profile, comparison.protocol.name)
+    plugins = (Path("FILE"),) if has_plugin else ()
+    return replace(study, tune=comparison.tune or None, settings=tuple(settings), plugins=plugins)
+
+
+def _public(key: str, values: Iterable[str]) -> tuple[str, ...]:
+    return tuple("PATH" if key.endswith(WEIGHTS) or public_value(each) != each else each for each in values)
+
+
+def _settings_of(overrides: Overrides) -> _Settings:
+    return tuple((key, (show(value),)) for key, value in overrides)
+
+
+def _datasets_flag(comparison: Comparison, wanted: Sequence[str]) -> tuple[str, ...]:
+    """What `--datasets` must name for runs on these. Under `dg` and `esdg`, another set would give other runs."""
+    asked = comparison.asked_datasets
+    if len(asked) < len(comparison.domains):  # only this name adds targets that are no sources
+        return (GDRBENCH, *(name for name in asked if name not in GDRBENCH_DOMAINS))
+    return tuple(asked or wanted)
+
+
+def _grids(comparison: Comparison) -> dict[_Grid, list[tuple[str, _Settings]]]:
+    """By backbone, datasets and seeds: each method with its settings. The rows of a sweep come as one."""
+    grids: dict[_Grid, list[tuple[str, _Settings]]] = defaultdict(list)
+    sweeps: dict[Any, list[str]] = defaultdict(list)
+    for row in (row for row in comparison.all_rows if not row.version):
+        by_seeds: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for cell in comparison.cells_of([row]):
+            by_seeds[tuple(run.spec.seed for run in cell.runs)].append(cell.spec.dataset)
+        if comparison.domains:
+            by_seeds = {tuple(sorted(set().union(*by_seeds))): []}
+        for seeds, datasets in by_seeds.items():
+            grid = row.backbone, _datasets_flag(comparison, datasets), seeds
+            if row in comparison.rows:
+                grids[grid].append((row.method, _settings_of(row.overrides)))
+            else:
+                centres = (
+                    other for other in comparison.rows if (other.method, other.backbone) == (row.method, row.backbone)
+                )
+                held = {pair for other in centres for pair in other.overrides}
+                key, value = next((pair for pair in row.overrides if pair not in held), row.overrides[0])
+                centre = replace(row, overrides=tuple(pair for pair in row.overrides if pair[0] != key))
+                sweeps[grid, centre, key].append(show(value))
+    for (grid, centre, key), values in sweeps.items():
+        if len(values) == 1:  # alone, it would ask for a row of Table 1, which Holm's correction counts
+            usual = [cell.spec.settings for cell in comparison.cells_of([centre])[:1]]
+            values[:0] = [show(each[key]) for each in usual if key in each]
+        grids[grid].append((centre.method, (*_settings_of(centre.overrides), (key, tuple(values)))))
+    return grids
+
+
+def commands_for_gaps(comparison: Comparison) -> list[str]:
+    """The commands that would fill the tables' empty and short cells, without --data and --results."""
+    if comparison.study.file:
+        return ["bench run --study FILE"] if comparison.missing else []
+    used = sorted({run.spec.seed for run in comparison.runs})
+    seeds, methods = tuple(sorted([*dict.fromkeys([*used, *range(FULL_SEEDS)])][:FULL_SEEDS])), defaultdict(list)
+    for row in (row for row in expected_rows(comparison) if not row.version):
+        cells = {name: comparison.cells.get((row, name)) for name in table_datasets(comparison)}
+        if short := tuple(name for name, cell in cells.items() if cell is None or len(cell.runs) < FULL_SEEDS):
+            overrides = tuple(sorted({**comparison.shared_overrides[row.backbone], **dict(row.overrides)}.items()))
+            methods[(row.backbone, _datasets_flag(comparison, short), seeds), overrides].append(row.method)
+    return [
+        _study(comparison, grid, dict.fromkeys(names, _settings_of(overrides))).run_command()
+        for (grid, overrides), names in methods.items()
+    ]

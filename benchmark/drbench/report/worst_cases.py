@@ -1,35 +1,38 @@
 """The images that most seeds and methods get most wrong. Nothing else in a report shows or names an image."""
 
-from collections.abc import Callable, Sequence
+import io
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
+from PIL import Image, ImageOps
 
+from drbench.core.fits import Rule
+from drbench.core.system import DATA
+from drbench.core.wording import Tell, count
 from drbench.errors import InputError
-from drbench.locations import DATA
-from drbench.report.cells import Comparison
-from drbench.report.formats.plain import to_csv
-from drbench.selection import Rule
-from drbench.store import RunFolder, Store
-from drbench.summary.making import chosen_predictions
-from drbench.wording import count
+from drbench.plan.study import Study
+from drbench.report.formats import to_csv
+from drbench.report.grid import Comparison
+from drbench.report.style import house_style, slug
+from drbench.results.folder import RunFolder
+from drbench.results.store import Store
+from drbench.results.summarising import chosen_predictions
 from drbench_datasets.files import FileFinder
+from drbench_datasets.images import decode
 from drbench_datasets.root import Root
 
 FOLDER = "worst-cases"
 SHOWN = 24
 
 
-def worst_case_files(
-    comparisons: Sequence[Comparison], store: Store, data: Path | None, warn: Callable[[str], None]
-) -> dict[str, bytes]:
-    """A sheet and a list for each comparison and dataset. Without `data`, the images are where the runs found them."""
-    from drbench.report.figures.case_sheet import case_sheet  # importing the plotting libraries takes seconds
-    from drbench.report.figures.style import slug
-
-    files = {}
+def worst_case_files(comparisons: Sequence[Comparison], study: Study, warn: Tell) -> dict[str, bytes]:
+    """A sheet and a list for each comparison and dataset. The images are in `--data`, or where the runs found them."""
+    files, store, data = {}, Store(study.results), study.data
     for comparison in comparisons:
         for dataset, title in comparison.datasets.items():
             cells = comparison.cells_on(dataset)
@@ -103,3 +106,35 @@ def _image_files(names: Sequence[str], roots: Sequence[Path], title: str) -> lis
     raise InputError(
         f"The worst cases of {title} need its images, and {lacking[0]} is missing. Give its root as --data."
     )
+
+
+_COLUMNS = 4
+_SIDE, _CAPTION, _GAP, _HEADING = 3.2, 0.55, 0.1, 0.8  # inches
+_DPI = 160  # gives each picture GDRBench's 512 pixels
+_LONGEST_NAME = 48
+
+
+def case_sheet(cases: pd.DataFrame, files: Sequence[Path], heading: str) -> bytes:
+    """A PNG file. `cases` are rows of `rank_cases`."""
+    width = _COLUMNS * (_SIDE + _GAP) + _GAP
+    height = _HEADING + math.ceil(len(files) / _COLUMNS) * (_SIDE + _CAPTION)
+    advice = "Check these labels first. Pass this sheet on only if the dataset's licence allows it."
+    pixels, png = round(_SIDE * _DPI), io.BytesIO()
+    with house_style():
+        figure = Figure((width, height), dpi=_DPI)
+
+        def write(text: str, x: float, y: float, size: float, colour: str = "black") -> None:
+            figure.text(x / width, 1 - y / height, " ".join(text.split()), va="top", size=size, color=colour)
+
+        write(heading, _GAP, 0.12, 15)
+        write(advice if files else "No run gets an image wrong.", _GAP, 0.45, 10, "#555555")
+        for index, (case, file) in enumerate(zip(cases.to_dict("records"), files, strict=True)):
+            left, top = _GAP + index % _COLUMNS * (_SIDE + _GAP), _HEADING + index // _COLUMNS * (_SIDE + _CAPTION)
+            picture = ImageOps.pad(Image.fromarray(decode(file, min_side=pixels)), (pixels, pixels))
+            figure.figimage(np.asarray(picture), round(left * _DPI), round((height - top - _SIDE) * _DPI))
+            grades = f"true {case['truth']}, predicted {case['grade']}; wrong in {case['wrong_runs']} of {case['runs']}"
+            write(grades, left, top + _SIDE + 0.05, 10.5)
+            name = case["image"] if len(case["image"]) <= _LONGEST_NAME else f"…{case['image'][-_LONGEST_NAME:]}"
+            write(name, left, top + _SIDE + 0.25, 8, "#555555")
+        figure.savefig(png, format="png", dpi=_DPI)
+    return png.getvalue()

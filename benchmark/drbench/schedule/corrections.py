@@ -9,9 +9,10 @@ from functools import cache
 
 import numpy as np
 
+from drbench.core.fits import SELECT
 from drbench.errors import InputError
-from drbench.fits import SELECT
-from drbench.store import RunFolder, Store, save_arrays
+from drbench.results.folder import RunFolder, save_arrays
+from drbench.results.store import Store
 from drbench_datasets.array_cache import Array
 from drbench_datasets.cards import presumed_fundus
 from drbench_datasets.dataset import Dataset
@@ -52,9 +53,9 @@ def refresh_patients(datasets: Iterable[Dataset], store: Store) -> int:
 
 def _columns(dataset: Dataset, protocol: str) -> dict[str, Array]:
     [split], samples = make_splits(dataset, protocol, seed=0), dataset.samples
-    parts = {"patient": split.report, f"{SELECT}patient": split.select}
+    parts = {"patient": split.test, f"{SELECT}patient": split.validation}
     columns = {name: np.array([samples[n].patient or "" for n in images]) for name, images in parts.items() if images}
-    return {**columns, "group": np.array(group_numbers([samples[n] for n in split.report]))}
+    return {**columns, "group": np.array(group_numbers([samples[n] for n in split.test]))}
 
 
 def _refresh(folder: RunFolder, columns: dict[str, Array]) -> bool:

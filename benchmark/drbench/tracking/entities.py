@@ -1,32 +1,36 @@
-"""A run's settings and numbers as MLflow takes them."""
+"""A run's name, settings, numbers and files as MLflow takes them."""
 
-import json
+import csv
+import io
 import re
-from collections.abc import Iterable
-from dataclasses import asdict
 from functools import cache
 
+import numpy as np
 from mlflow.entities import Metric, Param
 
-from drbench.fits import Epoch
-from drbench.settings import show
-from drbench.spec import RunSpec
-from drbench.store import Evaluation
-from drbench.summary.record import FinishedRun
-from drbench_datasets.files import digest_of
+from drbench.core.fits import Epoch, public_name
+from drbench.core.settings import describe, show
+from drbench.core.spec import RunSpec
+from drbench.core.wording import path_for_csv
+from drbench.results.folder import RunFolder
+from drbench.results.summary import CURVES, Summary
 
-EVALUATION = "drbench.evaluation."
-CURVES = ("train_loss", "val_qwk", "val_f1")
+SUMMARY = "summary.json"
+_MAX_NAME_LENGTH = 250
 
 
-def history_of(run: FinishedRun) -> list[Epoch]:
-    """As far as a summary has it."""
+def name_of(spec: RunSpec) -> str:
+    """MLflow's table cuts a name short, so what tells the runs of a grid apart comes first."""
+    details = [f"{spec.tune} trials" if spec.tune else "", describe(spec.description.overrides)]
+    parts = [spec.method, f"seed {spec.seed}", spec.protocol, spec.dataset, spec.backbone, spec.profile, *details]
+    ending = f" · {spec.run_id}"
+    return " · ".join(filter(None, parts))[: _MAX_NAME_LENGTH - len(ending)] + ending
+
+
+def history_of(run: Summary) -> list[Epoch]:
+    """The epochs of an unpacked run, as far as its summary has them."""
     rows = zip(run.curves["epoch"], *(run.curves[key] for key in CURVES), strict=True)
     return [Epoch(int(epoch), {"all": loss}, {"qwk": kappa, "f1": f1}, 0, run.ended) for epoch, loss, kappa, f1 in rows]
-
-
-def evaluation_tags(evaluations: Iterable[Evaluation]) -> dict[str, str]:
-    return {EVALUATION + digest_of(each.dataset)[:8]: json.dumps(asdict(each)) for each in evaluations}
 
 
 def params_of(spec: RunSpec) -> list[Param]:
@@ -48,13 +52,13 @@ def epoch_metrics(epoch: Epoch) -> list[Metric]:
         "train_loss": sum(epoch.losses.values()),
         **{f"train_loss_{term}": value for term, value in epoch.losses.items()},
         **{f"logged_{name}": value for name, value in epoch.logged.items()},
-        **{f"val_{name}": value for name, value in epoch.metrics.items()},
+        **{public_name(name): value for name, value in epoch.metrics.items()},
     }
     return [Metric(_legal(key), value, milliseconds(epoch.ended), epoch.epoch) for key, value in values.items()]
 
 
-def final_metrics(run: FinishedRun) -> list[Metric]:
-    """Under keys of their own, since MLflow shows a curve's last value and not its best."""
+def final_metrics(run: Summary) -> list[Metric]:
+    """The chosen epoch's metrics have keys of their own, since MLflow shows a curve's last value and not its best."""
     values = [(key, value, run.ended) for key, value in run.metrics.items()]
     for each in run.evaluations:
         values += [(f"eval_{each.dataset}_{name}", getattr(each, name), each.ended) for name in ("qwk", "f1")]
@@ -68,3 +72,29 @@ def _legal(key: str) -> str:
 
 def milliseconds(seconds: float) -> int:
     return round(seconds * 1000)
+
+
+def artifacts_of(folder: RunFolder, run: Summary | None) -> dict[str, bytes]:
+    """The log, and for a finished run also its summary and the chosen epoch's predictions."""
+    files = {"log.txt": folder.log_file.read_bytes()} if folder.log_file.exists() else {}
+    if run is None:
+        return files
+    files[SUMMARY] = run.to_text().encode()
+    stored = folder.predictions("image", "truth", "split", "grade", "score", "probabilities") or {}
+    if stored.keys() >= {"image", "truth", "grade", "score"}:
+        splits = stored.get("split", np.zeros(len(stored["truth"]), int))
+        epochs = np.array(folder.chosen().epochs)[splits]
+        at = epochs - 1, np.arange(len(splits))
+        columns = {
+            "image": [*map(path_for_csv, stored["image"].tolist())],
+            "truth": stored["truth"],
+            "grade": stored["grade"][at],
+            "score": stored["score"][at],
+        }
+        if "probabilities" in stored:
+            columns |= {f"p{grade}": column for grade, column in enumerate(stored["probabilities"][at].T)}
+        columns |= {"split": splits, "epoch": epochs}
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows([list(columns), *zip(*columns.values(), strict=True)])
+        files["predictions.csv"] = text.getvalue().encode(errors="replace")
+    return files

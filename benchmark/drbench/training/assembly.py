@@ -1,40 +1,47 @@
 """The one builder of models and caches, for the checks before a grid, training, inference and `bench speed`."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import timm
 import torch
-from torch import Tensor
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
 
-from drbench.backbones import IMAGENET, BackboneCard, backbone_card, network_of
-from drbench.profiles import PROFILES
-from drbench.settings import Value, build, changed, field_names
-from drbench.spec import WEIGHTS, Recipe, RunSpec
-from drbench.training.backbones import Backbone, build_backbone, outline_backbone
-from drbench.training.backbones.lora import draw_updates
+from drbench.core.backbones import IMAGENET, BackboneCard, backbone_card, network_of
+from drbench.core.catalogue import PROFILES
+from drbench.core.settings import Value, build, changed, field_names
+from drbench.core.sources import source_digest
+from drbench.core.spec import WEIGHTS, Recipe, RunSpec
+from drbench.errors import InputError
+from drbench.training.backbones import Backbone, FrozenBackbone, StagedBackbone, VitBackbone, adapt, draw_updates
 from drbench.training.caches import Caches
-from drbench.training.device import Compute
-from drbench.training.grader import Grader, feature_shapes, task_for
-from drbench.training.neck import Neck
+from drbench.training.checkpoints import read_checkpoint
+from drbench.training.device import Compute, seed_generators
+from drbench.training.grader import Grader, Neck, feature_shapes, task_for
 from drbench.training.plugins import all_methods
-from drbench.training.repeatability import seed_generators
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.domains import parts_of
 from drbench_datasets.files import fold
 from drbench_methods import Method
 from drbench_methods.registry import registry
 
-_SHAPING_KEYS = ("image_size", "trainable_blocks", "lora", "token_grid")
+SHAPING_KEYS = ("image_size", "trainable_blocks", "lora", "token_grid")
 
 
 def method_class(spec: RunSpec, plugins: Iterable[Path]) -> type[Method] | None:
-    """None unless the method is at hand in the run's own version."""
+    """The run's method, or None if it is not at hand in the run's own version."""
     # A plugin may hide a built-in method of its name. Their versions always differ.
     for known in (all_methods(plugins), registry()):
-        if (registered := known.get(fold(spec.method))) and registered.version == spec.method_version:
+        if not (registered := known.get(fold(spec.method))):
+            continue
+        file_alone = registered.source and f"{registered.method.version}+{source_digest(registered.source.text)}"
+        if spec.method_version in (registered.version, file_alone):  # such an id says nothing about helpers
             return registered.method
     return None
 
@@ -69,7 +76,7 @@ class Assembly:
     @property
     def outline(self) -> Backbone:
         """The backbone's shapes, without values. Assemblies that have the same shapes share it."""
-        shape = Recipe(**{key: getattr(self.recipe, key) for key in _SHAPING_KEYS})
+        shape = Recipe(**{key: getattr(self.recipe, key) for key in SHAPING_KEYS})
         return _outline(self.card, shape, self.kind.needs_tokens)
 
     def backbone(self, *, pretrained: bool = True) -> Backbone:
@@ -117,3 +124,79 @@ class Assembly:
 @cache
 def _outline(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
     return outline_backbone(card, recipe, needs_tokens=needs_tokens)
+
+
+def build_backbone(card: BackboneCard, recipe: Recipe, weights: Path | None, *, needs_tokens: bool = False) -> Backbone:
+    """With the tensors of the file `weights`, or with fixed random ones for a card that has no pretrained weights."""
+    if weights is None and card.repository:
+        raise ValueError(f"{card.name} is pretrained, so it needs its weights")
+    backbone = _assemble(card, recipe, needs_tokens)
+    if weights:
+        backbone.model.load_state_dict(read_checkpoint(card, weights, backbone.model))
+    else:
+        _randomise(backbone.model)
+    return _adapted(backbone, card, recipe)
+
+
+def outline_backbone(card: BackboneCard, recipe: Recipe, *, needs_tokens: bool = False) -> Backbone:
+    """A backbone with shapes but no values, which costs no memory."""
+    with torch.device("meta"):
+        return _adapted(_assemble(card, recipe, needs_tokens), card, recipe)
+
+
+def _adapted(backbone: Backbone, card: BackboneCard, recipe: Recipe) -> Backbone:
+    try:
+        if recipe.lora:
+            adapt(backbone, recipe.lora)
+    except ValueError as error:
+        raise InputError(
+            f"lora={recipe.lora} cannot go with {card.name} at trainable_blocks={recipe.trainable_blocks}: {error}."
+        ) from None
+    return backbone
+
+
+def _assemble(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
+    if recipe.trainable_blocks == "none":
+        return FrozenBackbone(_assemble(card, replace(recipe, trainable_blocks=0), needs_tokens))
+    backbone = _split_model(card, recipe, needs_tokens)
+    backbone.token_grid = recipe.token_grid
+    return backbone
+
+
+def _split_model(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
+    size = recipe.image_size
+    try:
+        model = _create_model(card, size)
+        if type(model) is not VisionTransformer:
+            return StagedBackbone(model, recipe.trainable_blocks, needs_tokens, torch.zeros(1, 3, size, size))
+        if size % (multiple := card.patch_grid or model.patch_embed.patch_size[0]):
+            raise ValueError(f"image_size must be a multiple of {multiple}, not {size}")
+        return VitBackbone(model, recipe.trainable_blocks, needs_tokens)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:  # timm reports a bad size with any of these
+        raise InputError(f"The backbone {card.name} cannot be built: {error}. Change that with --set.") from None
+
+
+def _create_model(card: BackboneCard, size: int) -> Any:
+    options = dict(card.options)
+    config = timm.get_pretrained_cfg(card.architecture)
+    if config and config.fixed_input_size:
+        options["img_size"] = size
+    if card.patch_grid:
+        options["patch_size"] = size // card.patch_grid
+    model = timm.create_model(card.architecture, pretrained=False, num_classes=0, **options)
+    for module in model.modules():
+        if card.norm_epsilon and isinstance(module, nn.LayerNorm):
+            module.eps = card.norm_epsilon
+    return model
+
+
+@torch.no_grad()
+def _randomise(model: nn.Module) -> None:
+    # Runs share the frozen part's cache, so these values depend on no seed and no version of torch or timm.
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            spread = parameter[0].numel() ** -0.5 if name.endswith("weight") else 0.02
+            values = np.random.RandomState(zlib.crc32(name.encode())).normal(0, spread, parameter.shape)
+            parameter.copy_(torch.from_numpy(values))
+        else:
+            parameter.fill_(0 if name.endswith("bias") else 1)

@@ -1,23 +1,149 @@
-"""The two caches of a run: decoded images, and the frozen part's output for each view of each."""
+"""A run's two caches, of decoded images and of the frozen layers' output, and the batches that are read from them."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from drbench.backbones import IMAGENET, BackboneCard
-from drbench.spec import PIPELINE_VERSION, Recipe
+from drbench.core.backbones import IMAGENET, BackboneCard
+from drbench.core.spec import PIPELINE_VERSION, Recipe
 from drbench.training.backbones import Backbone, Hidden
 from drbench.training.device import Compute
-from drbench.training.feed import DIHEDRAL_VIEWS, Feed, ImageFeed, PrefixFeed, Rows, as_array
-from drbench.training.stacked import Stacked
 from drbench_datasets.array_cache import Array, ArrayCache, Column
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.files import digest_of
 from drbench_datasets.image_cache import ImageCache
 from drbench_datasets.parallel import Progress, silent
+
+
+class Stacked:
+    """Each part has all its images in the first view, then all in the second, and so on. So has the whole."""
+
+    def __init__(self, parts: Sequence[Array], image_counts: Sequence[int]) -> None:
+        self._parts = [np.asarray(part) for part in parts]
+        self._starts = np.cumsum([0, *image_counts])
+        self.shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        self.nbytes = sum(part.nbytes for part in parts)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Array | slice) -> Array:
+        starts = self._starts
+        views, images = np.divmod(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows, starts[-1])
+        found = np.empty((len(images), *self.shape[1:]), self._parts[0].dtype)
+        for part, start, stop in zip(self._parts, starts, starts[1:], strict=False):
+            own = (start <= images) & (images < stop)
+            found[own] = part[views[own] * (stop - start) + images[own] - start]
+        return found
+
+
+IMAGENET_MEAN, IMAGENET_STD = IMAGENET[:3], IMAGENET[3:]
+DIHEDRAL_VIEWS = 8
+
+Indices = NDArray[np.int64]
+Flips = NDArray[np.bool_]
+Views = Flips | Indices
+"""0 is the image as it is. The others' bits stand for a flip left to right, one top to bottom, and a transpose."""
+
+_UPLOAD_BYTES = 256 << 20
+_PREFETCHED_BATCHES = 2
+_TURNS: list[Callable[[Tensor], Tensor]] = [lambda x: x.flip(2), lambda x: x.flip(1), lambda x: x.transpose(1, 2)]
+
+
+def as_tensor(array: Array) -> Tensor:
+    """numpy has no bfloat16, so caches hold its bits as uint16."""
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+
+
+def as_array(tensor: Tensor) -> Array:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+
+
+def to_device(array: Array, device: torch.device) -> Tensor:
+    """Without making the host wait for the GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class Rows:
+    """Rows of memory maps: kept on a GPU if they fit in `budget` bytes, otherwise read ahead of their use."""
+
+    def __init__(self, arrays: Sequence[Array | Stacked], device: torch.device, budget: int = 0) -> None:
+        # np.memmap's own indexing is slow.
+        self.arrays = [array if isinstance(array, Stacked) else np.asarray(array) for array in arrays]
+        self.device = device
+        fits = device.type == "cuda" and sum(array.nbytes for array in arrays) <= budget
+        self.resident = [self._upload(array) for array in arrays] if fits else None
+
+    def batches(self, rows: Indices, size: int) -> Iterator[Hidden]:
+        if self.resident:
+            for batch in to_device(rows, self.device).split(size):
+                yield tuple(tensor[batch] for tensor in self.resident)
+            return
+        batches = np.split(rows, range(size, len(rows), size))
+        if self.device.type != "cuda":
+            yield from (tuple(as_tensor(array[batch]) for array in self.arrays) for batch in batches)
+            return
+        with ThreadPoolExecutor(_PREFETCHED_BATCHES) as pool:
+            ahead: deque[Future[Hidden]] = deque()
+            for index in range(len(batches) + _PREFETCHED_BATCHES):
+                if index < len(batches):
+                    ahead.append(pool.submit(self._pinned, batches[index]))
+                if index >= _PREFETCHED_BATCHES:
+                    yield tuple(tensor.to(self.device, non_blocking=True) for tensor in ahead.popleft().result())
+
+    def _pinned(self, rows: Indices) -> Hidden:
+        return tuple(as_tensor(array[rows]).pin_memory() for array in self.arrays)
+
+    def _upload(self, array: Array | Stacked) -> Tensor:
+        resident = torch.empty(array.shape, dtype=as_tensor(np.array(array[:1])).dtype, device=self.device)
+        step = max(1, _UPLOAD_BYTES * len(array) // array.nbytes)
+        for start in range(0, len(array), step):
+            resident[start : start + step] = as_tensor(np.array(array[start : start + step]))
+        return resident
+
+
+class ImageFeed:
+    """Decoded images, turned and normalised on the device."""
+
+    def __init__(self, rows: Rows, normalisation: Sequence[float] = IMAGENET) -> None:
+        self.rows = rows
+        self._mean, self._std = (255 * torch.tensor(normalisation, device=rows.device)).chunk(2)
+
+    def batches(self, images: Indices, views: Views, size: int) -> Iterator[Hidden]:
+        bits = (views[:, None] >> np.arange(len(_TURNS)) & 1).astype(bool)
+        used, chosen = np.flatnonzero(bits.any(axis=0)), to_device(bits, self.rows.device).split(size)
+        for (pixels,), batch_bits in zip(self.rows.batches(images, size), chosen, strict=True):
+            for bit in used:
+                pixels = torch.where(batch_bits[:, bit, None, None, None], _TURNS[bit](pixels), pixels)
+            yield (self.normalised(pixels),)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        """From [B, H, W, 3] to [B, 3, H, W], with the channels still last in memory."""
+        return pixels.contiguous().float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class PrefixFeed:
+    """The frozen part's output: a row for each image in the first view, then in the second, and so on."""
+
+    rows: Rows
+    num_images: int
+
+    def batches(self, images: Indices, views: Views, size: int) -> Iterator[Hidden]:
+        return self.rows.batches(images + views * self.num_images, size)
+
+
+Feed = ImageFeed | PrefixFeed
+
 
 CHUNK_ROWS = {"cpu": 8, "cuda": 128}  # a CPU is fastest while a batch stays in its own cache
 _RESIDENT_SHARE = 0.4  # of a GPU's free memory; the rest is for training
@@ -122,7 +248,7 @@ class Caches:
     def _open_prefix(self, backbone: Backbone, compute: Compute, progress: Progress) -> Sequence[Array]:
         assert self.prefix is not None
         num_images = len(self.images.dataset.samples)
-        # A batch's size can change how it is rounded. One ends here so that results of format 1 stay the same.
+        # A batch's size can change how it is rounded. One must end here, or the results of known ids change.
         border = num_images + len(self.images.dataset.indices("train"))
         source = None
         if self._own_to_write():

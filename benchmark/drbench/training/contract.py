@@ -9,14 +9,13 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.spec import Recipe
 from drbench.training.backbones import Backbone, Hidden
-from drbench.training.device import Compute
+from drbench.training.device import Compute, generators_restored
 from drbench.training.grader import Grader
-from drbench.training.optimiser import Optimiser
-from drbench.training.plugins import blame
-from drbench.training.repeatability import generators_restored
+from drbench.training.plugins import place_of
+from drbench.training.trainer import Optimiser
 from drbench_methods import Features, Method, Prediction, Task
 from drbench_methods.registry import Registered
 
@@ -49,7 +48,7 @@ def check_contract(registered: Registered, task: Task, config: Any) -> None:
             yield
         except Exception as error:
             cause = str(error) if isinstance(error, _Breach) else f"{part} raised {type(error).__name__}: {error}"
-            raise InputError(f"{blame(registered, error, part)} breaks the method contract: {cause}.") from None
+            raise InputError(f"{place_of(registered, error, part)} breaks the method contract: {cause}.") from None
 
     def build() -> Grader:
         torch.manual_seed(0)

@@ -1,8 +1,34 @@
-"""A device and the number type that mixed precision uses on it."""
+"""The device that a run computes on: its number type, its memory, its random generators, and whether it works.
 
+Run as a module, it tries the first GPU and prints what it found.
+"""
+
+import json
+import os
+import platform
+import random
+import re
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from drbench.core.system import commit_of, exit_with_parent
+from drbench.errors import DeviceError, InputError
+
+if TYPE_CHECKING:
+    from drbench.training.backbones import Backbone
 
 
 @dataclass(frozen=True)
@@ -40,3 +66,206 @@ def _mixed_dtype(device: torch.device) -> torch.dtype:
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
     # Without these instructions bfloat16 is emulated, and slower than float32.
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+# Only PyTorch's own allocator has a class for it. The driver, cuBLAS, cuDNN and their ROCm twins have only words.
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|alloc(ation)?_failed|can't allocate memory", re.IGNORECASE)
+_FREED_SHARE = 0.1  # of a GPU's memory
+
+
+class ShortOfMemory(InputError):
+    """Even with activation checkpointing."""
+
+
+class Shortage:
+    """Memory has run out. That lasts until this process ends, or until other programs let go of the GPU."""
+
+    class Over(Exception):
+        pass
+
+    def __init__(self, compute: Compute) -> None:
+        self._compute = compute
+        self._held_then = self._share_held_by_others()
+
+    def is_over(self) -> bool:
+        return self._held_then - self._share_held_by_others() > _FREED_SHARE
+
+    def _share_held_by_others(self) -> float:
+        if not self._compute.is_gpu:
+            return 0
+        free, total = torch.cuda.mem_get_info(self._compute.device)
+        return (total - free - torch.cuda.memory_reserved(self._compute.device)) / total
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    is_said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    return bool(isinstance(error, MemoryError | torch.OutOfMemoryError) or is_said or is_out_of_memory(error.__cause__))
+
+
+def recompute_activations(backbone: "Backbone") -> None:
+    """Keep only each trained block's input, and run the block again in the backward pass."""
+    for block in backbone.trained_blocks():
+        block.forward = partial(
+            checkpoint,
+            block.forward,
+            use_reentrant=False,
+            context_fn=lambda block=block: (nullcontext(), _fixed_statistics(block)),
+        )
+
+
+@contextmanager
+def _fixed_statistics(block: nn.Module) -> Iterator[None]:
+    """Batch norms must not count a batch twice."""
+    norms = [each for each in block.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.momentum = 0.0
+    try:
+        yield
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+
+
+def seed_generators(seed: int, epoch: int) -> None:
+    """Each epoch starts from its own seed, so a resumed run draws what an undisturbed one would."""
+    state = int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1)[0])
+    # A plugin may draw from any of these. torch.manual_seed would spend a millisecond on devices that are not in use.
+    for seed_generator in (torch.default_generator.manual_seed, np.random.seed, random.seed):
+        seed_generator(state)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(state)
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """For work in a caller's process: all that `seed_generators` touches is put back."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """An operation that has none raises an error that names it."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first use
+    earlier = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(earlier)
+
+
+_CHECKOUT = Path(__file__).resolve().parents[3]
+
+
+def describe_environment(compute: Compute) -> dict[str, str]:
+    facts = {"device": compute.device_name, "number_type": compute.dtype_name, "git_commit": git_commit()}
+    if job := os.environ.get("SLURM_JOB_ID"):
+        facts |= {"slurm_job_id": job, "slurm_restarts": os.environ.get("SLURM_RESTART_COUNT", "0")}
+    facts["version.python"] = platform.python_version()
+    for package in ("drbench", "torch", "timm", "numpy", "pillow"):
+        with suppress(metadata.PackageNotFoundError):  # drbench may run from a checkout that is not installed
+            facts[f"version.{package}"] = metadata.version(package)
+    return facts
+
+
+def peak_memory(compute: Compute) -> dict[str, float]:
+    """In bytes. The host's peak includes the pages of the caches that the system keeps mapped."""
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    gpu = {"peak_gpu_memory": torch.cuda.max_memory_allocated(compute.device)} if compute.is_gpu else {}
+    return {"peak_memory": host, **gpu}
+
+
+def git_commit() -> str:
+    is_checkout = (_CHECKOUT / ".git").exists() and (_CHECKOUT / "benchmark" / "drbench").is_dir()
+    if is_checkout and (commit := commit_of(_CHECKOUT)):
+        return commit
+    with suppress(metadata.PackageNotFoundError, KeyError):  # pip notes the commit when it installs from a git URL
+        origin = json.loads(metadata.distribution("drbench").read_text("direct_url.json") or "{}")
+        return str(origin["vcs_info"]["commit_id"])
+    return "unknown"
+
+
+_LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+
+
+def install_advice(build: str) -> str:
+    return f"remove .venv and run `make install TORCH_INDEX=https://download.pytorch.org/whl/{build}`"
+
+
+def require_device(name: str) -> None:
+    """Raises `InputError` unless this process can train and predict on the device of that name."""
+    if not re.fullmatch(r"(cpu|cuda)(:[0-9]+)?", name := str(name)):
+        raise InputError(f"The device must be cpu, cuda or one such as cuda:1, not '{name}'.")
+    if name.startswith("cuda"):
+        try_gpu(torch.device(name))
+
+
+def try_gpu(device: torch.device) -> None:
+    """Raises `DeviceError`. A full memory passes as it is, since that is no fault of the device."""
+    generator = torch.Generator().manual_seed(0)
+    images, filters = torch.randn(2, 4, 8, 16, 16, generator=generator)
+    try:
+        found = _compute(images.to(device), filters.to(device)).cpu()
+    except Exception as error:  # a build without CUDA raises AssertionError, and a driver several others
+        if is_out_of_memory(error):
+            raise
+        raise DeviceError(_explain(error, device)) from error
+    if not torch.allclose(found, _compute(images, filters), atol=0.05):  # TF32 is that coarse
+        raise DeviceError("The GPU gives wrong results on a small computation. Have it checked, and leave it out.")
+
+
+def _compute(images: Tensor, filters: Tensor) -> Tensor:
+    """One of PyTorch's own kernels, one of cuDNN's and one of cuBLAS's."""
+    rows = F.conv2d(images.tanh(), filters[..., :3, :3]).flatten(1).tanh()
+    return rows @ rows.T / 100
+
+
+def _explain(error: Exception, device: torch.device) -> str:
+    said, build = str(error).strip().partition("\n")[0], f"PyTorch {torch.__version__}"
+    if not (torch.version.cuda or torch.version.hip):
+        return f"{build} is a build without GPU support. For an NVIDIA card, {install_advice('cu130')}."
+    if re.search(r"too old|driver version is insufficient", said):
+        least = _LEAST_DRIVER.get(str(torch.version.cuda).partition(".")[0])
+        return (
+            f"The NVIDIA driver is too old for {build}, which is built for CUDA {torch.version.cuda}. Update the driver"
+            f"{f' to {least} or newer' if least else ''}, or take the build for CUDA 12.6, which needs "
+            f"{_LEAST_DRIVER['12']}: {install_advice('cu126')}."
+        )
+    if re.search(r"no kernel image|ARCH_MISMATCH|invalid device function", said):
+        card, capability = "this card", (0, 0)
+        with suppress(Exception):
+            capability = torch.cuda.get_device_capability(device)
+            card = f"the {torch.cuda.get_device_name(device)} (compute capability {capability[0]}.{capability[1]})"
+        if torch.version.hip:
+            return f"{build} has no kernels for {card}. Install a build for ROCm that lists it."
+        release, index = ("12.6", "cu126") if capability < (10, 0) else ("13.0", "cu130")
+        return f"{build} has no kernels for {card}. Take the build for CUDA {release}: {install_advice(index)}."
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        return f"There is no device {device}: PyTorch sees {count or 'no'} GPU{'s' if count > 1 else ''} here."
+    return f"The GPU fails a small computation ({said}). See what nvidia-smi says about it."
+
+
+def describe_gpu() -> dict[str, Any]:
+    """The fields of `launch.devices.Finding`."""
+    compute_on = torch.device("cuda")
+    try:
+        try_gpu(compute_on)
+        compute, (free, total) = Compute.on("cuda"), torch.cuda.mem_get_info(compute_on)
+    except Exception as error:
+        full = "Its memory is full. See in nvidia-smi which program holds it."
+        return {"problem": full if is_out_of_memory(error) else str(error)}
+    return {"name": compute.device_name, "number_type": compute.dtype_name, "free": free, "total": total}
+
+
+if __name__ == "__main__":
+    exit_with_parent()
+    print(json.dumps(describe_gpu()))

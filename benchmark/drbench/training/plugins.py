@@ -6,33 +6,32 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from drbench.backbones import BACKBONES, LATER_BACKBONES
+from drbench.core.backbones import BACKBONES
+from drbench.core.catalogue import METHODS
+from drbench.core.settings import build, field_names, values_of
+from drbench.core.sources import ENTRY_POINT_GROUP, code_digest, helper_files, source_of
+from drbench.core.spec import SHARED_KEYS, WEIGHTS
+from drbench.core.system import expand_home
 from drbench.errors import InputError, Problems, unknown
-from drbench.locations import expand_home
-from drbench.plugin_text import ENTRY_POINT_GROUP as ENTRY_POINT_GROUP
-from drbench.plugin_text import source_digest as source_digest
-from drbench.settings import build, field_names, values_of
-from drbench.spec import LATER_KEYS, SHARED_KEYS
 from drbench_datasets.files import fold, read_text
 from drbench_methods.registry import Registered, Source, defined_in, registry
 
-RESERVED_NAMES = frozenset(
-    {"mse", "corn", "poes", "gol", "ord2seq", "clipdr", "aordr", "stage-aware"}
-    | {"dodr", "dodr-no-dir", "dodr-no-fc", "dodr-no-msd"}
-)
-"""The methods that suites and tables name. Plugins were once free to use any other name, so there the plugin wins."""
+_folders: list[str] = []
+"""The plugins' folders that were added to the import path."""
+_helper_modules: list[str] = []
+"""The modules that the last plugin imported from its local files."""
 
 
 def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
-    """The built-in, the installed and the given methods, by lower-case name."""
+    """The built-in, the installed and the given methods, by lower-case name. A plugin hides a built-in namesake."""
     known, problems = registry(), Problems()
     loaders: list[Callable[[], tuple[ModuleType, Source]]] = [
         *(partial(_import_entry_point, point) for point in entry_points(group=ENTRY_POINT_GROUP)),
@@ -48,24 +47,29 @@ def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
             if not found:
                 raise InputError(f"{source.path} defines no method. Subclass drbench_methods.Method and set `name`.")
             for registered in found:
-                if not _is_repeat(registered, known):
+                if registered not in known.values():  # several entry points may lead to one module
                     _check_declaration(registered, known)
                     known[fold(registered.preset.name)] = registered
     problems.raise_any()
     return known
 
 
-def name_notes(methods: Iterable[Registered]) -> list[str]:
-    """A sentence for each plugin that has the name of a built-in method."""
-    built_in = registry()
-    return [
-        f"{each.preset.name} means the method in {each.source.path}, not the built-in one. To have both, rename yours."
-        for each in methods
-        if each.source and fold(each.preset.name) in built_in
-    ]
+def name_notes(methods: Iterable[Registered]) -> Iterator[str]:
+    """A sentence for each name or setting of a plugin that hides one of drbench's."""
+    for each in methods:
+        name, shared = each.preset.name, [key for key in field_names(each.method.Config) if key in SHARED_KEYS]
+        if each.source and fold(name) in METHODS:
+            yield f"{name} means the method in {each.source.path}, not the built-in one. To have both, rename yours."
+        if fold(name) in BACKBONES:
+            yield f"{name} is also the name of a backbone, and --set {name}.KEY reaches only the method."
+        for key in shared:
+            yield (
+                f"{name} has its own setting {key}, so --set {key} means that one, and the shared one is neither set "
+                f"nor tuned for it. Other methods get the shared one by name, as in --set mse.{key}=VALUE."
+            )
 
 
-def blame(registered: Registered, error: BaseException | None = None, part: str = "") -> str:
+def place_of(registered: Registered, error: BaseException | None = None, part: str = "") -> str:
     """The file and line where `error` arose in a method, or else where the method or its `part` is defined."""
     if registered.source is None:
         return registered.preset.name
@@ -87,11 +91,33 @@ def _import_file(path: Path) -> tuple[ModuleType, Source]:
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and inspect look it up there
     try:
-        exec(compile(text, path, "exec"), vars(module))  # the very text that is hashed, never a stale bytecode file
+        with _fresh_helpers(path) as helpers:
+            exec(compile(text, path, "exec"), vars(module))  # the very text that is hashed, never stale bytecode
+        digest = code_digest(text, helpers)
     except (Exception, SystemExit) as error:
         line = _line_in(path, error) or 1
         raise InputError(f"{path}, line {line}: the plugin does not import: {type(error).__name__}: {error}") from None
-    return module, Source(path, text, source_digest(text))
+    return module, Source(path, text, digest, tuple(helpers))
+
+
+@contextmanager
+def _fresh_helpers(plugin: Path) -> Iterator[list[Path]]:
+    """Let a plugin import the files beside it, as they are now. Afterwards the list holds its helpers."""
+    while _helper_modules:  # they may have been edited since, or be another plugin's of the same name
+        sys.modules.pop(_helper_modules.pop(), None)
+    usual = [each for each in sys.path if each not in _folders]
+    _folders[:] = [each for each in dict.fromkeys([str(plugin.parent), *_folders]) if each not in usual]
+    sys.path[:] = usual + _folders  # last, so that no file there shadows a library
+    importlib.invalidate_caches()
+    helpers, imported, setting = list[Path](), set(sys.modules), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # bytecode would outlive an edit that keeps the size within the same second
+    try:
+        yield helpers
+    finally:
+        sys.dont_write_bytecode = setting
+    helpers += helper_files(plugin)
+    files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - imported}
+    _helper_modules.extend(name for name, file in files.items() if file and Path(file).resolve() in helpers)
 
 
 def _import_entry_point(point: EntryPoint) -> tuple[ModuleType, Source]:
@@ -105,8 +131,9 @@ def _import_entry_point(point: EntryPoint) -> tuple[ModuleType, Source]:
         ) from None
     module = loaded if isinstance(loaded, ModuleType) else sys.modules[loaded.__module__]
     path = Path(inspect.getfile(module)).resolve()
-    text = importlib.util.decode_source(path.read_bytes())
-    return module, Source(path, text, source_digest(text), installed=True)
+    top = sys.modules[module.__name__.partition(".")[0]]
+    helpers = helper_files(path, next((Path(each).resolve() for each in getattr(top, "__path__", ())), None))
+    return module, Source(path, source_of(path), code_digest(source_of(path), helpers), tuple(helpers), installed=True)
 
 
 def _line_in(path: Path, error: BaseException) -> int | None:
@@ -116,18 +143,12 @@ def _line_in(path: Path, error: BaseException) -> int | None:
     return frames[-1].lineno if frames else None
 
 
-def _is_repeat(registered: Registered, known: dict[str, Registered]) -> bool:
-    """Several entry points may lead to one module."""
-    return registered in known.values()
-
-
 def _check_declaration(registered: Registered, known: dict[str, Registered]) -> None:
     name: Any = registered.preset.name
     if not isinstance(name, str) or not name or name != name.strip() or "," in name or not name.isprintable():
-        raise InputError(f"{blame(registered)}: a name must be text, without commas or outer spaces.")
-    of_plugins = (key for key, other in known.items() if other.source)
-    if fold(name) in (*RESERVED_NAMES, *of_plugins, *BACKBONES.keys() - LATER_BACKBONES, "all"):
-        raise InputError(f"{blame(registered)}: that name is taken. Choose another.")
+        raise InputError(f"{place_of(registered)}: a name must be text, without commas or outer spaces.")
+    if fold(name) == "all" or (fold(name) in known and known[fold(name)].source):
+        raise InputError(f"{place_of(registered)}: that name is taken. Choose another.")
     config = registered.method.Config
     try:
         if "__dataclass_fields__" not in vars(config):
@@ -137,12 +158,12 @@ def _check_declaration(registered: Registered, known: dict[str, Registered]) -> 
         build(config, values_of(config()))
     except Exception as error:
         raise InputError(
-            f"{blame(registered, error, 'Config')}: Config must be a @dataclass(frozen=True) whose fields are bool, "
+            f"{place_of(registered, error, 'Config')}: Config must be a @dataclass(frozen=True) whose fields are bool, "
             f"int, float or str, each with a default, but {error}."
         ) from None
-    if taken := sorted(field_names(config).keys() & set(SHARED_KEYS) - set(LATER_KEYS)):
+    if WEIGHTS in field_names(config):
         raise InputError(
-            f"{blame(registered, part='Config')}: {taken[0]} is a setting of the harness. Rename the field."
+            f"{place_of(registered, part='Config')}: {WEIGHTS} names the backbone's file. Rename the field."
         )
     method, keys = registered.method, [*SHARED_KEYS, *field_names(config)]
     tables = [registered.preset.settings, method.pretrained, method.profiles]
@@ -150,10 +171,10 @@ def _check_declaration(registered: Registered, known: dict[str, Registered]) -> 
         tables += method.profiles.values()
     if not all(isinstance(table, Mapping) for table in tables):
         raise InputError(
-            f"{blame(registered)}: a preset's settings, pretrained, profiles and each profile must be dicts."
+            f"{place_of(registered)}: a preset's settings, pretrained, profiles and each profile must be dicts."
         )
     if method.identified_by not in ("text", "version"):
-        raise InputError(f'{blame(registered)}: identified_by must be "text" or "version".')
+        raise InputError(f'{place_of(registered)}: identified_by must be "text" or "version".')
     for settings in (registered.preset.settings, *registered.method.profiles.values()):
         if strays := [key for key in settings if key not in keys]:
-            raise InputError(f"{blame(registered)}: {unknown('setting of a preset or profile', strays[0], keys)}")
+            raise InputError(f"{place_of(registered)}: {unknown('setting of a preset or profile', strays[0], keys)}")

@@ -10,10 +10,10 @@ from pathlib import Path
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 
-from drbench.backbones import TIMM_PREFIX, BackboneCard
+from drbench.core.backbones import TIMM_PREFIX, BackboneCard
+from drbench.core.spec import WEIGHTS
+from drbench.core.system import expand_home
 from drbench.errors import InputError
-from drbench.locations import expand_home
-from drbench.spec import WEIGHTS
 
 _CONFIG = "config.json"
 _OLDER_FILE = "pytorch_model.bin"  # all that some of the repositories that timm points to have

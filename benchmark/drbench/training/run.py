@@ -11,21 +11,24 @@ from pathlib import Path
 
 import torch
 
+from drbench.core.spec import WEIGHTS
+from drbench.core.system import CACHING_THREADS
 from drbench.errors import InputError
-from drbench.spec import WEIGHTS
-from drbench.store import Activity, RunFolder
+from drbench.results.folder import Activity, RunFolder
 from drbench.training.assembly import Assembly, method_class
 from drbench.training.augmentation import StrongAugmentation
-from drbench.training.backbones.frozen import CachedFeatures
-from drbench.training.caches import Caches
-from drbench.training.device import Compute
-from drbench.training.environment import describe_environment
-from drbench.training.feed import ImageFeed
+from drbench.training.backbones import CachedFeatures
+from drbench.training.caches import Caches, ImageFeed
+from drbench.training.device import (
+    Compute,
+    Shortage,
+    ShortOfMemory,
+    describe_environment,
+    deterministic_kernels,
+    is_out_of_memory,
+    require_device,
+)
 from drbench.training.fitting import Fitter
-from drbench.training.memory import Shortage, ShortOfMemory, is_out_of_memory
-from drbench.training.probe import require_device
-from drbench.training.repeatability import deterministic_kernels
-from drbench.training.worker import CACHING_THREADS
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.domains import join
 from drbench_datasets.files import write_json

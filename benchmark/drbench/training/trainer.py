@@ -1,4 +1,4 @@
-"""One epoch of training, and one validation."""
+"""One epoch of training with the optimiser that all methods share, and one validation."""
 
 import math
 from collections import defaultdict
@@ -8,23 +8,67 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from drbench.fits import SELECT
+from drbench.core.fits import SELECT
+from drbench.core.spec import Recipe
 from drbench.metrics import confusion_matrix, macro_f1_of, qwk_of
-from drbench.spec import Recipe
-from drbench.training.augmentation import StrongAugmentation
+from drbench.training.augmentation import StrongAugmentation, draw_epoch
 from drbench.training.backbones import Hidden
-from drbench.training.decoding import grades_by
-from drbench.training.feed import Feed, Indices, to_device
-from drbench.training.grader import Grader
-from drbench.training.optimiser import Optimiser
-from drbench.training.repeatability import seed_generators as seed_generators
-from drbench.training.sampling import draw_epoch
-from drbench.training.sampling import epoch_order as epoch_order
+from drbench.training.caches import Feed, Indices, to_device
+from drbench.training.device import Compute, seed_generators
+from drbench.training.grader import Grader, grades_by
 from drbench_datasets.array_cache import Array
 from drbench_datasets.dataset import Dataset
 from drbench_methods import Features
+
+MAX_GRADIENT_NORM = 1.0
+
+
+class Optimiser:
+    def __init__(self, model: nn.Module, recipe: Recipe, total_steps: int, compute: Compute) -> None:
+        decayed: list[nn.Parameter] = []
+        spared: list[nn.Parameter] = []
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                owner = model.get_submodule(name.rpartition(".")[0])
+                is_norm = parameter.ndim == 1 and "norm" in type(owner).__name__.lower()
+                (spared if is_norm or name.endswith("bias") else decayed).append(parameter)
+        self._parameters = decayed + spared
+        self.adamw = torch.optim.AdamW(
+            [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": spared, "weight_decay": 0.0}],
+            lr=recipe.lr,
+            fused=True,
+        )
+        self._scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.dtype == torch.float16)
+        self._peak_lr = recipe.lr
+        self._total_steps = total_steps
+        self.steps = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.steps >= self._total_steps
+
+    def step(self, loss: Tensor) -> None:
+        for group in self.adamw.param_groups:
+            group["lr"] = self._peak_lr * (1 - self.steps / self._total_steps)
+        self._scaler.scale(loss).backward()
+        self._scaler.unscale_(self.adamw)
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM, foreach=True)
+        self._scaler.step(self.adamw)
+        self._scaler.update()
+        self.adamw.zero_grad()
+        self.steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"adamw": self.adamw.state_dict(), "scaler": self._scaler.state_dict(), "steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.adamw.load_state_dict(state["adamw"])
+        if state["scaler"]:  # empty if the run began on a device that needs no loss scaling
+            self._scaler.load_state_dict(state["scaler"])
+        self.steps = state["steps"]
+
 
 _POOLED_BATCH_SIZE = 1024  # predicting from cached pooled features takes little memory, and small batches take time
 _SAMPLING_BATCH_SIZE = 4096  # a head that samples launches thousands of kernels for a batch of any size

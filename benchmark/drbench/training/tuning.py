@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.quasirandom import SobolEngine
 
+from drbench.core.settings import Value, changed, field_names, parse_value
+from drbench.core.spec import SHARED_KEYS, Axis, Recipe
 from drbench.errors import InputError, unknown
-from drbench.settings import Value, changed, field_names, parse_value
-from drbench.spec import SHARED_KEYS, Axis, Recipe
-from drbench.training.plugins import blame
+from drbench.training.plugins import place_of
 from drbench_methods import Range
 from drbench_methods.registry import Registered
 
@@ -25,12 +25,13 @@ def search_space(method: Registered, config: Any, usual_lr: float, fixed: Collec
     }
     # Numbered before any is left out, so that an ablation gets the draws of its whole method.
     axes = [_axis(Recipe(), key, values, number) for number, (key, values) in enumerate(shared.items())]
+    axes = [axis for axis in axes if axis.key not in field_names(config)]  # the method's own setting hides it
     try:
-        for key, values in _declared(method).items():
-            axes.append(_axis(config, key, values, len(axes)))
+        for number, (key, values) in enumerate(_declared(method).items(), len(shared)):
+            axes.append(_axis(config, key, values, number))
     except Exception as error:  # a plugin's Config may refuse a value in any way
         cause = str(error) if isinstance(error, InputError | ValueError) else f"its Config raised {error!r}"
-        raise InputError(f"{blame(method, error)} has a bad search_space: {cause.rstrip('.')}.") from None
+        raise InputError(f"{place_of(method, error)} has a bad search_space: {cause.rstrip('.')}.") from None
     return [axis for axis in axes if axis.key not in fixed]
 
 

@@ -1,0 +1,1 @@
+"""Starts checked runs on this machine's devices or on Slurm."""

@@ -1,0 +1,144 @@
+"""What a grid will cost: its disk space, each run's arithmetic and caches."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+from rich.filesize import decimal
+
+from drbench.core.spec import WEIGHTS
+from drbench.errors import InputError, Problems
+from drbench.launch.devices import Slot
+from drbench.launch.launcher import Task
+from drbench.plan.checks import ReadyRun
+from drbench.plan.models import assembly_of, method_of, outline_of, trained_size
+from drbench.plan.runs import PlannedRun, Variant
+from drbench.training.caches import Caches, cached_views, hidden_columns
+from drbench.training.grader import feature_shapes, task_for
+from drbench.training.speedups import frozen_flops, training_flops
+from drbench_datasets.array_cache import ArrayCache
+from drbench_datasets.protocols import FOLDS, HOLDOUT_SHARE, protocol_of, sources_of
+from drbench_datasets.root import Root
+from drbench_datasets.split_lists import read_table_text
+
+
+class Workload:
+    def __init__(self, runs: Sequence[ReadyRun]) -> None:
+        self._flops: dict[object, int] = {}
+        self._caches: dict[object, Caches] = {}
+        self.costs = {run.folder: self._cost(run) for run in runs}
+        self.runs = sorted(runs, key=lambda run: -self.costs[run.folder])
+        """The longest first, so that none is left to finish alone."""
+
+    def tasks(self) -> list[Task]:
+        return [Task(run.folder, partial(self._missing_caches, run)) for run in self.runs]
+
+    def caches_on(self, run: ReadyRun, slot: Slot) -> Caches:
+        return self.caches(run, slot.dtype(run.spec.recipe.precision))
+
+    def caches(self, run: ReadyRun, dtype: torch.dtype) -> Caches:
+        variant, digest = run.variant, run.spec.weights.get(WEIGHTS, "")
+        outline = outline_of(variant)
+        key = (
+            run.spec.dataset,
+            *run.spec.others,
+            outline,
+            digest,
+            variant.recipe.preprocess,
+            variant.recipe.augment,
+            dtype,
+        )
+        if key not in self._caches:
+            self._caches[key] = assembly_of(variant).caches(run.dataset, digest, dtype, Path(run.job.cache))
+        return self._caches[key]
+
+    def _missing_caches(self, run: ReadyRun, slot: Slot) -> set[Path]:
+        return {cache.folder for cache in self.caches_on(run, slot).to_write()}
+
+    def _cost(self, run: ReadyRun) -> float:
+        """In floating-point operations, roughly."""
+        variant, recipe, outline = run.variant, run.spec.recipe, outline_of(run.variant)
+        if outline not in self._flops:
+            self._flops[outline] = training_flops(outline, recipe.image_size)
+        if variant not in self._flops:
+            self._flops[variant] = _head_flops(variant, run.dataset.card.num_grades)
+        images = len(run.dataset.samples) * recipe.epochs * run.spec.fit_count
+        frozen = frozen_flops(outline, recipe.image_size) if recipe.augment == "strong" else 0
+        return (frozen + self._flops[outline] + self._flops[variant]) * images
+
+
+def _head_flops(variant: Variant, num_grades: int) -> int:
+    """For an image and an epoch. Every protocol predicts about one image in five, at a third of a training pass."""
+    _, num_tokens, _ = feature_shapes(outline_of(variant), variant.recipe.image_size)
+    method = method_of(variant, num_grades, files=None)
+    passes = 3 * method.loss_passes + method.predict_passes / FOLDS
+    return round(2 * passes * trained_size(variant, num_grades)[1] * max(1, num_tokens))
+
+
+def caches_to_write(plans: Iterable[Caches], folder: Path) -> list[ArrayCache]:
+    """Raises `InputError` if they would not fit."""
+    needed = {cache.folder: cache for plan in plans for cache in plan.to_write()}
+    size, free = sum(cache.bytes_to_write() for cache in needed.values()), shutil.disk_usage(folder).free
+    if size > free:
+        raise InputError(
+            f"The caches need {decimal(size)} in {folder}, which has {decimal(free)} free. "
+            "Free some space, run fewer datasets at once, or point DRBENCH_CACHE at a larger disk."
+        )
+    return list(needed.values())
+
+
+def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: bool) -> tuple[int, int]:
+    """The bytes of the caches and of the results, from the split lists, or from the cards where there are none."""
+    counts = cache(lambda name: _counts(root, name))
+    sizes: dict[Variant, tuple[int, int, int]] = {}
+    problems = Problems()
+    for run in runs:
+        if run.variant not in sizes:
+            with problems.collect():
+                sizes[run.variant] = _sizes(run.variant, root.card(run.dataset).num_grades, slot)
+    problems.raise_any()
+
+    caches: dict[object, int] = {}
+    results = 0
+    for run in runs:
+        variant, recipe, (train, others) = run.variant, run.variant.recipe, counts(run.dataset)
+        parameters, dim, view_bytes = sizes[variant]
+        for name in (run.dataset, *run.others):
+            images = (name, recipe.image_size, recipe.preprocess)
+            caches[images] = sum(counts(name)) * 3 * recipe.image_size**2
+            prefix = (images, variant.backbone.name, variant.weights, outline_of(variant).hidden_kind, view_bytes)
+            caches[prefix, cached_views(recipe)] = cached_views(recipe) * sum(counts(name)) * view_bytes
+        tested = predicted = others
+        if protocol_of(run.protocol).has_folds:
+            tested = train + others
+            predicted = round(tested * (1 + (FOLDS - 1) * HOLDOUT_SHARE))
+        elif run.others:
+            sources = sources_of(run.protocol, run.dataset, run.others)
+            tested = sum(sum(counts(name)) for name in (run.dataset, *run.others) if name not in sources)
+            predicted = tested + sum(counts(name)[1] for name in sources)
+        per_image = recipe.epochs * (6 + 4 * root.card(run.dataset).num_grades) * (2 if variant.tune else 1)
+        results += 4 * dim * tested + per_image * predicted
+        if keep_weights:
+            results += 4 * parameters * protocol_of(run.protocol).split_count
+    return sum(caches.values()), results
+
+
+def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int]:
+    """The number of trained parameters, the pooled feature's length, and a cached view's bytes."""
+    outline, recipe = outline_of(variant), variant.recipe
+    trained = sum(trained_size(variant, num_grades))
+    dtype = slot.dtype(recipe.precision)
+    columns = hidden_columns(outline, recipe.image_size, dtype) if outline.has_frozen_part else ()
+    return trained, task_for(outline, recipe, num_grades).dim, sum(column.nbytes for column in columns)
+
+
+def _counts(root: Root, name: str) -> tuple[int, int]:
+    """Training images, and all others."""
+    counts = {split: sum(by_grade) for split, by_grade in root.card(name).counts.items()}
+    counts |= {
+        split: sum(map(bool, map(str.strip, read_table_text(path).split("\n"))))
+        for split, path in root.split_lists(name).items()
+    }
+    return counts.pop("train", 0), sum(counts.values())

@@ -1,0 +1,225 @@
+"""The slots that runs take turns in, and the trial of each GPU before a grid starts.
+
+A GPU is tried in a process of its own, so that the scheduler never holds one or trips on one.
+"""
+
+import json
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from joblib import cpu_count
+
+from drbench.core.settings import split_list
+from drbench.core.system import CACHING_THREADS, module_command, run_child
+from drbench.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+
+VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+"""Under ROCm the second overrides the first. Both count within ROCR_VISIBLE_DEVICES, which is thus left alone."""
+
+# By default glibc hands every large tensor back to the system, and the next step pays for its page faults again.
+_KEEP_FREED_MEMORY = {
+    "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 34}:glibc.malloc.hugetlb=1"
+}
+_MAX_FROZEN_JOBS = 8  # each takes most of a gigabyte
+
+
+@dataclass(frozen=True)
+class Slot:
+    gpu: int | None
+    """Its number among the GPUs that this process sees; None for the CPU."""
+    threads: int
+    caching_threads: int = 0
+    """If set, its worker builds caches with this many, and no other run starts meanwhile."""
+    half: str = "bfloat16"
+    """A GPU's number type in mixed precision, as trying it has shown."""
+
+    @property
+    def name(self) -> str:
+        return "CPU" if self.gpu is None else f"GPU {self.gpu}"
+
+    @property
+    def device(self) -> str:
+        """As the worker sees it."""
+        return "cpu" if self.gpu is None else "cuda"
+
+    @property
+    def own_device(self) -> str:
+        """As this process sees it."""
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+    def dtype(self, precision: str) -> "torch.dtype":
+        """Without touching the GPU."""
+        import torch
+
+        from drbench.training.device import Compute
+
+        is_half = self.gpu is not None and precision == "mixed"
+        return getattr(torch, self.half) if is_half else Compute.on("cpu", precision).dtype
+
+    def environment(self) -> dict[str, str]:
+        defaults = dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(self.threads))
+        if self.gpu is None:
+            defaults |= _KEEP_FREED_MEMORY
+        if self.caching_threads and "OMP_NUM_THREADS" not in os.environ:
+            defaults[CACHING_THREADS] = str(self.caching_threads)
+        narrowed = [name for name in VISIBLE_DEVICES if name in os.environ or name == VISIBLE_DEVICES[0]]
+        return {**defaults, **os.environ, **{name: self._entry_of(name) for name in narrowed}}
+
+    def _entry_of(self, variable: str) -> str:
+        if self.gpu is None:
+            return ""
+        inherited = split_list(os.environ.get(variable, ""))
+        return inherited[self.gpu] if self.gpu < len(inherited) else str(self.gpu)
+
+
+def make_slots(
+    devices: str, jobs_per_device: int, gpu_count: int | None = None, *, flag: str = "--devices"
+) -> list[Slot]:
+    """`devices` is `auto`, `cpu` or GPU numbers. Every device gets its first run before any gets a second."""
+    import torch  # a Slurm job uses slots too, and need not wait for this
+
+    gpus = _gpus(devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count, flag)
+    threads = max(1, cpu_count() // (len(gpus) * jobs_per_device))
+    return [Slot(gpu, threads) for _ in range(jobs_per_device) for gpu in gpus]
+
+
+def frozen_slots(devices: str, jobs_per_device: int | None = None) -> list[Slot]:
+    """For runs on a wholly frozen backbone. On a CPU their caches gain from every core, and their fits from none."""
+    if (slots := make_slots(devices, jobs_per_device or 1))[0].gpu is not None:
+        return slots
+    slots = make_slots(devices, jobs_per_device or min(cpu_count(), _MAX_FROZEN_JOBS))
+    return [replace(slot, caching_threads=cpu_count()) for slot in slots]
+
+
+def gpu_numbers(devices: str, flag: str = "--devices") -> list[int]:
+    """Those that `devices` names: none for auto and cpu."""
+    if devices.strip().lower() in ("auto", "cpu"):
+        return []
+    numbers = split_list(devices)
+    if not numbers or not all(number.isdecimal() for number in numbers):
+        raise InputError(f"{flag} takes auto, cpu or GPU numbers such as 0,1, not '{devices}'.")
+    return list(dict.fromkeys(map(int, numbers)))
+
+
+def _gpus(devices: str, count: int, flag: str) -> list[int | None]:
+    if devices == "cpu" or (devices == "auto" and not count):
+        return [None]
+    numbers = gpu_numbers(devices, flag) or range(count)
+    if absent := [number for number in numbers if number >= count]:
+        seen = f"the visible GPUs are numbered 0 to {count - 1}" if count else "PyTorch sees no GPU here"
+        raise InputError(f"There is no GPU {absent[0]}: {seen}. Use {flag} auto; `bench doctor` says more.")
+    return list(numbers)
+
+
+_PROBE = module_command("drbench.training.device")
+_SECONDS_FOR_AN_ANSWER = 180  # importing torch from a cold network disk can take minutes
+
+
+@dataclass(frozen=True)
+class Finding:
+    problem: str = ""
+    name: str = ""
+    number_type: str = ""
+    free: int = 0
+    total: int = 0
+    """Bytes of memory."""
+
+
+def try_gpus(slots: Sequence[Slot]) -> dict[str, Finding]:
+    """By the slots' names."""
+    gpus = {slot.name: slot for slot in slots if slot.gpu is not None}
+    with ThreadPoolExecutor(len(gpus) or 1) as pool:
+        return dict(zip(gpus, pool.map(_try, gpus.values()), strict=True))
+
+
+def problems_of(findings: dict[str, Finding]) -> list[str]:
+    """A sentence for each cause, with the GPUs that it concerns."""
+    names: dict[str, list[str]] = {}
+    for name, finding in findings.items():
+        if finding.problem:
+            names.setdefault(finding.problem, []).append(name)
+    return [f"{', '.join(gpus)} cannot be used. {problem}" for problem, gpus in names.items()]
+
+
+def usable(slots: Sequence[Slot], warn: Callable[[str], None]) -> list[Slot]:
+    """Those whose device works, each with its number type. Raises `InputError` if none does."""
+    if not (findings := try_gpus(slots)):
+        return list(slots)
+    working = [replace(slot, half=found.number_type) for slot in slots if not (found := findings[slot.name]).problem]
+    if not working:
+        raise InputError(*(f"{problem} To do without a GPU, ask for the CPU." for problem in problems_of(findings)))
+    for problem in problems_of(findings):
+        warn(f"{problem} The others take its runs.")
+    return working
+
+
+def driver_report() -> list[str]:
+    """A line for each card that NVIDIA's driver knows, or else the driver's complaint. Empty without a driver."""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30)
+    except OSError:
+        return []
+    except subprocess.TimeoutExpired:
+        return ["nvidia-smi does not answer"]
+    lines = done.stdout.strip().splitlines()
+    return lines[:1] if done.returncode else [line.replace(", ", ", driver ", 1) for line in lines]
+
+
+def first_slot(devices: str, warn: Callable[[str], None], flag: str = "--device") -> Slot:
+    """For work on one device. It is not tried here."""
+    slot = make_slots(devices, 1, flag=flag)[0]
+    warn_of_unseen_gpus(devices, slot, warn)
+    return slot
+
+
+def slot_to_plan_for(devices: str, warn: Callable[[str], None]) -> Slot:
+    """A plan may be made for another machine, so this one's faults are only warnings."""
+    slots = make_slots("cpu" if devices.strip().lower() == "cpu" else "auto", 1)
+    try:
+        return usable(slots, warn)[0]
+    except InputError as error:
+        for problem in error.problems:
+            warn(problem)
+        return slots[0]
+
+
+def warn_of_unseen_gpus(devices: str, slot: Slot, warn: Callable[[str], None]) -> None:
+    if devices.strip().lower() == "auto" and slot.gpu is None and (surprise := unseen_gpus()):
+        warn(surprise)
+
+
+def unseen_gpus() -> str | None:
+    """Where PyTorch sees no GPU: why that may be a surprise."""
+    import torch
+
+    from drbench.training.device import install_advice
+
+    if not (cards := driver_report()):
+        return None
+    if hidden := [f"{name}={os.environ[name]!r}" for name in VISIBLE_DEVICES if name in os.environ]:
+        remedy = f"{hidden[0]} may hide it"
+    elif torch.version.cuda:
+        remedy = "Have the driver repaired"
+    else:
+        remedy = f"This PyTorch is a build without CUDA: {install_advice('cu130')}"
+    return f"PyTorch sees no GPU, so the CPU is used, although nvidia-smi says: {cards[0].rstrip('.')}. {remedy}."
+
+
+def _try(slot: Slot) -> Finding:
+    try:
+        done = run_child(_PROBE, slot.environment(), _SECONDS_FOR_AN_ANSWER)
+        return Finding(**json.loads(done.stdout.splitlines()[-1]))
+    except subprocess.TimeoutExpired:
+        return Finding(f"It did not finish a small computation in {_SECONDS_FOR_AN_ANSWER} seconds.")
+    except (IndexError, ValueError):
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
+        return Finding(f"A small computation on it crashed ({last_words}). See what nvidia-smi says about it.")

@@ -1,0 +1,284 @@
+"""Gives each run a worker process in a free slot, and another device if that one fails it.
+
+Threads start one process per run, since in a pool of reused processes one crash aborts the others and each keeps
+its first GPU.
+"""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from joblib import Parallel, delayed
+
+from drbench.core.system import module_command
+from drbench.launch.devices import Slot
+from drbench.results.folder import RunFolder
+from drbench.training.worker import DEVICE_FAILED, DISK_FULL, disk_full, is_disk_full
+
+logger = logging.getLogger(__name__)
+
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    folder: RunFolder
+    missing_caches: Callable[[Slot], set[Path]] = lambda slot: set()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: RunFolder
+    failure: str | None = None
+
+    def __str__(self) -> str:
+        folder = self.folder
+        if not folder.is_done():
+            return f"{folder.spec.label} failed: {self.failure}\n  Log: {folder.log_file}"
+        chosen, diverged = folder.chosen(), folder.diverged_fits()
+        epochs = f"epoch{'s' if len(chosen.epochs) > 1 else ''} {', '.join(map(str, chosen.epochs))}"
+        lost = f"; {diverged} of {len(folder.fits())} fits diverged" if diverged else ""
+        return f"{folder.spec.label}: QWK {chosen.metrics['qwk']:.3f}, F1 {chosen.metrics['f1']:.3f} at {epochs}{lost}"
+
+
+class Workers:
+    """Each slot has its own fork server, since threads, allocator and visible GPUs are fixed as a process starts."""
+
+    def __init__(self, slot: Slot, command: Sequence[str] = ()) -> None:
+        self.slot = slot
+        self._command = command
+        self._guard = threading.Lock()
+        self._server: subprocess.Popen[bytes] | None = None
+        self._is_closed = False
+
+    def train(self, folder: RunFolder) -> int:
+        """The worker's exit status, or minus the signal that ended it."""
+        with self._guard:
+            if self._is_closed:
+                return -signal.SIGKILL
+            if self._server is None or self._server.poll() is not None:
+                self._server, self._replies = self._start(folder)
+            server = self._server
+        assert server.stdin is not None
+        with suppress(BrokenPipeError):
+            server.stdin.write(json.dumps([str(folder.path.absolute()), self.slot.device]).encode() + b"\n")
+        if reply := self._replies.readline():
+            return int(reply)
+        with self._guard:
+            self._end()
+        return server.returncode
+
+    def close(self) -> None:
+        """End any worker, and start no more."""
+        with self._guard:
+            self._is_closed = True
+            self._end()
+
+    def _start(self, first: RunFolder) -> tuple[subprocess.Popen[bytes], BinaryIO]:
+        replies, theirs = os.pipe()
+        with os.fdopen(theirs, "wb"), first.log_file.open("ab") as log:
+            server = subprocess.Popen(
+                [*module_command("drbench.training.worker"), "--serve", str(theirs), *self._command],
+                bufsize=0,
+                stdin=subprocess.PIPE,  # the server and its worker exit when this closes
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs],
+                env=self.slot.environment(),
+                start_new_session=True,  # so that Ctrl-C reaches the scheduler alone
+            )
+        return server, os.fdopen(replies, "rb")
+
+    def _end(self) -> None:
+        if self._server is not None and self._server.returncode is None:
+            with self._server, suppress(ProcessLookupError):
+                os.killpg(self._server.pid, signal.SIGKILL)
+        self._server = None
+
+
+class DeviceHealth:
+    """Tells a failing device from a failing run, by what the same run does on another device."""
+
+    def __init__(self, devices: Iterable[str]) -> None:
+        self.working = set(devices)
+        self._proven: set[str] = set()
+        self._finished: set[Hashable] = set()
+        self._failed_on: dict[Hashable, set[str]] = {}
+        self._failures_in_a_row: dict[str, set[Hashable]] = defaultdict(set)
+
+    def devices_for(self, run: Hashable) -> set[str]:
+        """Where it may still be tried. Two failures are the run's own, if one device has shown that it works."""
+        failed = self._failed_on.get(run, set()) & self.working
+        return set() if len(failed) > 1 and failed & self._proven else self.working - failed
+
+    def note_failure(self, run: Hashable, device: str) -> None:
+        self._failed_on.setdefault(run, set()).add(device)
+        self._failures_in_a_row[device].add(run)
+
+    def note_success(self, run: Hashable, device: str) -> list[str]:
+        """The devices that this retires: since they last finished one, they failed runs that others then finished."""
+        self._proven.add(device)
+        self._finished.add(run)
+        self._failures_in_a_row[device].clear()
+        guilty = [name for name, runs in self._failures_in_a_row.items() if len(runs & self._finished) >= _STRIKES]
+        return [name for name in guilty if self.retire(name)]
+
+    def retire(self, device: str) -> bool:
+        """Whether it was still working."""
+        was_working = device in self.working
+        self.working.discard(device)
+        return was_working
+
+
+class Launcher:
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        command: Sequence[str] = (),
+        interruptions: Collection[int] = (),
+        warn: Callable[[str], None] = logger.warning,
+    ) -> None:
+        """A worker that one of the signals in `interruptions` ends has not failed. `command` replaces our worker."""
+        self._interruptions = interruptions
+        self._warn = warn
+        self._all = [Workers(slot, command) for slot in slots]
+        self._free = list(self._all)
+        self._health = DeviceHealth(slot.name for slot in slots)
+        self._guard = threading.Lock()
+        self._waiting: list[Task] = []
+        self._active: dict[Task, Slot] = {}
+        self._causes: dict[Task, str] = {}
+        self._last_retirement = ""
+        self._stopped = threading.Event()
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
+        """Start them in their order, passing over those that could only wait. Yield each as it ends."""
+        self._waiting = list(tasks)
+        threads = max(2, len(self._all))  # given one, joblib would start nothing until the caller iterates
+        parallel = Parallel(
+            threads, backend="threading", batch_size=1, pre_dispatch="all", return_as="generator_unordered"
+        )
+        return filter(None, parallel(delayed(self._end_one)() for _ in tasks))
+
+    def active(self) -> dict[RunFolder, Slot]:
+        with self._guard:
+            return {task.folder: slot for task, slot in self._active.items()}
+
+    def stop(self) -> None:
+        """End the workers and start no more. Their runs can be resumed, since every write is atomic."""
+        self._stopped.set()
+        for workers in self._all:
+            workers.close()
+
+    def _end_one(self) -> Outcome | None:
+        while not self._stopped.is_set():
+            if not (taken := self._take()):
+                self._stopped.wait(_SECONDS_BETWEEN_LOOKS)
+                continue
+            task, workers = taken
+            if outcome := self._attempt(task, workers) if workers else self._give_up(task):
+                with self._guard:
+                    if not (self._waiting or self._active):
+                        self.stop()
+                return outcome
+        return None
+
+    def _take(self) -> tuple[Task, Workers | None] | None:
+        """The first task that can start, and where; or one for which no device is left."""
+        with self._guard:
+            if not (free := [each for each in self._free if each.slot.name in self._health.working]):
+                return None if self._active or not self._waiting else (self._waiting.pop(0), None)
+            building = {cache for task, used in self._active.items() for cache in task.missing_caches(used)}
+            for task in self._waiting:
+                devices = self._health.devices_for(task)
+                fitting = (each for each in free if each.slot.name in devices and _can_start(task, each.slot, building))
+                if (workers := next(fitting, None)) or not devices:
+                    self._waiting.remove(task)
+                    if workers:
+                        self._free.remove(workers)
+                        self._active[task] = workers.slot
+                    return task, workers
+        return None
+
+    def _attempt(self, task: Task, workers: Workers) -> Outcome | None:
+        """None if the run waits again, for another device."""
+        folder, device = task.folder, workers.slot.name
+        status, cause = self._work(folder, workers)
+        with self._guard:
+            del self._active[task]
+            self._free.append(workers)
+            if cause is None:
+                for name in self._health.note_success(task, device) if folder.is_done() else ():
+                    self._announce_retirement(name, "it failed runs that other GPUs then finished.")
+                return Outcome(folder)
+            if status == DEVICE_FAILED:
+                if self._health.retire(device):
+                    self._announce_retirement(device, cause)
+            elif status == DISK_FULL or folder.failed_by_itself():
+                return Outcome(folder, cause)
+            else:
+                self._health.note_failure(task, device)
+            if not self._health.devices_for(task):
+                return Outcome(folder, cause)
+            if status != DEVICE_FAILED and task not in self._causes:
+                self._warn(f"{folder.spec.label} failed on {device}, and will be tried on another: {cause}")
+            self._causes[task] = cause
+            folder.failure_file.unlink(missing_ok=True)
+            self._waiting.insert(0, task)
+        return None
+
+    def _give_up(self, task: Task) -> Outcome:
+        cause = self._causes.get(task, f"no device is left; {self._last_retirement}")
+        task.folder.fail(cause)
+        return Outcome(task.folder, cause)
+
+    def _announce_retirement(self, device: str, reason: str) -> None:
+        self._last_retirement = f"{device} is given no more runs: {reason}"
+        self._warn(self._last_retirement)
+
+    def _work(self, folder: RunFolder, workers: Workers) -> tuple[int, str | None]:
+        """The worker's exit status and, if the run has failed, the cause."""
+        try:
+            status = 0 if folder.is_done() else workers.train(folder)
+        except OSError as error:
+            status = DISK_FULL if is_disk_full(error) else 1
+            cause = disk_full(folder) if status == DISK_FULL else f"the worker could not start: {error}"
+        else:
+            if self._stopped.is_set() or folder.is_done() or -status in self._interruptions:
+                return status, None
+            if recorded := folder.failure():
+                return status, recorded
+            cause = _cause_of_death(folder, status)
+            if status == -signal.SIGKILL and workers.slot.gpu is None:  # the system's only sign of a full memory
+                with suppress(OSError):
+                    folder.short_of_memory_file.touch()
+        folder.fail(cause)
+        return status, cause
+
+
+def _can_start(task: Task, slot: Slot, building: set[Path]) -> bool:
+    """Not while a worker builds its caches, nor while another `bench run` trains it."""
+    is_blocked = building and (slot.caching_threads or building & task.missing_caches(slot))
+    return not is_blocked and not (task.folder.work.exists() and task.folder.is_locked())
+
+
+def _cause_of_death(folder: RunFolder, status: int) -> str:
+    if status == DISK_FULL:
+        return disk_full(folder)
+    if status >= 0:
+        return f"the worker exited with status {status}"
+    hint = ", which often means that the machine ran out of memory" if status == -signal.SIGKILL else ""
+    return f"the worker was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+_STRIKES = 2

@@ -1,0 +1,200 @@
+"""Takes a study through its checks to this machine's devices or to Slurm: all of `bench run` but the printing."""
+
+import logging
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.filesize import decimal
+
+from drbench.core.system import no_breakpoints
+from drbench.core.wording import count
+from drbench.launch.devices import Slot, first_slot, frozen_slots, gpu_numbers, make_slots, usable, warn_of_unseen_gpus
+from drbench.launch.launcher import Outcome
+from drbench.launch.progress import Observer, Remaining, execute
+from drbench.launch.slurm import Cluster, checked_options, connect
+from drbench.plan.checks import Places, ReadyRun, check, warnings_for
+from drbench.plan.runs import PlannedRun, plan_runs
+from drbench.plan.study import Study
+from drbench.results.folder import RunFolder
+from drbench.results.store import Store
+from drbench_datasets.audit import leaks
+from drbench_datasets.domains import parts_of
+from drbench_datasets.protocols import protocol_of
+
+if TYPE_CHECKING:
+    from drbench.tracking.tracker import Mirror
+    from drbench.training.caches import Caches
+
+
+class Runner:
+    def __init__(self, study: Study, observer: Observer, command: str = "") -> None:
+        """The runs record the `command` that asked for them."""
+        self.study = study
+        self.places = Places.of(study)
+        self._observer = observer
+        self._command = command or study.run_command()
+
+    @no_breakpoints()
+    def preview(self) -> dict[PlannedRun, dict[str, Any]]:
+        """A record for each run of a dry run. Its `run_id` and `finished` are None without its data and weights."""
+        planned, records = self._plan(), {}
+        if self.study.executor == "slurm":
+            checked_options(self.study)
+        gpu_numbers(self.study.devices)  # their number is not checked, since the plan may be for another machine
+        ready = check(planned, self.places, self.study, is_dry=True)
+        for run in planned:
+            variant, folder = run.variant, ready[run].folder if run in ready else None
+            record = {
+                "method": variant.name,
+                "backbone": variant.backbone.name,
+                "dataset": run.dataset,
+                "seed": run.seed,
+            }
+            records[run] = {
+                **record,
+                "settings": variant.settings,
+                **({"others": list(run.others)} if run.others else {}),
+                "run_id": folder and folder.run_id,
+                "finished": folder and folder.is_done() and not folder.damage(),
+            }
+        return records
+
+    def debug(self) -> str:
+        """Train the grid's first run in this process, and keep nothing. A plugin's errors pass as they are."""
+        from drbench.training.run import train
+
+        first, *others = self._plan()
+        if others:
+            self._observer.note(f"--debug trains only the first of these {len(others) + 1:,} runs.")
+        slot = first_slot(self.study.devices, self._observer.warn, "--devices")
+        with tempfile.TemporaryDirectory(prefix="drbench-debug-") as scratch, _logging_to_stderr():
+            places, study = replace(self.places, store=Store(Path(scratch))), replace(self.study, no_weights=True)
+            # Building the model first would stop at a breakpoint with made-up features, and hide a traceback.
+            run = check([first], places, study, builds_models=False)[first]
+            run.enqueue()
+            run.folder.work.mkdir()
+            train(run.folder, slot.own_device)
+            return str(Outcome(run.folder))
+
+    @no_breakpoints()
+    def run(self) -> list[RunFolder]:
+        """Here it returns when every run has finished or failed, and on Slurm when they are submitted."""
+        if self.study.executor == "slurm":
+            cluster = connect(self.study)
+            return self._submit(self._plan(), cluster)
+        planned, devices, jobs = self._plan(), self.study.devices, self.study.jobs_per_device
+        is_frozen = all(run.variant.recipe.trainable_blocks == "none" for run in planned)
+        slots = frozen_slots(devices, jobs) if is_frozen else make_slots(devices, jobs or 1)
+        warn_of_unseen_gpus(devices, slots[0], self._observer.warn)
+        return self._train(planned, slots)
+
+    def _plan(self) -> list[PlannedRun]:
+        return plan_runs(self.study, self.places.root, self._observer.note, self._observer.warn)
+
+    def _train(self, planned: list[PlannedRun], slots: list[Slot]) -> list[RunFolder]:
+        runs, pending = self._check(planned)
+        slots = usable(slots, self._observer.warn) if pending else slots
+        self._announce(runs, pending, ", ".join(dict.fromkeys(slot.name for slot in slots)))
+        mirror = self._mirror()
+        if pending:
+            from drbench.launch.costs import Workload  # imports timm, which a finished grid need not wait for
+
+            workload = Workload(pending)
+            self._announce_caches(workload.caches_on(run, slot) for run in pending for slot in set(slots))
+            for run in pending:
+                run.enqueue()
+        self._note_requests(runs)
+        if pending:
+            sizes = {run.folder: (run.variant, workload.costs[run.folder]) for run in pending}
+            with self._observer.training(Remaining(sizes, len(slots))):
+                execute(workload.tasks(), slots, self._observer, mirror.sync)
+        mirror.sync(asked={run.folder.run_id for run in runs})
+        return [run.folder for run in runs]
+
+    def _submit(self, planned: list[PlannedRun], cluster: Cluster) -> list[RunFolder]:
+        from drbench.launch.costs import Workload
+        from drbench.launch.slurm_jobs import expected_caches, submit
+
+        runs, pending = self._check(planned)
+        self._announce(runs, pending, f"Slurm, on {'GPUs' if cluster.uses_gpus else 'CPUs'}")
+        workload, note = Workload(pending), self._observer.note
+        self._announce_caches(expected_caches(workload, run, cluster) for run in pending)
+        submitted, job_ids = submit(workload, cluster, self.places.store)
+        self._note_requests(runs)
+        if waiting := len(pending) - submitted:
+            note(f"{count(waiting, 'run')} in the queue already.")
+        if submitted:
+            note(
+                f"Submitted {count(submitted, 'run')} as job {', '.join(job_ids[1:])}, after the caches in job "
+                f"{job_ids[0]}. `scancel {' '.join(job_ids)}` stops them."
+            )
+        if not pending:  # jobs never write to MLflow, so repeating the command does it for them
+            self._mirror().sync(asked={run.folder.run_id for run in runs})
+        note("You can log out. `bench status` shows the progress, and `bench report` what has finished.")
+        return [run.folder for run in runs]
+
+    def _mirror(self) -> "Mirror":
+        from drbench.tracking.tracker import Mirror  # importing MLflow takes seconds, and a dry run does without
+
+        return Mirror(self.places.store, self._observer.warn)
+
+    def _check(self, planned: list[PlannedRun]) -> tuple[list[ReadyRun], list[ReadyRun]]:
+        """All runs, and the unfinished ones."""
+        note, warn = self._observer.note, self._observer.warn
+        with self._observer.checking() as progress:
+            ready = check(planned, self.places, self.study, command=self._command, progress=progress, note=note)
+        runs = list({run.spec.run_id: run for run in ready.values()}.values())  # two files may hold the same weights
+        datasets = {} if protocol_of(self.study.protocol).has_folds else {run.spec.dataset: run.dataset for run in runs}
+        if leaking := [f"{name} ({found})" for name, each in datasets.items() if (found := leaks(parts_of(each)[0]))]:
+            warn(f"Leaks in {', '.join(leaking)}. `bench data audit` lists them.")
+        for run in runs:
+            if damage := run.folder.damage():
+                aside = self.places.store.set_aside(run.folder)
+                warn(f"{run.spec.label} is trained again, and what it had is in {aside}: {damage.split('. ')[0]}.")
+        pending = [run for run in runs if not run.folder.is_done()]
+        begun = (run.folder for run in pending if run.folder.work.exists() and run.folder.job_file.exists())
+        if not self.study.no_weights and (bare := sum(not folder.job().keep_weights for folder in begun)):
+            warn(f"{count(bare, 'run')} began with --no-weights, and must start again to have weights.")
+        return runs, pending
+
+    def _announce(self, runs: list[ReadyRun], pending: list[ReadyRun], where: str) -> None:
+        for warning in warnings_for(pending):
+            self._observer.warn(warning)
+        todo = f"{len(pending):,} to train on {where}" if pending else "nothing to train"
+        self._observer.note(f"{count(len(runs), 'run')}: {len(runs) - len(pending):,} finished earlier, {todo}.")
+
+    def _announce_caches(self, plans: "Iterable[Caches]") -> None:
+        from drbench.launch.costs import caches_to_write
+
+        for array in caches_to_write(plans, self.places.cache):
+            self._observer.note(f"Caching {array.title} will take {decimal(array.nbytes)} in {array.folder.parent}.")
+
+    def _note_requests(self, runs: list[ReadyRun]) -> None:
+        from drbench.results.summarising import note_corrections
+
+        for run in runs:
+            run.folder.tidy()  # a worker may have been killed between finishing and tidying up
+        self.places.store.note_requests({run.spec.cell_id: run.variant.swept for run in runs})
+        datasets = {part.card.name: part for run in runs for part in parts_of(run.dataset)}
+        if changed := note_corrections(self.places.store, datasets):
+            self._observer.note(
+                f"The report will use the datasets' corrected cards for {count(changed, 'finished run')}."
+            )
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("drbench"), logging.StreamHandler(sys.stderr)
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -1,0 +1,140 @@
+"""What a study asks of Slurm, and what Slurm says of its partitions and jobs.
+
+`sacct` is never used, since not every cluster keeps accounts.
+"""
+
+import getpass
+import math
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from drbench.errors import InputError, Problems
+from drbench.plan.study import Study
+from drbench.results.folder import RunFolder
+from drbench_datasets.files import write_json
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str
+    name: str
+    """Unique to a submission, since a cluster reuses its ids."""
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "SlurmJob | None":
+        """The last job that was submitted for the run."""
+        stored = folder.read(folder.slurm_file)
+        return cls(**stored) if stored else None
+
+    def store(self, folder: RunFolder) -> None:
+        write_json(folder.slurm_file, asdict(self))
+
+
+def in_queue(folders: Sequence[RunFolder]) -> set[RunFolder]:
+    """The unfinished runs whose jobs are waiting or running."""
+    jobs = {folder: job for folder in folders if not folder.is_done() and (job := SlurmJob.of(folder))}
+    listed = _ask("squeue", "--array", "--all", f"--user={getpass.getuser()}", "--format=%i %j") if jobs else []
+    return {folder for folder, job in jobs.items() if f"{job.id} {job.name}" in listed}
+
+
+def has_gpus(partition: str | None) -> bool:
+    """Whether that partition has any, or else the default one, which sinfo marks with a star."""
+    rows = [line.split(" ", 1) for line in _ask("sinfo", "--all", "--format=%P %G")]
+    wanted = partition.split(",") if partition else [name.rstrip("*") for name, _ in rows if name.endswith("*")]
+    known = dict.fromkeys(name.rstrip("*") for name, _ in rows)
+    if strays := [name for name in wanted if name not in known]:
+        raise InputError(f"Slurm has no partition '{strays[0]}'. Give one of these to --partition: {', '.join(known)}.")
+    return any("gpu" in resources for name, resources in rows if name.rstrip("*") in wanted)
+
+
+def _ask(program: str, *options: str) -> list[str]:
+    try:
+        done = subprocess.run([program, "--noheader", *options], capture_output=True, text=True, timeout=120)
+    except FileNotFoundError:
+        raise InputError(f"Slurm's {program} is not on this machine. Use a login node of the cluster.") from None
+    except subprocess.TimeoutExpired:
+        raise InputError(f"Slurm's {program} does not answer. Try again later.") from None
+    if done.returncode:
+        raise InputError(f"Slurm's {program} failed: {done.stderr.strip()}")
+    return done.stdout.splitlines()
+
+
+_OURS = ("array", "dependency", "error", "job-name", "no-requeue", "output", "signal", "time")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    uses_gpus: bool
+    cpus: int
+    parameters: dict[str, Any]
+    """The parameters that submitit gives every job."""
+
+
+def checked_options(study: Study) -> tuple[int, dict[str, Any]]:
+    """A job's time limit in minutes, and the further options of sbatch. Raises `InputError` for a wrong one."""
+    devices, results = study.devices, study.results
+    problems, minutes = Problems(), 0
+    if devices.strip().lower() not in ("auto", "cpu"):
+        problems.add("On Slurm, --devices takes auto or cpu. The cluster chooses each job's GPU.")
+    if re.search(r"""[%'"\\]""", str(results.absolute())) or not str(results.absolute()).isprintable():
+        problems.add(f"Slurm cannot write logs below {results.absolute()}. Use a --results without %, quotes or \\.")
+    if study.memory and not re.fullmatch(r"[0-9]+[KMGT]B?", study.memory, re.IGNORECASE):
+        problems.add(f"--memory takes a whole number and a unit, such as 32G, not '{study.memory}'.")
+    further = {key.lstrip("-"): value or True for key, _, value in (each.partition("=") for each in study.sbatch)}
+    for key in further:
+        if key in _OURS or not re.fullmatch(r"[a-z][a-z-]+", key):
+            problems.add(f"--sbatch takes one of sbatch's long options, such as qos=high, but not '{key}'.")
+    # Each becomes a line of a shell script.
+    if not all(text.isprintable() for text in (study.partition or "", study.account or "", *study.sbatch)):
+        problems.add("--partition, --account and --sbatch each take one line of text.")
+    with problems.collect():
+        minutes = parse_minutes(study.time)
+    problems.raise_any()
+
+    return minutes, further
+
+
+def connect(study: Study) -> Cluster:
+    """Raises `InputError` if there is no Slurm here, or if the options are wrong."""
+    if absent := [program for program in ("sbatch", "srun", "squeue", "sinfo") if not shutil.which(program)]:
+        raise InputError(
+            f"--executor slurm needs Slurm, and {absent[0]} is not on this machine. Use a login node of the cluster, "
+            "or leave out --executor to train here."
+        )
+    if not find_spec("submitit"):
+        raise InputError("--executor slurm needs the slurm extra: pip install '.[slurm]' in drbench's folder.")
+    minutes, further = checked_options(study)
+    uses_gpus = has_gpus(study.partition) and study.devices.strip().lower() == "auto"
+    names_gpus = any(key == "gres" or key.startswith("gpus") for key in further)
+    parameters = {
+        "partition": study.partition,
+        "account": study.account,
+        "time": minutes,
+        "mem": study.memory,
+        "ntasks_per_node": 1,
+        "cpus_per_task": study.cpus,
+        "gres": "gpu:1" if uses_gpus and not names_gpus else None,
+        "array_parallelism": study.max_jobs,
+        "signal_delay_s": 90 if minutes >= 10 else 30,  # the warning at which a job requeues itself
+        "stderr_to_stdout": True,
+        "wckey": None,  # submitit's default is refused where a cluster checks them
+        "additional_parameters": {"requeue": True, **further},
+    }
+    return Cluster(uses_gpus, study.cpus, parameters)
+
+
+def parse_minutes(text: str) -> int:
+    """A time limit in any of sbatch's forms."""
+    match = re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,6}(?::[0-9]{1,2}){0,2})", text.strip())
+    if match:
+        days, parts = match[1], [int(part) for part in match[2].split(":")]
+        units = (60, 1, 1 / 60) if days or len(parts) == 3 else (1, 1 / 60)
+        minutes = math.ceil(1440 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False)))
+        if minutes >= 2:
+            return minutes
+    raise InputError(f"--time takes two minutes or more, as MINUTES, HOURS:MM:SS or DAYS-HOURS, not '{text}'.")

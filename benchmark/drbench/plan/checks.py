@@ -1,0 +1,262 @@
+"""Finds everything that would stop a run before any run starts, and gives each run its id."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from drbench.core.settings import changed_values, field_names
+from drbench.core.sources import name_digest
+from drbench.core.spec import NO_FILE, WEIGHTS, Description, RunSpec
+from drbench.core.system import DATA, cache_folder, commit_of
+from drbench.core.wording import Tell, ignore
+from drbench.errors import InputError, Problems
+from drbench.plan.runs import PlannedRun, Variant
+from drbench.plan.study import Study
+from drbench.results.folder import Job, RunFolder
+from drbench.results.store import Store
+from drbench.training.pretrained import backbone_files, cached_only, method_files
+from drbench_datasets.audit import departures_of, warnings_about
+from drbench_datasets.cards import GRADE_FOLDERS
+from drbench_datasets.dataset import Dataset, load_dataset
+from drbench_datasets.domains import join, parts_of, shared_images
+from drbench_datasets.memo import remembered_sha256
+from drbench_datasets.parallel import Progress, silent
+from drbench_datasets.protocols import data_digest, make_splits, protocol_of, sources_of
+from drbench_datasets.root import Root
+
+_MAX_COMMAND_LENGTH = 1000  # a spec must fit into one MLflow tag
+
+
+@dataclass(frozen=True)
+class Places:
+    root: Root
+    store: Store
+    cache: Path
+
+    @classmethod
+    def of(cls, study: Study) -> "Places":
+        return cls(Root(study.data or DATA), Store(study.results), cache_folder())
+
+
+@dataclass(frozen=True)
+class ReadyRun:
+    """A run that has passed its checks, and has its id."""
+
+    variant: Variant
+    dataset: Dataset
+    spec: RunSpec
+    job: Job
+    folder: RunFolder
+
+    def enqueue(self) -> None:
+        source = self.variant.method.source
+        self.folder.enqueue(self.spec, self.job, source.text if source else None)
+
+
+@dataclass(frozen=True)
+class _Data:
+    dataset: Dataset
+    digest: str
+    warnings: list[str]
+    departures: list[str]
+    main_source: Dataset
+    """New photographs are prepared as its images were."""
+
+
+def check(
+    runs: Sequence[PlannedRun],
+    places: Places,
+    study: Study,
+    *,
+    command: str = "",
+    progress: Progress = silent,
+    note: Tell = ignore,
+    builds_models: bool = True,
+    is_dry: bool = False,
+) -> dict[PlannedRun, ReadyRun]:
+    """Raises `InputError` with all problems together. Writes nothing to the results folder.
+
+    A dry run makes the same checks, but downloads nothing, and leaves out the runs whose data or weights are absent.
+    """
+    problems = Problems()
+    with problems.collect():
+        if places.store.path.exists() and not places.store.path.is_dir():
+            raise InputError(f"{places.store.path} is a file. Give a folder with --results.")
+        places.store.folders()
+    present = cache(lambda name: not is_dry or places.root.has(name))
+    datasets = _load_data([run for run in runs if all(map(present, _data_key(run)[1:]))], places, problems, progress)
+    with cached_only() if is_dry else nullcontext():
+        files = _locate_files(dict.fromkeys(run.variant for run in runs), Problems() if is_dry else problems)
+    digest, commits = cache(lambda path: remembered_sha256(path, places.cache)), cache(commit_of)
+    ready, unproven, unsplit = {}, [], {}
+    for run in runs:
+        weights, data = files.get(run.variant), datasets.get(_data_key(run))
+        if data and weights is not None:
+            spec = _spec(run, data, {key: digest(path) for key, path in weights.items()}, command)
+            folder, job = places.store.folder(spec.run_id), _job(run.variant, weights, places, study, commits)
+            ready[run] = ReadyRun(run.variant, data.dataset, spec, job, folder)
+            if folder.is_done() and not folder.damage():
+                continue
+        if data:
+            unsplit[run.dataset, run.protocol, run.seed if protocol_of(run.protocol).has_folds else 0] = data.dataset
+        unproven.append((run.variant, data.dataset.card.num_grades if data else len(GRADE_FOLDERS), weights))
+    for (_, protocol, seed), dataset in unsplit.items():
+        with problems.collect():
+            make_splits(dataset, protocol, seed)
+    if unproven and builds_models:
+        from drbench.plan.models import check_models  # imports timm, which a finished grid need not wait for
+
+        check_models(unproven, problems, note)
+    problems.raise_any()
+    return ready
+
+
+def _data_key(run: PlannedRun) -> tuple[str, ...]:
+    return run.protocol, run.dataset, *run.others
+
+
+def _load_data(
+    runs: Sequence[PlannedRun], places: Places, problems: Problems, progress: Progress
+) -> dict[tuple[str, ...], _Data]:
+    keys, loaded, found = dict.fromkeys(map(_data_key, runs)), {}, {}
+    for name in dict.fromkeys(name for _, *names in keys for name in names):
+        with problems.collect():
+            loaded[name] = load_dataset(places.root, name, places.cache, progress)
+    for protocol, *names in (key for key in keys if loaded.keys() >= set(key[1:])):
+        with problems.collect():
+            found[protocol, *names] = _data_of(protocol, *(loaded[name] for name in names))
+    return found
+
+
+def _data_of(protocol: str, first: Dataset, *others: Dataset) -> _Data:
+    dataset, sources = join(first, others), sources_of(protocol, first, others)
+    warnings, departures = shared_images(dataset), []
+    for part in (first, *others):
+        warnings += warnings_about(
+            part, with_splits=not protocol_of(protocol).has_folds and any(part is each for each in sources)
+        )
+        departures += departures_of(part)
+    largest = max(sources, key=lambda source: len(source.samples))
+    return _Data(dataset, data_digest(dataset, protocol), warnings, departures, largest)
+
+
+def _locate_files(variants: Iterable[Variant], problems: Problems) -> dict[Variant, dict[str, Path]]:
+    """The pretrained files of each variant that has them all."""
+
+    @cache
+    def find(locate: Callable[..., dict[str, Path]], *arguments: object) -> dict[str, Path] | None:
+        with problems.collect():
+            return locate(*arguments)
+        return None
+
+    found = {}
+    for variant in variants:
+        sources: list[tuple[Any, ...]] = [(backbone_files, variant.backbone, variant.weights)]
+        for key, names in variant.method.method.pretrained.items():
+            sources.append((method_files, variant.name, key, variant.settings[key], tuple(names)))
+        parts = [] if variant.profile.stand_ins else [find(*source) for source in sources]
+        if None not in parts:
+            found[variant] = {key: path for part in parts if part for key, path in part.items()}
+    return found
+
+
+def _job(
+    variant: Variant, weights: dict[str, Path], places: Places, study: Study, commits: Callable[[Path], str]
+) -> Job:
+    source = variant.method.source
+    plugin = source.path if source and not source.installed else None
+    return Job(
+        data=str(places.root.path.absolute()),
+        cache=str(places.cache.absolute()),
+        weights={key: str(path) for key, path in weights.items()},
+        keep_weights=not study.no_weights,
+        plugin=str(plugin) if plugin else None,
+        helpers=[*map(str, source.helpers)] if source else [],
+        user_commit=commits(plugin.parent if plugin else Path.cwd()),
+        compile=study.compile,
+        deterministic=study.deterministic,
+    )
+
+
+def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -> RunSpec:
+    variant, card, source = run.variant, data.dataset.card, run.variant.method.source
+    # Pretrained files count by their content, and not by where they are.
+    files = {
+        key: digests[key][:8] if key in digests else NO_FILE for key in (WEIGHTS, *variant.method.method.pretrained)
+    }
+    overrides = {**variant.overrides, **({WEIGHTS: variant.weights} if variant.weights else {})}
+    description = Description(
+        method_title=variant.method.preset.title,
+        backbone_title=variant.backbone.title,
+        dataset_title=card.title,
+        num_grades=card.num_grades,
+        synthetic=card.synthetic,
+        settings={**variant.settings, **files},
+        overrides={key: files.get(key, value) for key, value in overrides.items() if digests or key not in files},
+        command=command[:_MAX_COMMAND_LENGTH],
+        data_warnings=data.warnings,
+        data_departures=data.departures,
+        preparation=data.main_source.card.preparation,
+        bit_depth=data.main_source.card.bit_depth,
+        fundus=all(part.card.fundus for part in parts_of(data.dataset)),
+        suffixes=data.main_source.suffixes,
+        splits=protocol_of(run.protocol).split_count,
+        preset_backbone=variant.method.preset.backbone,
+        other_titles=[part.card.title for part in parts_of(data.dataset)[1:]],
+        own_settings=list(field_names(variant.config)),
+        plugin_file=name_digest(source.path) if source and not source.installed else "",
+        swept=list(variant.swept),
+    )
+    return RunSpec(
+        method=variant.name,
+        backbone=variant.backbone.name,
+        dataset=run.dataset,
+        seed=run.seed,
+        profile=variant.profile.name,
+        protocol=run.protocol,
+        recipe=variant.recipe,
+        config={key: value for key, value in changed_values(variant.config).items() if key not in files},
+        method_version=variant.method.version,
+        weights=digests,
+        data_digest=data.digest,
+        description=description,
+        tune=variant.tune,
+        search_space=variant.search_space,
+        normalisation=variant.network.own_normalisation,
+        others=list(run.others),
+    )
+
+
+def warnings_for(runs: Sequence[ReadyRun]) -> list[str]:
+    """What a user should hear about runs that can start, but may not do what she expects."""
+    datasets = {run.spec.dataset: run.dataset for run in runs}
+    shared = (sentence for dataset in datasets.values() for sentence in shared_images(dataset))
+    return list(dict.fromkeys([*shared, *_enlarged_images(runs), *_uncached_layers(runs)]))
+
+
+def _enlarged_images(runs: Sequence[ReadyRun]) -> Iterator[str]:
+    sized = {(run.spec.dataset, run.spec.recipe.image_size): parts_of(run.dataset)[0] for run in runs}
+    for (_, size), dataset in sized.items():
+        if size > (side := statistics.median_low(sample.side for sample in dataset.samples)):
+            yield f"image_size={size} only enlarges the images of {dataset.card.title}, which have {side} px."
+
+
+def _uncached_layers(runs: Sequence[ReadyRun]) -> Iterator[str]:
+    recipes = {(run.spec.backbone, run.spec.recipe): run.variant for run in runs if run.spec.recipe.augment == "strong"}
+    for (backbone, recipe), variant in recipes.items():
+        if recipe.trainable_blocks == "all":
+            continue
+        from drbench.plan.models import outline_of  # imports timm, which a finished grid need not wait for
+        from drbench.training.speedups import frozen_flops, training_flops
+
+        outline = outline_of(variant)
+        frozen, trained = (flops(outline, recipe.image_size) for flops in (frozen_flops, training_flops))
+        passes = f"each epoch of each fit costs a pass through {backbone}, as caching one view does"
+        cost = (
+            f"a step on {backbone} costs about {1 + frozen / trained:,.1f} times the arithmetic" if trained else passes
+        )
+        yield f"augment=strong cannot train on cached frozen layers, so {cost}. augment=dihedral can."

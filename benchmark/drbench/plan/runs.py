@@ -1,0 +1,176 @@
+"""Resolves a study's cells against the methods' classes. It imports torch, but needs neither data nor weights."""
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from drbench.core.backbones import TIMM_PREFIX, BackboneCard, backbone_card, network_of
+from drbench.core.catalogue import PROFILES, MethodCard, Profile
+from drbench.core.settings import Value, build, differences, field_names, values_of
+from drbench.core.spec import WEIGHTS, Axis, Recipe
+from drbench.core.wording import Tell, ignore
+from drbench.errors import InputError, Problems
+from drbench.plan.cells import Cell, check_names, expand, reaches, require_validation
+from drbench.plan.study import Assignment, Study
+from drbench.training.plugins import all_methods, name_notes
+from drbench.training.tuning import search_space
+from drbench_datasets.domains import require_one_scale
+from drbench_datasets.files import fold
+from drbench_datasets.protocols import protocol_of
+from drbench_datasets.root import Root
+from drbench_methods.registry import Registered
+
+_SLOW_TO_PLAN = 2000  # runs
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A cell's method and backbone as real classes and cards, with every setting resolved."""
+
+    method: Registered
+    backbone: BackboneCard
+    profile: Profile
+    recipe: Recipe
+    config: Any
+    weights: str | None
+    """The user's own file for the backbone."""
+    tune: int = 0
+    search_space: list[Axis] = field(default_factory=list)
+    pinned: tuple[str, ...] = ()
+    """The settings that would be drawn, had a flag or a suite not fixed them."""
+    swept: tuple[str, ...] = ()
+    """The settings whose sweep it belongs to. Without any, it is a row of its own."""
+
+    @property
+    def name(self) -> str:
+        return self.method.preset.name
+
+    @property
+    def network(self) -> BackboneCard:
+        return network_of(self.backbone, self.profile.stand_ins)
+
+    @cached_property
+    def settings(self) -> dict[str, Value]:
+        return {**values_of(self.recipe), **values_of(self.config)}
+
+    @cached_property
+    def overrides(self) -> dict[str, Value]:
+        """A pinned setting counts even at its default, since that too sets a tuned run apart."""
+        settings, usual = self.settings, resolve(self.method, self.backbone, self.profile, {}).settings
+        return {**differences(settings, usual), **{key: settings[key] for key in self.pinned}}
+
+
+def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags: Mapping[str, Value]) -> Variant:
+    """A later source of a setting wins: backbone, profile, preset, and then the suite and the flags."""
+    preset = {key: value for key, value in method.preset.settings.items() if key not in profile.binding}
+    values = {**method.method.profiles.get(profile.name, {}), **preset, **flags}
+    shared = {key: value for key, value in values.items() if key not in field_names(method.method.Config)}
+    try:
+        recipe = build(Recipe, {"trainable_blocks": backbone.trainable_blocks, **profile.settings, **shared})
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
+    try:
+        config = build(method.method.Config, values)
+    except ValueError as error:
+        raise InputError(f"{method.preset.name}: {error}.") from None
+    weights = str(values[WEIGHTS]) if WEIGHTS in values and not profile.stand_ins else None
+    return Variant(method, backbone, profile, recipe, config, weights)
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """A run that lacks only the digests of its data and weights, and so its id."""
+
+    variant: Variant
+    dataset: str
+    seed: int
+    protocol: str
+    others: tuple[str, ...] = ()
+
+
+def plan_runs(study: Study, root: Root, note: Tell = ignore, warn: Tell = ignore) -> list[PlannedRun]:
+    """Raises `InputError` with every name and value that is wrong."""
+    known = all_methods(study.plugins)
+    cards = {name: card_of(each) for name, each in known.items()}
+    check_names(study, cards, root)
+    study = _with_timm_tags(study)
+    cells = expand(study, cards, root.names())
+    if len(cells) * len(study.seeds) >= _SLOW_TO_PLAN:
+        note(f"Planning {len(cells) * len(study.seeds):,} runs.")
+    domains = {name: _others(cell, root) for name, cell in {cell.dataset: cell for cell in cells}.items()}
+    variants: dict[object, Variant] = {}
+    problems = Problems()
+    for cell in (cell for cell in cells if cell.dataset == cells[0].dataset):  # every dataset has the same
+        with problems.collect():
+            variant = _variant(cell, known[fold(cell.method.name)])
+            key = variant.name, variant.backbone.name, variant.weights, variant.pinned, *variant.settings.values()
+            if key not in variants or len(variant.swept) < len(variants[key].swept):
+                variants[key] = variant
+    problems.raise_any()
+    for warning in dict.fromkeys(_warnings(study, cards, variants.values())):
+        warn(warning)
+    runs = itertools.product(domains, variants.values(), study.seeds)
+    return [PlannedRun(variant, name, seed, study.protocol, domains[name]) for name, variant, seed in runs]
+
+
+def card_of(method: Registered) -> MethodCard:
+    settings, preset = tuple(field_names(method.method.Config)), method.preset
+    return MethodCard(preset.name, settings, backbone=preset.backbone, is_plugin=method.source is not None)
+
+
+def _with_timm_tags(study: Study) -> Study:
+    def tagged(each: Assignment) -> Assignment:
+        return replace(each, scope=backbone_card(each.scope).name) if each.scope.startswith(TIMM_PREFIX) else each
+
+    backbones = tuple(backbone_card(name).name for name in study.backbone)
+    return replace(study, backbone=backbones, settings=tuple(map(tagged, study.settings)))
+
+
+def _others(cell: Cell, root: Root) -> tuple[str, ...]:
+    if not protocol_of(cell.protocol).spans_datasets:
+        return ()
+    if not cell.others:
+        raise InputError(
+            f"--protocol {cell.protocol} tests on other datasets than it trains on. Name two or more in --datasets."
+        )
+    names = {cell.dataset, *cell.others, *filter(root.has, cell.optional_targets)}
+    with (problems := Problems()).collect():
+        require_one_scale([root.card(name) for name in names])
+    problems.raise_any()
+    return tuple(sorted(names - {cell.dataset}))
+
+
+def _variant(cell: Cell, method: Registered) -> Variant:
+    profile = PROFILES[cell.profile]
+    variant = replace(resolve(method, backbone_card(cell.backbone), profile, cell.settings), swept=cell.swept)
+    if variant.recipe.decode == "thresholds":
+        require_validation(cell.protocol, "decode=thresholds has nothing to fit its cuts on")
+    if not cell.tune:
+        return variant
+    space = search_space(method, variant.config, build(Recipe, profile.settings).lr, fixed=method.preset.settings)
+    pinned = tuple(axis.key for axis in space if axis.key in cell.settings)
+    return replace(
+        variant, tune=cell.tune, search_space=[axis for axis in space if axis.key not in pinned], pinned=pinned
+    )
+
+
+def _warnings(study: Study, cards: Mapping[str, MethodCard], variants: Collection[Variant]) -> Iterator[str]:
+    pairs = dict.fromkeys((cards[fold(each.name)], each.backbone.name) for each in variants)
+    for assignment in study.settings:
+        if not any(reaches(assignment, card, backbone, cards, [card for card, _ in pairs]) for card, backbone in pairs):
+            yield f"--set {assignment.target} has no effect on these methods and backbones."
+    yield from name_notes({variant.name: variant.method for variant in variants}.values())
+    if PROFILES[study.profile].stand_ins and any(each.key.endswith(WEIGHTS) for each in study.settings):
+        yield f"The {study.profile} profile uses random stand-ins, and reads no weights."
+    for variant in variants:
+        name, parent = variant.name, variant.method.method.name
+        defining = variant.method.preset.settings.keys() & variant.overrides.keys()
+        for each in (each for each in study.settings if each.key in defining and each.scope != fold(name)):
+            yield (
+                f"--set {each.target} also replaces the {each.key} that makes {name} what it is, so it may now equal "
+                f"{parent}. To spare it, name the method, as in --set {parent}.{each.key}={each.values[0]}."
+            )
+        if variant.tune and not variant.search_space:
+            yield f"--tune has nothing to draw for {name}, since all that it would tune is fixed."

@@ -1,1 +1,0 @@
-"""Each figure, as PDF and PNG."""

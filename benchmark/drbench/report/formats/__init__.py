@@ -1,1 +1,0 @@
-"""The report as LaTeX, Markdown, CSV, HTML and terminal text."""

@@ -1,0 +1,307 @@
+"""Arranges finished runs in grids: the runs of a cell together, and cells in rows by method and columns by dataset."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from drbench.core.catalogue import PROFILES
+from drbench.core.fits import Rule, has_selection_bias
+from drbench.core.settings import Value, describe
+from drbench.core.spec import RunSpec, grades_retinopathy
+from drbench.core.wording import in_words
+from drbench.plan.cells import missing_runs
+from drbench.plan.study import Study
+from drbench.results.reading import Results
+from drbench.results.summary import Evidence, Summary
+from drbench.results.versions import short_version, table_of
+from drbench_datasets.domains import GDRBENCH_DOMAINS, GDRBENCH_TARGETS
+from drbench_datasets.files import digest_of, fold
+from drbench_datasets.protocols import Protocol, protocol_of
+
+METRICS = {"qwk": "QWK", "f1": "F1"}
+FULL_SEEDS = 3
+
+Overrides = tuple[tuple[str, Value], ...]
+
+
+@dataclass(frozen=True)
+class RowKey:
+    method: str
+    backbone: str
+    overrides: Overrides = ()
+    version: str = ""
+    """Of the method, unless that is the current one."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the tables order, name and mark their rows and columns. What it does not mention follows by name."""
+
+    methods: Sequence[str | None] = (None,)
+    """In their order. None stands for every other method."""
+    datasets: Sequence[str] = ()
+    settings: Sequence[str] = ()
+    """The order of the sweeps."""
+    titles: Mapping[str, str] = field(default_factory=dict)
+    """For built-in methods, in place of those that the runs have."""
+    marks: Mapping[str, str] = field(default_factory=dict)
+    """The signs that stand for backbones, in their order."""
+    ablations: Mapping[str, str] = field(default_factory=dict)
+    """The whole method of each ablation."""
+    is_fixed: bool = False
+    """Whether the tables keep the rows and columns of a publication, even where nothing was run."""
+
+    def row_order(self, key: RowKey) -> tuple[object, ...]:
+        position = self.methods.index(key.method if key.method in self.methods else None)
+        values = [(name, isinstance(value, str), value) for name, value in key.overrides]
+        return position, key.method, self.backbone_order(key.backbone), key.version, values
+
+    def backbone_order(self, name: str) -> tuple[int, str]:
+        return [*self.marks, name].index(name), name
+
+
+@dataclass(frozen=True, eq=False)
+class CellRuns:
+    """The finished runs of one cell, read under one rule for choosing the epoch."""
+
+    runs: tuple[Summary, ...]
+    """In the order of their seeds."""
+    rule: Rule
+    is_other_version: bool = False
+
+    @property
+    def spec(self) -> RunSpec:
+        return self.runs[0].spec
+
+    @cached_property
+    def row(self) -> RowKey:
+        spec = self.spec
+        overrides = tuple(sorted(spec.description.overrides.items()))
+        return RowKey(spec.method, spec.backbone, overrides, short_version(spec) if self.is_other_version else "")
+
+    @property
+    def evidence(self) -> list[Evidence]:
+        """What each run's predictions show, if they were at hand when its summary was made."""
+        return [run.evidence[self.rule] for run in self.runs if run.evidence]
+
+    def values(self, metric: str) -> list[float]:
+        return [run.chosen(metric, self.rule) for run in self.runs]
+
+    def mean(self, metric: str) -> float:
+        return statistics.fmean(self.values(metric))
+
+
+@dataclass
+class Comparison:
+    """The cells that may share a table: one profile, one protocol, one number of trials, one set of domains."""
+
+    study: Study
+    layout: Layout
+    profile: str
+    protocol: Protocol
+    tune: int = 0
+    cells: dict[tuple[RowKey, str], CellRuns] = field(default_factory=dict)
+    """By row and dataset."""
+    superseded: list[CellRuns] = field(default_factory=list)
+    """Older versions of the cells, from before a method, its weights or the data changed."""
+    outdated: list[CellRuns] = field(default_factory=list)
+    """Those of the cells whose data or weights have changed since."""
+    domains: dict[str, str] = field(default_factory=dict)
+    """Under `dg` and `esdg`, the titles of all sources and targets by name."""
+    has_sibling: bool = False
+    """Whether another comparison differs from it in the domains alone."""
+    missing: list[str] = field(default_factory=list)
+    """What a study file asks for and has no current run of."""
+
+    @property
+    def rule(self) -> Rule:
+        return self.study.select
+
+    @property
+    def runs(self) -> list[Summary]:
+        return [run for cell in self.cells.values() for run in cell.runs]
+
+    @property
+    def knows_patients(self) -> bool:
+        return any(run.knows_patients for run in self.runs)
+
+    @cached_property
+    def marks(self) -> Mapping[str, str]:
+        return self.layout.marks if self.layout.is_fixed or len(self.backbones) > 1 else {}
+
+    @property
+    def name(self) -> str:
+        name = self.profile if self.protocol.is_papers else f"{self.profile}-{self.protocol.name}"
+        name = f"{name}-tune{self.tune}" if self.tune else name
+        return f"{name}-{digest_of(list(self.domains))[:6]}" if self.has_sibling else name
+
+    @property
+    def has_selection_bias(self) -> bool:
+        """Whether the test images chose the epoch."""
+        return has_selection_bias(self.protocol.has_validation, self.rule)
+
+    @cached_property
+    def datasets(self) -> dict[str, str]:
+        """The columns' titles by name, in the layout's order."""
+        titles = {dataset: cell.spec.description.dataset_title for (_, dataset), cell in self.cells.items()}
+        return self._as_columns(titles)
+
+    @cached_property
+    def asked_datasets(self) -> dict[str, str]:
+        """Under `dg` and `esdg`, those of the domains that a full grid has runs of."""
+        may_be_gdrbench = self.protocol.pools_targets and self.domains.keys() >= set(GDRBENCH_DOMAINS)
+        only_targets = set(GDRBENCH_TARGETS) - self.datasets.keys() if may_be_gdrbench else set()
+        return self._as_columns({name: title for name, title in self.domains.items() if name not in only_targets})
+
+    def _as_columns(self, titles: Mapping[str, str]) -> dict[str, str]:
+        synthetic = {dataset for (_, dataset), cell in self.cells.items() if cell.spec.description.synthetic}
+        pooled = " → others" if self.protocol.pools_targets else ""
+        names = (name for name in (*self.layout.datasets, *sorted(titles)) if name in titles)
+        return {name: titles[name] + pooled + (" (synthetic)" if name in synthetic else "") for name in names}
+
+    @cached_property
+    def retinopathy_datasets(self) -> dict[str, str]:
+        """Those of the datasets for which measures such as referable disease mean something."""
+        others = {name for (_, name), cell in self.cells.items() if not grades_retinopathy(cell.spec)}
+        return {name: title for name, title in self.datasets.items() if name not in others}
+
+    @cached_property
+    def backbones(self) -> dict[str, str]:
+        titles = {key.backbone: cell.spec.description.backbone_title for (key, _), cell in self.cells.items()}
+        return {name: titles[name] for name in sorted(titles, key=self.layout.backbone_order)}
+
+    @cached_property
+    def method_titles(self) -> dict[str, str]:
+        cells = sorted(self.cells.values(), key=lambda cell: not cell.is_other_version)  # the current title wins
+        specs = {cell.spec.method: cell.spec for cell in cells}
+        own = {name: spec for name, spec in specs.items() if spec.is_plugin or name not in self.layout.titles}
+        titles = {**self.layout.titles, **{name: spec.description.method_title for name, spec in own.items()}}
+        return {name: self.study.titles.get(fold(name)) or title for name, title in titles.items()}
+
+    @cached_property
+    def all_rows(self) -> list[RowKey]:
+        rows, named = sorted({key for key, _ in self.cells}, key=self.layout.row_order), self.study.named_methods
+        return sorted(rows, key=lambda key: named.index(fold(key.method))) if named else rows
+
+    @cached_property
+    def rows(self) -> list[RowKey]:
+        """The rows without those that belong to a sweep around another row on the same datasets."""
+        return [key for key in self.all_rows if not self._is_swept(key)]
+
+    @cached_property
+    def shared_overrides(self) -> dict[str, dict[str, Value]]:
+        """For each backbone, the overrides that all of its rows have."""
+        return {
+            name: dict(set.intersection(*(set(key.overrides) for key in self.all_rows if key.backbone == name)))
+            for name in self.backbones
+        }
+
+    def cells_of(self, rows: Iterable[RowKey]) -> list[CellRuns]:
+        return [self.cells[key, name] for key in rows for name in self.datasets if (key, name) in self.cells]
+
+    def cells_on(self, dataset: str) -> list[CellRuns]:
+        return [self.cells[key, dataset] for key in self.rows if (key, dataset) in self.cells]
+
+    def detail(self, key: RowKey, *, with_backbone: bool = True) -> str:
+        """What sets a row apart beyond its method and its mark."""
+        own = {name: value for name, value in key.overrides if name not in self.shared_overrides[key.backbone]}
+        parts = [describe(own)] if own else []
+        if namesake := self._namesakes.get(key):
+            parts.append(f"other version, plugin {key.version}" if namesake.is_plugin else "other version, built in")
+        elif key.version:
+            parts.append(f"other version, {key.version}")
+        if with_backbone and key.backbone not in self.marks and len(self.backbones) > 1:
+            parts.insert(0, self.backbones[key.backbone])
+        return f" ({', '.join(parts)})" if parts else ""
+
+    def label(self, key: RowKey) -> str:
+        namesake = self._namesakes.get(key)
+        title = namesake.description.method_title if namesake else self.method_titles[key.method]
+        return title + self.marks.get(key.backbone, "") + self.detail(key)
+
+    @cached_property
+    def _namesakes(self) -> dict[RowKey, RunSpec]:
+        """The rows of a plugin whose name now means a built-in method, and the reverse."""
+        current = {(fold(key.method), cell.spec.is_plugin) for (key, _), cell in self.cells.items() if not key.version}
+        marked = {key: cell.spec for (key, _), cell in self.cells.items() if key.version}
+        return {key: spec for key, spec in marked.items() if (fold(key.method), not spec.is_plugin) in current}
+
+    @cached_property
+    def conditions(self) -> str:
+        """The backbones, profile and protocol in words, for every caption."""
+        return self.conditions_of(self.cells.values())
+
+    def conditions_of(self, cells: Iterable[CellRuns]) -> str:
+        """The conditions for the caption of a table or a figure that shows only these cells."""
+        specs = [cell.spec for cell in cells]
+        backbones = {name: title for name, title in self.backbones.items() if any(s.backbone == name for s in specs)}
+        legend = [f"{title} ({self.marks[name]})" if name in self.marks else title for name, title in backbones.items()]
+        text = f"Backbone: {', '.join(legend)}. Profile: {self.profile}; protocol: {self.protocol.name}"
+        text += f", over {in_words([*self.domains.values()])}." if self.domains else "."
+        if self.tune:
+            text += f" Every method is given {self.tune} trials."
+        for backbone, title in backbones.items():
+            if shared := self.shared_overrides[backbone]:
+                text += f" All runs on {title} have {describe(shared)}."
+        if any(spec.description.synthetic for spec in specs):
+            text += " Data marked synthetic are generated images, and say nothing about real ones."
+        if self._has_stand_ins:
+            text += " Every pretrained network is a tiny random stand-in, so this is no measurement of the methods."
+        return text
+
+    @property
+    def data_departures(self) -> list[str]:
+        return sorted({note for cell in self.cells.values() for note in cell.spec.description.data_departures})
+
+    @property
+    def warning(self) -> str:
+        """What a figure must say even without its caption."""
+        synthetic = any(cell.spec.description.synthetic for cell in self.cells.values())
+        caveats = {"synthetic data": synthetic, "random stand-in networks": self._has_stand_ins}
+        return ", ".join(caveat for caveat, applies in caveats.items() if applies)
+
+    @property
+    def _has_stand_ins(self) -> bool:
+        return self.profile in PROFILES and PROFILES[self.profile].stand_ins
+
+    def _is_swept(self, key: RowKey) -> bool:
+        datasets = [name for name in self.datasets if (key, name) in self.cells]
+        swept = min((run.swept or [] for name in datasets for run in self.cells[key, name].runs), key=len)
+        centre = replace(key, overrides=tuple(pair for pair in key.overrides if pair[0] not in swept))
+        return centre != key and all((centre, name) in self.cells for name in datasets)
+
+
+def comparisons_of(results: Results, study: Study, layout_for: Callable[[Study, RunSpec], Layout]) -> list[Comparison]:
+    by_cell, found = defaultdict(list), results.standing
+    for run in sorted(results.runs, key=lambda run: (run.spec.cell_id, run.spec.seed)):
+        by_cell[run.spec.cell_id].append(run)
+    comparisons: dict[tuple[str, str, int, tuple[str, ...]], Comparison] = {}
+    for cell_id, own in by_cell.items():
+        cell, spec = CellRuns(tuple(own), study.select, cell_id in found.other_version), own[0].spec
+        if (key := table_of(spec)) not in comparisons:
+            scale = spec.profile, protocol_of(spec.protocol), spec.tune
+            comparisons[key] = Comparison(study, layout_for(study, spec), *scale, domains=_domains(spec))
+        if cell_id in found.superseded:
+            comparisons[key].superseded.append(cell)
+        else:
+            comparisons[key].cells[cell.row, spec.dataset] = cell
+        if cell_id in found.outdated_data:
+            comparisons[key].outdated.append(cell)
+    sets_of_domains = Counter(key[:-1] for key in comparisons)
+    for key, comparison in comparisons.items():
+        comparison.has_sibling = sets_of_domains[key[:-1]] > 1
+        current = (run.spec for run in comparison.runs if run.spec.cell_id not in found.other_version)
+        comparison.missing = missing_runs(results.cells, current)
+
+    def order(key: tuple[str, str, int, tuple[str, ...]]) -> tuple[object, ...]:
+        return [*PROFILES, key[0]].index(key[0]), not comparisons[key].protocol.is_papers, key
+
+    return [comparisons[key] for key in sorted(comparisons, key=order)]
+
+
+def _domains(spec: RunSpec) -> dict[str, str]:
+    about = spec.description
+    titles = dict(zip((spec.dataset, *spec.others), (about.dataset_title, *about.other_titles), strict=False))
+    return {name: titles.get(name, name) for name in spec.domains}

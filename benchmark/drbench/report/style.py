@@ -1,0 +1,137 @@
+"""One look for all figures, and one colour for each method."""
+
+import hashlib
+import io
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib as mpl
+import seaborn as sns
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from drbench.report.grid import Comparison, RowKey
+from drbench.report.table import Picture
+
+# Okabe and Ito's colours for the paper's rows, and Paul Tol's for the rest; both suit colour-blind readers.
+_COLOURS = {
+    "mse": "#3b3b3b",
+    "corn": "#0072b2",
+    "poes": "#009e73",
+    "gol": "#e69f00",
+    "ord2seq": "#56b4e9",
+    "clipdr": "#cc79a7",
+    "aordr": "#332288",
+    "dodr": "#d55e00",
+    "dodr-no-dir": "#882255",
+    "dodr-no-fc": "#999933",
+    "dodr-no-msd": "#44aa99",
+    "stage-aware": "#117733",
+}
+# The standard baselines, which need more colours than those palettes have.
+_COLOURS |= {
+    "ce": "#ee3377",
+    "focal": "#ffaabb",
+    "orcnn": "#004488",
+    "coral": "#33bbee",
+    "clm": "#8c564b",
+    "sord": "#7e3fbf",
+    "binomial": "#b79ae0",
+    "kappa": "#cc3311",
+    "emd": "#66aa22",
+    "cdwce": "#ccbb00",
+    "meanvar": "#225555",
+}
+_SPARE = ("#aa4499", "#ddcc77", "#6699cc", "#661100", "#999999")
+
+
+def method_colours(methods: Iterable[str]) -> dict[str, str]:
+    return {**_COLOURS, **dict(zip(sorted(set(methods) - _COLOURS.keys()), itertools.cycle(_SPARE)))}
+
+
+def line_styles(comparison: Comparison, backbone: str, colours: Mapping[str, str]) -> dict[RowKey, dict[str, Any]]:
+    """For a backbone's rows. Those of one colour differ in their dashes, since there are more methods than colours."""
+    dashes = {colour: itertools.cycle(["-", "--", ":", "-."]) for colour in colours.values()}
+    return {
+        row: {"color": colours[row.method], "linestyle": next(dashes[colours[row.method]]), "linewidth": 1.1}
+        for row in comparison.rows
+        if row.backbone == backbone
+    }
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    style: Any = {
+        **sns.axes_style("whitegrid", {"grid.color": "#e8e8e8", "font.sans-serif": ["DejaVu Sans"]}),
+        **sns.plotting_context("paper", font_scale=0.95),
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "text.parse_math": False,  # a dollar sign in a name stays one
+        "axes.formatter.use_mathtext": False,
+        "pdf.fonttype": 42,
+    }
+    with mpl.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def panels(rows: int, columns: int, size: tuple[float, float] = (2.7, 2.1), **options: Any) -> tuple[Figure, Any]:
+    figure = Figure((max(3.8, size[0] * columns), size[1] * rows + 0.5), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def add_legend(figure: Figure, lines: Mapping[str, Mapping[str, Any]]) -> int:
+    """Returns the number of its rows."""
+    handles = [Line2D([], [], **style) for style in lines.values()]
+    rows = math.ceil(len(lines) / max(1, int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, lines))))))
+    figure.legend(handles, list(lines), loc="outside lower center", ncols=math.ceil(len(lines) / rows), frameon=False)
+    return rows
+
+
+def fix_margins(figure: Figure, axes: Any, legend_rows: int = 0) -> None:
+    """For panels whose labels are short. Measuring them all would take as long as drawing the figure."""
+    figure.set_layout_engine(None)
+    width, height = figure.get_figwidth(), figure.get_figheight() + 0.19 * legend_rows
+    left, right, top, bottom, gap = 0.7, 0.2, 0.65, 0.55 + 0.19 * legend_rows, 0.8  # inches
+    rows, columns = axes.shape
+    figure.set_figheight(height)
+    figure.subplots_adjust(
+        left / width,
+        bottom / height,
+        1 - right / width,
+        1 - top / height,
+        wspace=gap * columns / (width - left - right - gap * (columns - 1)),
+        hspace=gap * rows / (height - top - bottom - gap * (rows - 1)),
+    )
+
+
+def finish(figure: Figure, name: str, title: str, caption: str, warning: str = "") -> Picture:
+    png, pdf = png_of(figure, warning), io.BytesIO()
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return Picture(name, title, caption, pdf.getvalue(), png, figure.get_figwidth())
+
+
+def png_of(figure: Figure, warning: str) -> bytes:
+    """`warning` is drawn into the figure, since a figure travels without its caption."""
+    if warning:
+        figure.suptitle(warning, color="#a33", fontsize=8)
+    png = io.BytesIO()
+    figure.set_dpi(160)
+    FigureCanvasAgg(figure)
+    if engine := figure.get_layout_engine():  # once for both files, and without the trial drawing that saving makes
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    figure.savefig(png, format="png", dpi=160)
+    return png.getvalue()
+
+
+def slug(name: str) -> str:
+    """A name that is safe for a file and for LaTeX, and that no other name has."""
+    plain = re.sub(r"[^a-z0-9]+", "-", name).strip("-")
+    return plain if plain == name else f"{plain[:30]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("-")

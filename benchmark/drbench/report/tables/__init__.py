@@ -1,1 +1,0 @@
-"""What each table holds, before it is given a format."""

@@ -1,0 +1,168 @@
+"""Reads the finished runs of a results folder and of any tracking server. It writes nothing but cached summaries."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from drbench.core.fits import latest_evaluations
+from drbench.core.system import cache_folder, tracking_server
+from drbench.errors import InputError
+from drbench.plan.cells import Cell, Membership
+from drbench.plan.study import Study
+from drbench.results import migrate
+from drbench.results.folder import RunFolder, State, load_arrays
+from drbench.results.store import Request, Store, fewest_swept
+from drbench.results.summary import Summary
+from drbench.results.versions import Standing, standing, without_usual_weights
+from drbench_datasets.files import digest_of, write_text
+
+_CONTENT_VERSION = 4  # raise it when a summary gains a field, so that runs whose predictions are here gain it
+
+
+@dataclass(frozen=True)
+class Results:
+    runs: list[Summary]
+    standing: Standing
+    cells: list[Cell] = field(default_factory=list)
+    """What a study file asks for."""
+    unfinished: list[RunFolder] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """About runs that are left out, or that exist twice."""
+
+
+def read_results(study: Study) -> Results:
+    """The runs of a study file, or else those of the study's methods, or else all. Raises `InputError` for none."""
+    store, runs = Store(study.results), []
+    (folders, warnings), requests = store.survey(), store.requests()
+    for folder in (folder for folder in folders if folder.is_done()):
+        try:
+            runs.append(private_summary(folder, requests))
+        except InputError as error:
+            warnings.append(f"{folder.spec.label} is left out: {error}")
+    if tracking_server():
+        from drbench.tracking.tracker import server_summaries  # importing MLflow takes seconds
+
+        runs = _with_server(runs, server_summaries(store, warnings.append), warnings)
+    if not runs:
+        if warnings:
+            raise InputError(*warnings)
+        store.require_runs()
+        raise InputError(f"No run in {store.path} has finished yet. `bench status` shows how far they are.")
+    specs = without_usual_weights([run.spec for run in runs])
+    sweeps = migrate.inferred_sweeps([(spec, run.swept) for spec, run in zip(specs, runs, strict=True)])
+    runs = [replace(run, spec=spec, swept=swept) for run, spec, swept in zip(runs, specs, sweeps, strict=True)]
+    unfinished = [folder for folder in folders if not folder.is_done()]
+    waiting = [folder.spec for folder in unfinished]
+    members = Membership(study, [*specs, *waiting], recorded_helpers(folders))
+    own = [replace(run, swept=swept) for run in runs if (swept := members.swept(run.spec, run.swept)) is not None]
+    if not own and study.file:
+        raise InputError(f"No finished run in {store.path} belongs to {study.file}. Give it to `bench run --study`.")
+    if not own:
+        methods = ", ".join(sorted({spec.method for spec in specs}))
+        raise InputError(f"None of these --methods has a finished run in {store.path}. Choose from: {methods}.")
+    found = standing([(run.spec, run.asked or run.ended) for run in own], waiting, requests, members.is_edited)
+    unfinished = [folder for folder in unfinished if members.swept(folder.spec) is not None]
+    return Results(sorted(own, key=lambda run: run.run_id), found, members.cells, unfinished, warnings)
+
+
+def standing_in(store: Store, folders: Sequence[RunFolder]) -> Standing:
+    """The standing that the report would find for these folders, without making their summaries."""
+
+    def time_of(folder: RunFolder) -> float:
+        if folder.is_unpacked():
+            run = folder.packed_summary()
+            return run.asked or run.ended
+        return folder.history()[-1].ended
+
+    finished = [folder for folder in folders if folder.state() is State.DONE]
+    timed = zip(without_usual_weights([folder.spec for folder in finished]), map(time_of, finished), strict=True)
+    return standing(timed, [folder.spec for folder in folders if not folder.is_done()], store.requests())
+
+
+def recorded_helpers(folders: Iterable[RunFolder]) -> set[tuple[Path, ...]]:
+    """The lists of helper files that the runs' plugins were found to import."""
+    found = set()
+    for folder in (folder for folder in folders if folder.spec.is_plugin):
+        with suppress(InputError, TypeError):  # an unpacked run has no job
+            found.add(tuple(map(Path, folder.job().helpers)))
+    return found
+
+
+def load_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
+    """A finished folder's summary, as it may be passed on. Raises `InputError` if the folder is damaged."""
+    run = folder.packed_summary() if folder.is_unpacked() else _cached_summary(folder)
+    request = requests.get(folder.spec.cell_id, Request())
+    return replace(
+        run,
+        evaluations=latest_evaluations([*run.evaluations, *folder.evaluations()]),
+        swept=fewest_swept(run.swept, request.swept, folder.spec.description.swept),
+        asked=request.time or run.asked,
+        made_from="",
+    )
+
+
+def private_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
+    """The summary with the settings that are paths as they were given."""
+    run, about = load_summary(folder, requests), folder.spec.description
+    about = replace(run.spec.description, settings=about.settings, overrides=about.overrides)
+    return replace(run, spec=replace(run.spec, description=about))
+
+
+def _cached_summary(folder: RunFolder) -> Summary:
+    """The first one is kept in the folder, whose files never change. Later ones go to the cache."""
+    if damage := folder.damage():
+        raise InputError(damage)
+    corrections = Store(folder.path.parents[1]).corrections_file(folder.spec)
+    signature, first = _signature(folder, corrections), None
+    cached = cache_folder() / "summaries" / f"{signature}.json"
+    for place in (cached, folder.summary_file):
+        with suppress(InputError, OSError):
+            if (first := Summary.from_text(place.read_bytes(), place)).made_from == signature:
+                return first
+    from drbench.results.summarising import summarise  # imports SciPy, which a summary at hand need not wait for
+
+    try:
+        run = summarise(folder, load_arrays(corrections) or {})
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{folder.path} is damaged ({error}). Delete it, and let `bench run` train it again."
+        ) from None
+    if first and not run.evidence and first.first_epoch_ended == run.first_epoch_ended and first.has_numbers_of(run):
+        run = replace(first, spec=run.spec, environment=run.environment)  # the predictions were lost since
+    text = replace(run, made_from=signature).to_text()
+    run = Summary.from_text(text.encode(), folder.path)
+    for place in [cached] if folder.summary_file.exists() else [folder.summary_file, cached]:
+        with suppress(OSError):  # the folder may be read-only
+            write_text(place, text, durable=False)
+            break
+    return run
+
+
+def _signature(folder: RunFolder, corrections: Path) -> str:
+    """A digest of the files' content, so that it survives copying. An archive lists its members' checksums."""
+    files = (folder.spec_file, folder.history_file, folder.result_file, folder.chosen_file, folder.environment_file)
+    sums = [zlib.crc32(file.read_bytes()) for file in files if file.exists()]
+    for file in (folder.predictions_file, corrections):
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            sums += [member.CRC for member in archive.infolist()]
+    return digest_of([_CONTENT_VERSION, sums])[:32]
+
+
+def _with_server(own: list[Summary], theirs: Mapping[str, Summary], warnings: list[str]) -> list[Summary]:
+    """A run counts once: as it is here, or else as it was last trained. `theirs` are by their ids in MLflow."""
+    here = {run.run_id: run for run in own}
+    found = dict(here)
+    for mlflow_id, run in sorted(theirs.items(), key=lambda pair: -pair[1].ended):
+        if (kept := found.setdefault(run.run_id, run)).has_numbers_of(run):
+            is_same_training = kept.first_epoch_ended == run.first_epoch_ended  # then the folder is the fresher
+            found[run.run_id] = run.merged_with(kept) if is_same_training else kept.merged_with(run)
+        else:
+            which = "the one in the results folder" if run.run_id in here else "the later one"
+            warnings.append(
+                f"The server has a training of {run.spec.label} ({run.run_id}) with other numbers, as its run "
+                f"{mlflow_id}. The report takes {which}."
+            )
+    return list(found.values())

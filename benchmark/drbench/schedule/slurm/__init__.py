@@ -1,1 +1,0 @@
-"""`--executor slurm`: the grid as a job array."""

@@ -1,1 +1,0 @@
-"""`bench speed`: our training beside a plain loop."""

@@ -1,0 +1,266 @@
+"""`bench doctor`: what a machine has, and whether every method trains correctly on each of its devices.
+
+Run as a module, it examines one device and prints a line of JSON for each check.
+"""
+
+import json
+import logging
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from huggingface_hub import constants
+
+from drbench.core.backbones import BACKBONES
+from drbench.core.system import exit_with_parent, module_command, no_breakpoints, run_child
+from drbench.errors import InputError
+from drbench.inference.model import load_model
+from drbench.launch.devices import Finding, Slot, try_gpus
+from drbench.plan.checks import Places, ReadyRun, check
+from drbench.plan.runs import plan_runs
+from drbench.plan.study import Assignment, Study
+from drbench.results.folder import TRAINING
+from drbench.results.store import Store
+from drbench.training.device import Compute, git_commit, seed_generators
+from drbench.training.plugins import all_methods
+from drbench.training.pretrained import backbone_files, cached_only
+from drbench.training.run import train
+from drbench_datasets.errors import DataError
+from drbench_datasets.parallel import silent
+from drbench_datasets.root import Root
+from drbench_datasets.synthetic import generate
+
+_PACKAGES = ("drbench", "torch", "torchvision", "timm", "numpy", "pillow", "mlflow")
+
+
+def versions() -> dict[str, str]:
+    found = {"system": platform.platform(), "python": platform.python_version()}
+    found |= {package: _version_of(package) for package in _PACKAGES}
+    toolkits = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+    built_for = next((f"{name} {version}" for name, version in toolkits.items() if version), "the CPU alone")
+    return {**found, "torch built for": built_for, "commit": git_commit()}
+
+
+def disks(folders: Mapping[str, Path]) -> list[dict[str, str | int]]:
+    """The free bytes where each folder is or would be, and where the weights go."""
+    rows: list[dict[str, str | int]] = []
+    for name, folder in {**folders, "weights": Path(constants.HF_HUB_CACHE)}.items():
+        nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+        rows.append({"for": name, "folder": str(folder), "free": shutil.disk_usage(nearest).free})
+    return rows
+
+
+def weights_at_hand() -> dict[str, bool]:
+    return {name: _is_downloaded(name) for name, card in BACKBONES.items() if card.repository}
+
+
+def datasets_at_hand(root: Root) -> dict[str, str]:
+    return {name: _state_of(root, name) for name in root.names()}
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _is_downloaded(backbone: str) -> bool:
+    try:
+        with cached_only():
+            return bool(backbone_files(BACKBONES[backbone], None))
+    except InputError:
+        return False
+
+
+def _state_of(root: Root, name: str) -> str:
+    try:
+        if not root.has(name):
+            return "a split list is missing"
+        return f"images missing: {missing:,}" if (missing := root.count_missing(name)) else "ready"
+    except DataError as error:
+        return error.problems[0]
+
+
+_COMMAND = module_command("drbench.tools.doctor")
+_SECONDS_ALLOWED = 900  # several times what a slow machine needs, so only a device that hangs meets it
+
+
+@dataclass(frozen=True)
+class Check:
+    method: str
+    name: str
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    device: str
+    finding: Finding
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def faults(self) -> list[Check]:
+        return [check for check in self.checks if check.fault]
+
+
+def examine(slots: Sequence[Slot], plugins: Sequence[Path] = ()) -> list[Diagnosis]:
+    findings = try_gpus(slots)
+    with tempfile.TemporaryDirectory(prefix="drbench-doctor-") as folder, ThreadPoolExecutor(len(slots)) as pool:
+        draw_images(Path(folder))
+
+        def diagnose(slot: Slot) -> Diagnosis:
+            cpu = Finding(name=f"threads: {slot.threads}", number_type=Compute.on("cpu").dtype_name)
+            finding = findings.get(slot.name, cpu)
+            return Diagnosis(slot.name, finding, [] if finding.problem else _checks(slot, Path(folder), plugins))
+
+        return list(pool.map(diagnose, slots))
+
+
+def _checks(slot: Slot, folder: Path, plugins: Sequence[Path]) -> list[Check]:
+    command = [*_COMMAND, slot.device, str(folder), str(folder / slot.name), *map(str, plugins)]
+    environment = {**slot.environment(), "DRBENCH_CACHE": str(folder / slot.name / "cache")}
+    try:
+        done = run_child(command, environment, _SECONDS_ALLOWED)
+    except subprocess.TimeoutExpired as late:
+        answers, fault = late.stdout or b"", f"it did not finish in {_SECONDS_ALLOWED // 60} minutes"
+    else:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        answers, fault = done.stdout, f"it ended with status {done.returncode}: {last_words}" if done.returncode else ""
+    checks = [Check(**json.loads(line)) for line in answers.splitlines() if line.startswith(b'{"method"')]
+    return [*checks, Check("the process", "finishes", fault)] if fault else checks
+
+
+DATASET = "doctor"
+_EPOCHS = 2
+_SETTINGS = (f"epochs={_EPOCHS}", "batch_size=12", "trainable_blocks=2")
+_TOLERANCE = 0.03  # a GPU's float32 convolutions are TF32, with three digits
+
+
+class Fault(Exception):
+    pass
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+def draw_images(folder: Path) -> None:
+    generate(Root(folder / "data"), DATASET, train=20, crossval=10)
+
+
+class Examination:
+    """Real runs, from their spec to their folder, on the images that `draw_images` left in `folder`."""
+
+    def __init__(self, device: str, folder: Path, scratch: Path, plugins: Sequence[Path] = ()) -> None:
+        self._device = device
+        self._root = Root(folder / "data")
+        self._scratch = scratch
+        self._plugins = tuple(plugins)
+        self._runs = 0
+
+    def checks(self) -> Iterator[Check]:
+        for name, registered in all_methods(self._plugins).items():
+            if registered.preset.name == registered.method.name or registered.preset.backbone:
+                yield from self.checks_of(name)
+        if self._device != "cpu":
+            yield _outcome("mse", "compiles", self._compiles)
+
+    def checks_of(self, method: str) -> Iterator[Check]:
+        run = self._planned(method)
+        yield (trained := _outcome(method, "trains", partial(train, run.folder, self._device, silent)))
+        if not trained.fault:
+            yield _outcome(method, "saves and resumes", partial(self._resumes, run))
+            yield _outcome(method, "agrees with the CPU", partial(self._agrees, run))
+            mixed = self._planned(method, "precision=mixed", deterministic=False)
+            yield _outcome(method, "mixed precision", partial(train, mixed.folder, self._device, silent))
+
+    def _resumes(self, whole: ReadyRun) -> None:
+        def stop_in_last_epoch(stage: str, done: int, total: int) -> None:
+            if stage == TRAINING and done == total:
+                raise _Interrupted
+
+        folder = self._planned(whole.spec.method).folder
+        with suppress(_Interrupted):
+            train(folder, self._device, stop_in_last_epoch)
+        saved = folder.history()
+        train(folder, self._device, silent)
+        if not saved or folder.history()[0] != saved[0]:
+            raise Fault("the run did not go on from a saved epoch")
+        if gap := np.abs(_scores(whole) - np.load(folder.predictions_file)["score"]).max():
+            raise Fault(f"a resumed run's scores differ from an undisturbed one's by up to {gap:.2g}")
+
+    def _agrees(self, run: ReadyRun) -> None:
+        """In what its saved weights predict there and, where it draws no random numbers, in its losses."""
+        images = [sample.path for sample in run.dataset.samples if sample.split == "crossval"]
+        there = load_model(run.folder, "cpu", self._plugins, ()).predict(images, crop=False)["score"]
+        # The median, since a score that comes from neighbours or from a decision may jump for single images.
+        if not (gap := np.median(np.abs(_scores(run)[run.folder.chosen().epochs[0] - 1] - there))) < _TOLERANCE:
+            raise Fault(f"the same weights give scores that differ from the CPU's by {gap:.2g}")
+        if self._device == "cpu":
+            return
+        twin = self._planned(run.spec.method)
+        train(twin.folder, "cpu", silent)
+        state = torch.get_rng_state()
+        seed_generators(run.spec.seed, _EPOCHS)
+        ours, theirs = (sum(each.folder.history()[-1].losses.values()) for each in (run, twin))
+        if torch.equal(state, torch.get_rng_state()) and not np.isclose(ours, theirs, _TOLERANCE, _TOLERANCE):
+            raise Fault(f"its loss ends at {ours:.4g}, and on the CPU at {theirs:.4g}")
+
+    def _compiles(self) -> None:
+        folder = self._planned("mse", "precision=mixed", deterministic=False, compile="on").folder
+        train(folder, self._device, silent)
+        if not (facts := folder.environment())["compiled"]:
+            raise Fault(f"long runs will go on uncompiled: {facts.get('compile_failure', 'PyTorch declined')}")
+
+    def _planned(
+        self, method: str, *settings: str, deterministic: bool = True, compile: Literal["on", "off"] = "off"
+    ) -> ReadyRun:
+        self._runs += 1
+        places = Places(self._root, Store(self._scratch / f"results-{self._runs}"), self._scratch / "cache")
+        assignments = tuple(map(Assignment.parse, (*_SETTINGS, *settings)))
+        study = Study((method,), (DATASET,), seeds=(0,), profile="smoke", settings=assignments, plugins=self._plugins)
+        study = replace(study, compile=compile, deterministic=deterministic)
+        [run] = check(plan_runs(study, self._root), places, study, builds_models=False).values()
+        run.enqueue()
+        run.folder.work.mkdir()
+        return run
+
+
+def _scores(run: ReadyRun) -> np.ndarray:
+    return np.load(run.folder.predictions_file)["score"]
+
+
+def _outcome(method: str, name: str, attempt: Callable[[], None]) -> Check:
+    try:
+        attempt()
+    except Exception as error:
+        said = str(error).strip().partition("\n")[0]
+        return Check(method, name, said if isinstance(error, Fault) else f"{type(error).__name__}: {said}")
+    return Check(method, name)
+
+
+def main() -> None:
+    device, folder, scratch, *plugins = sys.argv[1:]
+    exit_with_parent()
+    logging.disable()
+    answers = sys.stdout
+    with redirect_stdout(sys.stderr), no_breakpoints():  # a plugin may print
+        for each in Examination(device, Path(folder), Path(scratch), [*map(Path, plugins)]).checks():
+            print(json.dumps(asdict(each)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,334 @@
+"""What `bench speed` times: each case's inputs, as drbench trains on them and as a plain PyTorch loop does."""
+
+import copy
+import logging
+import math
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+import torch
+from joblib import cpu_count
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from torchvision import transforms
+
+from drbench.core.backbones import BACKBONES, BackboneCard
+from drbench.core.catalogue import PROFILES
+from drbench.core.fits import merit
+from drbench.core.settings import Value
+from drbench.core.spec import Description, Recipe, RunSpec
+from drbench.core.system import exit_with_parent
+from drbench.launch.devices import frozen_slots
+from drbench.metrics import macro_f1, qwk
+from drbench.plan.runs import resolve
+from drbench.results.folder import Job
+from drbench.results.store import Store
+from drbench.training.assembly import Assembly
+from drbench.training.backbones import Backbone
+from drbench.training.caches import IMAGENET_MEAN, IMAGENET_STD, PrefixFeed, place_rows
+from drbench.training.device import Compute, peak_memory
+from drbench.training.fitting import Fitter
+from drbench.training.grader import feature_shapes
+from drbench.training.run import activity_writer
+from drbench.training.speedups import compile_if_worthwhile, quicken_backward
+from drbench.training.trainer import MAX_GRADIENT_NORM, Optimiser, Trainer
+from drbench_datasets.array_cache import Array
+from drbench_datasets.cards import GRADE_FOLDERS, Card
+from drbench_datasets.crop import CROP_SIDE
+from drbench_datasets.dataset import Dataset, Sample, load_dataset
+from drbench_datasets.images import resize, save
+from drbench_datasets.parallel import on_all_cores
+from drbench_datasets.preprocess import PREPROCESSORS
+from drbench_datasets.protocols import FOLDS, Split, make_splits
+from drbench_datasets.root import Root
+from drbench_datasets.split_lists import Entry
+from drbench_datasets.synthetic import draw_fundus
+from drbench_methods import Features, Method
+from drbench_methods.registry import registry
+
+_CPU_BATCH_SIZE = 8
+_GPU_IMAGES = 2921  # as many as APTOS trains on
+
+
+@dataclass(frozen=True)
+class Case:
+    method: str
+    backbone: str
+    cpu_images: int
+    profile: str = "paper"
+
+
+CASES = {
+    "retfound": Case("dodr", "retfound", cpu_images=8),
+    "vit-b16": Case("dodr", "vit-b16", cpu_images=8),
+    "stage-aware": Case("stage-aware", "resnet50", cpu_images=32),
+    # The cheapest method, beside which our bookkeeping weighs most, on as many images as APTOS has.
+    "frozen": Case("mse", "dinov2-s", cpu_images=3662, profile="frozen"),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that the two sides share."""
+
+    kind: type[Method]
+    network: BackboneCard
+    recipe: Recipe
+    dataset: Dataset
+    device: str
+    cache: Path
+
+    @property
+    def assembly(self) -> Assembly:
+        return Assembly(self.kind, self.kind.Config(), self.network, self.recipe, self.dataset.card.num_grades)
+
+    def backbone(self) -> Backbone:
+        return self.assembly.backbone(pretrained=False)
+
+    def outline(self) -> Backbone:
+        return self.assembly.outline
+
+
+def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False) -> Trial:
+    """The profile's recipe on generated inputs, with random weights, which time the same as pretrained ones."""
+    flags: dict[str, Value] = {}
+    if case.profile == "frozen":
+        profile = replace(PROFILES["frozen"], stand_ins=stand_ins)
+        dataset = _without_files(case.cpu_images // 20 if stand_ins else case.cpu_images)
+    else:
+        profile = PROFILES["smoke" if stand_ins else case.profile]
+        dataset = _photographs(case.cpu_images if device == "cpu" or stand_ins else _GPU_IMAGES, folder)
+        if device == "cpu":
+            flags["batch_size"] = _CPU_BATCH_SIZE
+    variant = resolve(registry()[case.method], BACKBONES[case.backbone], profile, flags)
+    network = replace(variant.network, repository=None)
+    return Trial(variant.method.method, network, variant.recipe, dataset, device, folder / "cache" / case.backbone)
+
+
+def _without_files(count: int) -> Dataset:
+    """For a case that starts from cached features."""
+    names = (f"{index:015x}" for index in range(count))
+    samples = (
+        Sample(name, Path(name), index % len(GRADE_FOLDERS), "train", None, name, name, blank=False)
+        for index, name in enumerate(names)
+    )
+    return Dataset(Card("speed", "speed", synthetic=True), tuple(samples))
+
+
+def _photographs(count: int, folder: Path) -> Dataset:
+    """JPEG files of GDRBench's size. PNG files would slow the plain loop more."""
+    root, name = Root(folder / "data"), f"speed-{count}"
+    entries = [
+        Entry(f"{name}/{index}.jpg", index % len(GRADE_FOLDERS), "train" if index else "crossval")
+        for index in range(count + 1)
+    ]
+
+    def draw(index: int) -> None:
+        pixels = draw_fundus(entries[index].grade, np.random.default_rng(index))
+        save(resize(pixels, CROP_SIDE), root.images / entries[index].name)
+
+    if not root.has(name):
+        list(on_all_cores(draw, range(len(entries))))
+        root.register(Card(name, name, synthetic=True), entries)
+    return load_dataset(root, name, folder / "cache")
+
+
+_MAX_WORKERS = 8
+
+
+class Files(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    def __init__(self, samples: Sequence[Sample], recipe: Recipe) -> None:
+        self._samples = samples
+        self._preprocess = recipe.preprocess
+        self._transform = transforms.Compose(
+            [
+                transforms.Resize((recipe.image_size, recipe.image_size)),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+                transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        sample = self._samples[index]
+        image = Image.open(sample.path).convert("RGB")
+        if self._preprocess != "none":
+            image = Image.fromarray(PREPROCESSORS[self._preprocess](np.asarray(image)))
+        return self._transform(image), sample.grade
+
+
+class PlainLoop:
+    def __init__(self, trial: Trial) -> None:
+        recipe = trial.recipe
+        self.compute = Compute.on(trial.device, recipe.precision)
+        built = trial.assembly.grader(trial.backbone(), self.compute).train()
+        self._network = built.backbone.model  # timm's own model, with the same parts frozen
+        self._method = built.method
+        self.model = nn.ModuleList([self._network, self._method])
+        self._dropout = nn.Dropout(recipe.dropout)
+        self._loader = DataLoader(
+            Files([sample for sample in trial.dataset.samples if sample.split == "train"], recipe),
+            recipe.batch_size,
+            shuffle=True,
+            num_workers=min(cpu_count(), _MAX_WORKERS),
+            persistent_workers=True,
+            pin_memory=self.compute.is_gpu,
+        )
+        self._optimiser = Optimiser(self.model, recipe, recipe.epochs * len(self._loader), self.compute)
+
+    def train_epoch(self, epoch: int) -> None:
+        device = self.compute.device
+        for images, grades in self._loader:
+            with self.compute.autocast():
+                pooled = self._network(images.to(device, non_blocking=True))
+            features = Features(self._dropout(pooled.float()), torch.arange(len(grades)))
+            terms = self._method.loss(features, grades.to(device, non_blocking=True))
+            self._optimiser.step(torch.stack(list(terms.values())).sum())
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    number_type: str
+    trained_parameters: int
+    caching_seconds: float = 0.0
+    compiled: bool = False
+
+
+Side = tuple[Callable[[int], object], Setup]
+"""What is timed in a round: an epoch or, in the case `frozen`, a whole run."""
+
+
+def our_side(trial: Trial) -> Side:
+    """The very parts that a run is made of."""
+    recipe, outline, train = trial.recipe, trial.outline(), np.array(trial.dataset.indices("train"))
+    compute = Compute.on(trial.device, recipe.precision)
+    grader = trial.assembly.grader(trial.backbone(), compute)
+    quicken_backward(grader.backbone, compute)
+    compiled = compile_if_worthwhile(grader.backbone, outline, recipe, len(train), compute)
+    caches = trial.assembly.caches(trial.dataset, "", compute.dtype, trial.cache)
+    started = _clock(compute)
+    feed = caches.open(grader.backbone, compute)
+    setup = Setup(compute.device_name, compute.dtype_name, _trained(grader), _clock(compute) - started, compiled)
+    return Trainer(grader, feed, trial.dataset, train, recipe, seed=0).train_epoch, setup
+
+
+def plain_side(trial: Trial) -> Side:
+    loop = PlainLoop(trial)
+    return loop.train_epoch, Setup(loop.compute.device_name, loop.compute.dtype_name, _trained(loop.model))
+
+
+def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -> None:
+    """Send the side's `Setup`. Then answer each round's number with its seconds and the peak of memory so far."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
+    if parent := multiprocessing.parent_process():
+        exit_with_parent(parent.sentinel)
+    compute = Compute.on(trial.device, trial.recipe.precision)
+    train_epoch, setup = make(trial)
+    connection.send(setup)
+    while epoch := connection.recv():
+        started = _clock(compute)
+        train_epoch(epoch)
+        seconds, peaks = _clock(compute) - started, peak_memory(compute)
+        connection.send((seconds, peaks.get("peak_gpu_memory", peaks["peak_memory"])))
+
+
+def _trained(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
+def _clock(compute: Compute) -> float:
+    if compute.is_gpu:
+        torch.cuda.synchronize(compute.device)
+    return time.perf_counter()
+
+
+def our_fits(trial: Trial) -> Side:
+    """All that a worker does once the features are cached, with its log, its saves and its result."""
+    assembly, compute, dataset = trial.assembly, _as_in_a_worker(trial), trial.dataset
+    trial.cache.mkdir(parents=True, exist_ok=True)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", filename=trial.cache / "log.txt")
+    np.save(trial.cache / "features.npy", _features(trial))
+    rows = place_rows([np.load(trial.cache / "features.npy", mmap_mode="r")], compute, resident=True)
+    backbone, splits = trial.backbone().to(compute.device), make_splits(dataset, "cv", 0)
+    about = Description("", "", "", dataset.card.num_grades, True, {}, {}, splits=FOLDS)
+    spec = RunSpec("", "", "", 0, "frozen", "cv", trial.recipe, {}, "", {}, "", about)
+
+    def run(number: int) -> None:
+        folder = Store(trial.cache).folder(str(number))
+        folder.enqueue(spec, Job("", "", {}, keep_weights=True))
+        folder.work.mkdir()
+        feed, progress = PrefixFeed(rows, len(dataset.samples)), activity_writer(folder)
+        Fitter(folder, assembly, compute, backbone, dataset, feed, progress=progress).finish_run(splits)
+
+    return run, Setup(compute.device_name, compute.dtype_name, assembly.grader(backbone, compute).trained_size())
+
+
+def bare_fits(trial: Trial) -> Side:
+    compute, splits = _as_in_a_worker(trial), make_splits(trial.dataset, "cv", 0)
+    views = torch.from_numpy(_features(trial)).to(compute.device).unflatten(0, (2, -1))
+    grades = torch.tensor([sample.grade for sample in trial.dataset.samples], device=compute.device)
+    size = sum(parameter.numel() for parameter in _bare_model(trial, views).parameters())
+
+    def run(number: int) -> None:
+        for split in splits:
+            bare_fit(trial, views, grades, split)
+
+    return run, Setup(compute.device_name, compute.dtype_name, size)
+
+
+def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tensor:
+    """The test images' scores. It writes nothing, and predicts those images only once, with the best epoch."""
+    recipe, device = trial.recipe, views.device
+    train, select, test = (torch.tensor(part, device=device) for part in (split.train, split.validation, split.test))
+    views = (views - views[0, train].mean(dim=0)) / views[0, train].std(dim=0)
+    model, steps = _bare_model(trial, views), recipe.epochs * math.ceil(len(train) / recipe.batch_size)
+    optimiser = torch.optim.AdamW(model.parameters(), recipe.lr, weight_decay=recipe.weight_decay, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
+    best, best_state, truth = -math.inf, {}, grades[select].cpu()
+    for _ in range(recipe.epochs):
+        model.train()
+        for batch in train[torch.randperm(len(train), device=device)].split(recipe.batch_size):
+            scores = model(views[torch.randint_like(batch, 2), batch])
+            optimiser.zero_grad()
+            F.mse_loss(scores, grades[batch].float()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM, foreach=True)
+            optimiser.step()
+            schedule.step()
+        with torch.no_grad():
+            predicted = model.eval()(views[0, select]).round().clamp(0, trial.dataset.card.num_grades - 1).cpu()
+        if (score := float(merit(qwk(truth, predicted), macro_f1(truth, predicted)))) > best:
+            best, best_state = score, copy.deepcopy(model.state_dict())
+    model.load_state_dict(best_state)
+    with torch.no_grad():
+        return model(views[0, test])
+
+
+def _as_in_a_worker(trial: Trial) -> Compute:
+    if trial.device == "cpu":
+        torch.set_num_threads(frozen_slots("cpu")[0].threads)
+    return Compute.on(trial.device, trial.recipe.precision)
+
+
+def _bare_model(trial: Trial, views: Tensor) -> nn.Module:
+    width, dropout = trial.recipe.neck, trial.recipe.dropout
+    layers = nn.Linear(views.shape[-1], width), nn.GELU(), nn.Dropout(dropout), nn.Linear(width, 1), nn.Flatten(0)
+    return nn.Sequential(*layers).to(views.device)
+
+
+def _features(trial: Trial) -> Array:
+    """Noise with the grade in it, for both views of each image."""
+    dim, rng = feature_shapes(trial.outline(), trial.recipe.image_size)[0], np.random.default_rng(0)
+    grades = np.tile([sample.grade for sample in trial.dataset.samples], 2)
+    return (rng.normal(size=(len(grades), dim)) + 0.1 * grades[:, None] * rng.normal(size=dim)).astype(np.float32)
