@@ -9,8 +9,8 @@ from hypothesis import settings
 from drbench.plan.checks import Places
 from drbench.results.store import Store
 from drbench_datasets.cards import PAPER_DATASETS
+from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import generate
 
 pytest.register_assert_rewrite("support")
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # some tests import MLflow before drbench.tracking does

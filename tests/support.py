@@ -41,8 +41,8 @@ from drbench_datasets.dataset import Dataset, Sample
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import write_json
 from drbench_datasets.images import save
+from drbench_datasets.prepare import draw_fundus
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import draw_fundus
 from drbench_methods import Features
 
 REPOSITORY = Path(__file__).parents[1]

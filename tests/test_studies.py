@@ -17,10 +17,10 @@ from drbench.plan.study import Study, read_study
 from drbench.results.reading import read_results
 from drbench.results.store import Store
 from drbench.results.summary import public_spec
-from drbench_datasets.domains import GDRBENCH_DOMAINS
 from drbench_datasets.files import sha256_of
+from drbench_datasets.prepare import generate
+from drbench_datasets.protocols import GDRBENCH_DOMAINS
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import generate
 from support import EXAMPLE, command, made_up_spec, plan, report_on, simulate_run, snapshot, store_run, train_here
 
 STUDY = """

@@ -1,17 +1,39 @@
-"""What is known about each dataset before any of its files are seen. The facts are in `cards.toml`."""
+"""What is known about a dataset before its images are opened: its card and its split lists.
 
+The public datasets' cards are in `cards.toml`. A split list has lines of `DATASET/grade_folder/file grade`.
+"""
+
+import json
 import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib import resources
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from drbench_datasets.split_lists import Entry
+from drbench_datasets.errors import DataError
+from drbench_datasets.files import fold
 
 GRADE_FOLDERS = ("nodr", "mild_npdr", "moderate_npdr", "severe_npdr", "pdr")
 PAPER_DATASETS = ("aptos", "messidor", "deepdr", "ddr")
+
+MAX_ROWS = 5_000_000
+MAX_BYTES = 1_000_000_000
+
+_LINE = re.compile(r"(?P<name>.*\S)\s+(?P<grade>\S+)")
+_NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d*)?([eE][+-]?0?\d)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    """The image's path below `images/`, with forward slashes."""
+    grade: int
+    split: str
+    origin: str = ""
+    """The file and line that listed it."""
+    patient: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +65,7 @@ class Card:
         return match[1] if match else None
 
     def count_differences(self, entries: Iterable[Entry]) -> list[str]:
-        """How the entries depart from the official splits."""
+        """Returns a sentence for each split whose counts differ from the official ones."""
         counted = Counter((entry.split, entry.grade) for entry in entries)
         found = {split: [counted[split, grade] for grade in range(self.num_grades)] for split in self.counts}
         return [
@@ -54,10 +76,83 @@ class Card:
         ]
 
 
+_FACTS = tomllib.loads(resources.files("drbench_datasets").joinpath("cards.toml").read_text(encoding="utf-8"))
+CARDS = {name: Card(name, **facts) for name, facts in _FACTS.items()}
+
+
 def presumed_fundus(name: str, synthetic: bool, preparation: str) -> bool:
-    """For a card or a run that does not say: all but the datasets that were added with `--no-crop`."""
+    """Whether to take the images for fundus photographs when nothing says: yes, unless added with `--no-crop`."""
     return name in CARDS or synthetic or preparation != "uncropped"
 
 
-_FACTS = tomllib.loads(resources.files("drbench_datasets").joinpath("cards.toml").read_text(encoding="utf-8"))
-CARDS = {name: Card(name, **facts) for name, facts in _FACTS.items()}
+def whole_number(text: str) -> int | None:
+    """Reads `2`, and also `2.0`, `2,0` and `2.00e+00` as spreadsheets and numpy write it."""
+    if not _NUMBER.fullmatch(text := text.strip()):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
+
+
+def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entry], list[str]]:
+    """Reads a dataset's lists, given by split. Returns the entries, and a message for each faulty line."""
+    entries: list[Entry] = []
+    problems: list[str] = []
+    first_listed: dict[str, Entry] = {}
+    for split, path in paths.items():
+        try:
+            lines = read_table_text(path).split("\n")
+        except DataError as error:
+            problems += error.problems
+            continue
+        if not any(line.strip() for line in lines):
+            problems.append(f"{path} lists no images. Each line holds an image's path and its grade.")
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            origin = f"{path}, line {number}"
+            try:
+                entry = Entry(*_parse(line.strip(), num_grades), split, origin)
+            except ValueError as error:
+                problems.append(f"{origin}: {error}")
+                continue
+            first = first_listed.setdefault(fold(entry.name), entry)
+            if first.grade != entry.grade:
+                problems.append(
+                    f"{origin}: {entry.name} has grade {entry.grade} here and grade {first.grade} in "
+                    f"{first.origin}. Keep the right one."
+                )
+            entries.append(entry)
+    return entries, problems
+
+
+def read_table_text(path: Path, encoding: str | None = None, remedy: str = "Save it with the encoding UTF-8.") -> str:
+    """Reads a file as UTF-8 or UTF-16, or else in the given encoding. `remedy` is the advice if that fails."""
+    if path.stat().st_size > MAX_BYTES:
+        raise DataError(f"{path} is larger than {MAX_BYTES // 10**9} GB, which is the limit.")
+    content = path.read_bytes()
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS + 1:
+        raise DataError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit.")
+    try:
+        text = content.decode(encoding or json.detect_encoding(content))
+    except LookupError:
+        raise DataError(f"'{encoding}' is no encoding of text. Give --encoding one such as cp1252.") from None
+    except UnicodeDecodeError as error:
+        line, expected = len(content[: error.start + 1].splitlines()), encoding or error.encoding.upper()
+        raise DataError(f"{path}, line {line}: this is not {expected} text. {remedy}") from None
+    return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(line: str, num_grades: int) -> tuple[str, int]:
+    match = _LINE.fullmatch(line)
+    grade = whole_number(match["grade"]) if match else None
+    if match is None or grade is None:
+        raise ValueError(f"expected an image's path and then its grade, but found {line[:200]!r}. Correct the line.")
+    name = match["name"].strip('"')
+    if not 0 <= grade < num_grades:
+        raise ValueError(
+            f"{name} has grade {grade}, outside the scale 0 to {num_grades - 1}. Correct or remove the line."
+        )
+    path = PureWindowsPath(name)  # understands both kinds of slash
+    if path.anchor or ".." in path.parts:
+        raise ValueError(f"{name} leaves the data root. Write the path from the root's images folder.")
+    return path.as_posix(), grade

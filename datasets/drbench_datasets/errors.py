@@ -14,6 +14,6 @@ class DataError(Exception):
 
 
 def abridged(problems: Sequence[str], kind: str) -> list[str]:
-    """Keep a flood of one kind of problem from hiding the other kinds."""
+    """Shortens a long list of one kind of problem, so that it does not hide the other kinds."""
     hidden = len(problems) - SHOWN_PROBLEMS
     return [*problems[:SHOWN_PROBLEMS], f"… and {hidden:,} more {kind}."] if hidden > 0 else list(problems)

@@ -1,9 +1,14 @@
-"""The one image decoder. Every picture that drbench reads passes through it."""
+"""Finds, decodes and writes image files. Every picture that drbench reads passes through `decode`."""
 
 import hashlib
 import io
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path, PureWindowsPath
 
 import cv2
 import numpy as np
@@ -11,22 +16,43 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from drbench_datasets.errors import DataError
-from drbench_datasets.files import atomic
-from drbench_datasets.image_formats import unread_problem
+from drbench_datasets.files import atomic, fold, sha256_of
+from drbench_datasets.parallel import Progress, on_all_cores, silent
 
 Pixels = NDArray[np.uint8]
 """An RGB picture, [height, width, 3]."""
 
 FULL_DEPTH = 16
 MAX_MEGAPIXELS = 200
+_DIM_BITS = 3  # a picture that leaves this many bits unused has at most 32 levels of 256
 
 _DAMAGE = (OSError, SyntaxError, ValueError)  # Pillow raises all three for damaged files
 
 Image.MAX_IMAGE_PIXELS = MAX_MEGAPIXELS * 1_000_000  # Pillow warns above this, and refuses only above twice as many
 
+IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+UNREAD_FORMATS = {
+    **dict.fromkeys([".dcm", ".dicom", ".dic", ".ima"], "DICOM"),
+    **dict.fromkeys([".heic", ".heif", ".hif"], "HEIC"),
+    **dict.fromkeys([".jp2", ".j2k", ".jpx"], "JPEG 2000"),
+    **dict.fromkeys([".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".raw", ".rw2"], "camera raw"),
+    **dict.fromkeys([".nii", ".nii.gz"], "NIfTI"),
+    **dict.fromkeys([".pbm", ".pgm", ".pnm"], "Netpbm"),
+    **{f".{name}": name.upper() for name in ("avif", "e2e", "exr", "gif", "jfif", "jpe", "jxl", "mha", "nrrd", "psd")},
+}
+
+_LFS_POINTER = "Git LFS pointer"
+_SIGNATURES = {
+    "DICOM": (128, (b"DICM",)),
+    "HEIC": (4, (b"ftyphei", b"ftyphev", b"ftypmif1")),
+    _LFS_POINTER: (0, (b"version https://git-lfs",)),
+}
+
+Warn = Callable[[str], None]
+
 
 def decode(path: Path | io.BytesIO, *, min_side: int | None = None, bit_depth: int = FULL_DEPTH) -> Pixels:
-    """Decode the whole file, upright. With `min_side`, a JPEG may come out reduced, but no smaller than that.
+    """Decodes the whole file, upright. With `min_side`, a JPEG may come out reduced, but no smaller than that.
 
     `bit_depth` is the number of bits that a 16-bit file uses. It leaves 8-bit files alone.
     """
@@ -49,12 +75,43 @@ def decode(path: Path | io.BytesIO, *, min_side: int | None = None, bit_depth: i
 
 
 def brightest_value(path: Path) -> int | None:
-    """Of a 16-bit file. None for any other, and for one that `decode` will refuse."""
+    """Returns a 16-bit file's largest value, or None for any other file and for one that `decode` will refuse."""
     with suppress(Image.DecompressionBombError, *_DAMAGE), Image.open(path) as image:
         if _has_16_bits(image):
             _require_bounded(image)
             image.load()
             return int(_values(image, path).max())
+    return None
+
+
+def find_bit_depth(paths: Sequence[Path], progress: Progress = silent) -> tuple[int, list[str], list[str]]:
+    """Finds how many bits the 16-bit files use, and returns it with notes and warnings.
+
+    Exports from DICOM mostly use 10 or 12. One depth serves all files, so that they stay comparable.
+    """
+    candidates = [path for path in paths if path.suffix.lower() not in (".jpg", ".jpeg")]
+    found = on_all_cores(brightest_value, candidates, "Looking for 16-bit images", progress)
+    peaks = {path: peak for path, peak in zip(candidates, found, strict=True) if peak}
+    depth = max(8, max(peaks.values()).bit_length()) if peaks else FULL_DEPTH
+    notes, warnings = [], []
+    if depth >= FULL_DEPTH - 1:  # merely dim pictures on the full range
+        depth = FULL_DEPTH
+    else:
+        notes.append(f"The 16-bit files hold {depth}-bit values, so {2**depth - 1:,} becomes white in all of them.")
+    if dim := [path for path, peak in peaks.items() if depth_warning(path, peak, depth)]:
+        warnings.append(
+            f"{len(dim):,} of the 16-bit images use at most {256 >> _DIM_BITS} of 256 levels, such as {dim[0]}, since "
+            f"one factor serves all and {max(peaks, key=peaks.__getitem__)} is brighter. Export them with one range."
+        )
+    return depth, notes, warnings
+
+
+def depth_warning(path: Path, peak: int, depth: int) -> str | None:
+    """Returns a warning if a 16-bit picture's brightest value does not suit the dataset's bit depth."""
+    if peak.bit_length() > depth:
+        return f"{path} has values up to {peak:,}, and all above the dataset's {2**depth - 1:,} become white."
+    if peak.bit_length() <= depth - _DIM_BITS:
+        return f"{path} has values up to only {peak:,} of the dataset's {2**depth - 1:,}, so it is almost black."
     return None
 
 
@@ -72,12 +129,12 @@ def _require_bounded(image: Image.Image) -> None:
 
 
 def _has_16_bits(image: ImageFile.ImageFile) -> bool:
-    """Before it is loaded: Pillow keeps only the high byte of colours, and then forgets that there were two."""
+    """Whether it has 16 bits a channel. Ask before loading it, when Pillow drops the low byte of colours."""
     return image.mode.startswith("I") or (image.format in ("PNG", "TIFF") and ";16" in str(image.tile[:1]))
 
 
 def _values(image: Image.Image, path: Path | io.BytesIO) -> NDArray[np.integer]:
-    """All 16 bits of a loaded image."""
+    """Returns a loaded image's values with all their 16 bits."""
     if image.mode.startswith("I"):
         return np.asarray(image).clip(0, 65535)
     content = path.getvalue() if isinstance(path, io.BytesIO) else path.read_bytes()
@@ -102,29 +159,179 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def is_blank(pixels: Pixels) -> bool:
-    """One flat colour, give or take a sensor's noise."""
+    """Whether the picture is one flat colour, give or take a sensor's noise."""
     step = 1 + min(pixels.shape[:2]) // 64
     return bool(pixels[::step, ::step].std(axis=(0, 1)).max() < 2)
 
 
 def pixel_digest(pixels: Pixels) -> str:
-    """Equal for identical pictures, whatever their files' format or metadata."""
+    """Returns a digest that is equal for identical pictures, whatever their files' format or metadata."""
     return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:32]
 
 
 def resize(pixels: Pixels, side: int) -> Pixels:
-    """The recipe's antialiased bilinear resize to a square."""
+    """Resizes to a square with the recipe's antialiased bilinear filter."""
     return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR))
 
 
 def save(pixels: Pixels, path: Path) -> None:
-    """Write in the format that the suffix names."""
+    """Writes the picture in the format that the path's extension names."""
     with atomic(path, durable=False) as scratch:
         scratch.write_bytes(encode(pixels, path.suffix))
 
 
 def encode(pixels: Pixels, suffix: str) -> bytes:
-    """A JPEG keeps its full colour resolution."""
+    """Returns the bytes of an image file with that extension. A JPEG keeps its full colour resolution."""
     buffer, kind = io.BytesIO(), Image.registered_extensions()[suffix.lower()]
     Image.fromarray(pixels).save(buffer, kind, quality=95, subsampling=0, compress_level=1)
     return buffer.getvalue()
+
+
+def suffix_of(name: str) -> str:
+    return ".nii.gz" if name.lower().endswith(".nii.gz") else os.path.splitext(name)[1].lower()  # noqa: PTH122
+
+
+def is_image_name(name: str) -> bool:
+    """Whether the name has the extension of an image, in a format that drbench reads or not."""
+    return suffix_of(name) in IMAGE_SUFFIXES or suffix_of(name) in UNREAD_FORMATS
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    return _format_by_content(path) == _LFS_POINTER
+
+
+def unread_problem(path: Path) -> str | None:
+    """Says what the file is and what to do, if it is an image that drbench cannot read or a Git LFS pointer."""
+    kind = _format_by_content(path) or UNREAD_FORMATS.get(suffix_of(path.name))
+    if kind == _LFS_POINTER:
+        return f"{path} is a {kind}, and not an image. Fetch the image with `git lfs pull`."
+    return kind and f"{path} exists, but drbench does not read {kind} files. Convert it to PNG."
+
+
+def _format_by_content(path: Path) -> str | None:
+    start = b""
+    with suppress(OSError):
+        if path.is_file():  # opening a pipe would wait for ever
+            with path.open("rb") as file:
+                start = file.read(132)
+    return next((kind for kind, (offset, marks) in _SIGNATURES.items() if start.startswith(marks, offset)), None)
+
+
+def files_under(
+    folder: Path, *, skip: Path | None = None, on_error: Callable[[OSError], None] | None = None, hidden: bool = False
+) -> Iterator[Path]:
+    """Yields the files below a folder in a fixed order, following links, and without macOS's companion files."""
+    unseen = "._" if hidden else "."
+    seen = {skip.resolve()} - {folder.resolve()} if skip else set()
+    for parent, children, files in os.walk(folder, onerror=on_error, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # also ends a loop of links
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(child for child in children if not child.startswith((unseen, "__MACOSX")))
+        yield from (Path(parent, file) for file in sorted(files) if not file.startswith(unseen))
+
+
+class ImageIndex:
+    """Finds a user's image by its name, whatever its case, its extension and the folders around it."""
+
+    def __init__(self, folder: Path, flag: str, *, skip: Path | None = None) -> None:
+        """`flag` is the option that named the folder. `skip` is a folder of our own output that may lie inside it."""
+        if not folder.is_dir():
+            raise DataError(f"{folder} is not a folder. Point {flag} at the unpacked images.")
+        self.folder = folder
+        self.paths: list[Path] = []
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
+        self._other_files: dict[str, list[Path]] = defaultdict(list)
+        for path in files_under(folder, skip=skip):
+            if path.suffix.lower() in IMAGE_SUFFIXES:
+                self.paths.append(path)
+                self._by_stem[_without_leading_zeros(fold(path.stem))].append(path)
+            else:
+                self._other_files[_without_leading_zeros(_stem(fold(path.name)))].append(path)
+
+    def named(self, name: str) -> list[Path]:
+        """Finds the images that `name` could mean, narrowed by as much of its folders and spelling as helps."""
+        wanted = PureWindowsPath(fold(name))
+        stem = wanted.stem if wanted.suffix in IMAGE_SUFFIXES else wanted.name
+        if _without_leading_zeros(stem) not in self._by_stem:
+            stem = _stem(wanted.name)  # a table may still name the files that were converted
+        found = self._by_stem.get(_without_leading_zeros(stem), [])
+        if len(found) < 2:
+            return found
+        found = [path for path in found if fold(path.stem) == stem] or found
+        for depth, part in enumerate(reversed(wanted.parts[:-1]), 2):
+            found = [path for path in found if [*map(fold, path.parts[-depth : -depth + 1])] == [part]] or found
+        return [path for path in found if fold(path.suffix) == wanted.suffix] or found
+
+    def ends_uniquely(self, name: str, path: Path) -> bool:
+        """Whether no image in another folder shares as much of the end of `name` as `path` does."""
+        folders = PureWindowsPath(fold(name)).parts[-2::-1]
+
+        def shared(image: Path) -> int:
+            pairs = zip(self.folders_of(image)[::-1], folders, strict=False)
+            return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+        namesakes = self._by_stem[_without_leading_zeros(fold(path.stem))]
+        return all(other.parent == path.parent or shared(other) < shared(path) for other in namesakes)
+
+    def unread(self) -> list[Path]:
+        """Lists the pictures in formats that drbench does not read."""
+        return [path for paths in self._other_files.values() for path in paths if unread_problem(path)]
+
+    def require_readable_format(self, name: str) -> None:
+        """Raises `DataError` if a file of this name is there in a format that drbench does not read."""
+        stem = _without_leading_zeros(_stem(PureWindowsPath(fold(name)).name))
+        if problem := next(filter(None, map(unread_problem, self._other_files.get(stem, []))), None):
+            raise DataError(problem)
+
+    @cached_property
+    def folder_names(self) -> set[str]:
+        return {name for path in self.paths for name in self.folders_of(path)}
+
+    def folders_of(self, path: Path) -> list[str]:
+        return [fold(part) for part in path.relative_to(self.folder).parts[:-1]]
+
+    def only(self, found: Sequence[Path], name: str) -> Path:
+        """Returns the one image among `found`, or raises `DataError`. Copies of one file count as one."""
+        if not found:
+            self.require_readable_format(name)
+            raise DataError(f"there is no image {name} under {self.folder}.")
+        if len(found) > 1 and len(set(map(sha256_of, found))) > 1:
+            raise DataError(f"{name} could mean {found[0]} or {found[1]}, which differ.")
+        return found[0]
+
+
+def _stem(name: str) -> str:
+    return name.removesuffix(suffix_of(name)) if is_image_name(name) else name
+
+
+def _without_leading_zeros(stem: str) -> str:
+    """Makes the name 007 equal to 7, which is what a spreadsheet turns it into."""
+    return stem.lstrip("0") if stem.isdigit() else stem
+
+
+def no_warnings(message: str) -> None:
+    """The `Warn` that says nothing."""
+
+
+def find_photographs(paths: Iterable[Path], warn: Warn = no_warnings) -> Iterator[Path | DataError]:
+    """Yields the given files and the images under the given folders. `warn` is told of each that is skipped."""
+    for path in paths:
+        if not path.is_dir():
+            yield path if path.is_file() else DataError(f"{path} is neither a file nor a folder. Correct the path.")
+            continue
+        faults: list[OSError] = []
+        found = False
+        for file in files_under(path, on_error=faults.append, hidden=True):
+            if file.suffix.lower() not in IMAGE_SUFFIXES:
+                if problem := unread_problem(file):
+                    warn(f"{problem} It is skipped.")
+            elif any(part.startswith(".") for part in file.relative_to(path).parts):
+                warn(f"{file} is hidden, and is skipped. To grade it, give its own path.")
+            else:
+                found = True
+                yield file
+        yield from (DataError(f"{fault.filename} cannot be listed ({fault.strerror}).") for fault in faults)
+        if not (found or faults):
+            yield DataError(f"{path} holds no image. They end in {', '.join(sorted(IMAGE_SUFFIXES))}.")

@@ -22,7 +22,7 @@ def silent(stage: str, done: int, total: int) -> None:
 def on_all_cores(
     work: Callable[[Item], Result], items: Sequence[Item], stage: str = "", progress: Progress = silent
 ) -> Iterator[Result]:
-    """Map in order over threads, which suffice because decoding, resizing and hashing release the GIL."""
+    """Maps in order over threads, which suffice because decoding, resizing and hashing release the GIL."""
     with ThreadPoolExecutor(cpu_count()) as pool:
         for start in range(0, len(items), _IN_FLIGHT):
             for done, result in enumerate(pool.map(work, items[start : start + _IN_FLIGHT]), start + 1):

@@ -8,9 +8,6 @@ from typing import Protocol
 
 class Splittable(Protocol):
     @property
-    def grade(self) -> int: ...
-
-    @property
     def patient(self) -> str | None: ...
 
     @property
@@ -18,7 +15,7 @@ class Splittable(Protocol):
 
 
 def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
-    """The indices of images that are joined by any chain of shared patients and identical pixels."""
+    """Groups the indices of images that are joined by any chain of shared patients and identical pixels."""
     from scipy.cluster.hierarchy import DisjointSet  # a slow import, which most commands need not pay
 
     linked, first_seen = DisjointSet(range(len(images))), dict[tuple[str, str], int]()
@@ -29,19 +26,19 @@ def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
 
 
 def group_numbers(images: Sequence[Splittable]) -> list[int]:
-    """Each image's linked group, numbered in the order in which they first occur."""
+    """Gives each image the number of its linked group, in the order in which the groups first occur."""
     numbers = {index: number for number, group in enumerate(linked_groups(images)) for index in group}
     return [numbers[index] for index in range(len(images))]
 
 
 def clusters_of(patients: Sequence[str | None]) -> list[int]:
-    """A number for each patient, and one of its own for each image whose patient is unknown."""
+    """Gives each image the number of its patient, or a number of its own if the patient is unknown."""
     numbers: dict[object, int] = {}
     return [numbers.setdefault(patient or index, len(numbers)) for index, patient in enumerate(patients)]
 
 
 def deal_groups(groups: Sequence[list[int]], grades: Sequence[int], folds: int, seed: int) -> list[list[list[int]]]:
-    """The groups of each fold, dealt so that the folds hold about equal shares of every grade."""
+    """Deals the groups into folds, so that the folds hold about equal shares of every grade."""
     totals = Counter(grades)
 
     def turn(group: list[int]) -> tuple[int, int, bytes]:
@@ -64,7 +61,7 @@ def deal_groups(groups: Sequence[list[int]], grades: Sequence[int], folds: int, 
 
 
 def choose_groups(groups: Sequence[list[int]], grades: Sequence[int], share: float, seed: int) -> set[int]:
-    """Whole groups that together hold about `share` of each grade, as counted over all of `grades`.
+    """Chooses whole groups that together hold about `share` of each grade, as counted over all of `grades`.
 
     scikit-learn's splitters change between releases, and a changed split would change results; hence our own.
     """
@@ -87,7 +84,7 @@ def choose_groups(groups: Sequence[list[int]], grades: Sequence[int], share: flo
 
 
 def _one_group_per_grade(groups: Sequence[list[int]], grades: Sequence[int]) -> set[int]:
-    """Where every group is larger than the share. Each grade keeps images outside the chosen groups."""
+    """Chooses groups when all are larger than the share. Each grade keeps images outside the chosen groups."""
     chosen, held, left = set[int](), set[int](), Counter(grades)
     for group in groups:
         counts = Counter(grades[index] for index in group)

@@ -10,13 +10,13 @@ import numpy as np
 from drbench_datasets.crop import crop_file, crop_fundus
 from drbench_datasets.images import decode, resize, save
 from drbench_datasets.parallel import on_all_cores
-from drbench_datasets.synthetic import draw_fundus
+from drbench_datasets.prepare import draw_fundus
 from support import BENCH, measure
 
 CACHE_IMAGES = """
 from pathlib import Path
 from drbench_datasets.dataset import load_dataset
-from drbench_datasets.image_cache import ImageCache
+from drbench_datasets.dataset import ImageCache
 from drbench_datasets.root import Root
 ImageCache(load_dataset(Root(Path("data")), "many", Path("cache")), 224, "none", 1, Path("cache")).open()
 """

@@ -13,8 +13,8 @@ from drbench.core import backbones
 from drbench.plan.checks import Places
 from drbench.results.store import Store
 from drbench.training.saving import FitSaver
+from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import generate
 from support import train_here
 
 VIT_B = replace(backbones.BACKBONES["tiny"], options={"embed_dim": 768, "depth": 12, "num_heads": 12}, patch_grid=4)

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from drbench.results.store import Store
+from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import generate
 from support import REPOSITORY, bench_of, measure, unpack_release
 
 GRID = ["run", "--methods", "mse,corn,dodr", "--datasets", "demo", "--seeds", "0,1,2,3,4,5,6,7"]

@@ -6,12 +6,12 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from drbench_datasets.add import AddOptions, add_dataset
+from drbench_datasets.adding.add import AddOptions, add_dataset
+from drbench_datasets.adding.tables import read_label_tables
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.errors import DataError
-from drbench_datasets.label_tables import read_label_table
 from drbench_datasets.root import Root
-from support import bench, photograph, snapshot
+from support import command, photograph, snapshot
 
 ROWS = [f"{index:03},{index % 3},p{index // 2}" for index in range(30)]
 
@@ -25,7 +25,7 @@ def add(tmp_path):
 
     def add_rows(rows=ROWS, name="Clinic", **options):
         (tmp_path / "labels.csv").write_text("\n".join(["image,grade,patient", *rows]))
-        root, table = Root(tmp_path / "data"), read_label_table(tmp_path / "labels.csv")
+        root, table = Root(tmp_path / "data"), read_label_tables([tmp_path / "labels.csv"])
         notes = add_dataset(name, table, tmp_path / "photos", root, AddOptions(**options)).notes
         return load_dataset(root, name.lower(), tmp_path / "cache"), " ".join(notes)
 
@@ -88,7 +88,8 @@ def test_a_dataset_is_replaced_only_on_request_and_only_if_it_is_ours(add, tmp_p
             add(name=name, replace=True)
 
 
-def test_a_three_grade_spreadsheet_runs_through_to_the_report(add, store, tmp_path):
+def test_a_three_grade_spreadsheet_runs_through_to_the_report(add, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     name, book = "my_set & 50% <b>", openpyxl.Workbook()
     for row in [
         ["Our clinic"],
@@ -97,26 +98,11 @@ def test_a_three_grade_spreadsheet_runs_through_to_the_report(add, store, tmp_pa
     ]:
         book.active.append(row)
     book.save(tmp_path / "labels.xlsx")
-    said = bench(
-        "data", "add", name, "--labels", "labels.xlsx", "--images", "photos", "--grades", "none,mild,bad", cwd=tmp_path
-    )
-    assert "24 training and 6 validation images, with 3 grades" in said.stdout
-    assert json.loads(bench("data", "audit", name, "--json", cwd=tmp_path).stdout)["cross_split_groups"] == []
-    bench(
-        "run",
-        "--methods",
-        "corn",
-        "--datasets",
-        name,
-        "--profile",
-        "smoke",
-        "--seeds",
-        0,
-        "--protocol",
-        "holdout",
-        cwd=tmp_path,
-    )
-    assert name in bench("report", cwd=tmp_path).stdout
+    said = command("data", "add", name, "--labels", "labels.xlsx", "--images", "photos", "--grades", "none,mild,bad")
+    assert "24 training and 6 validation images, with 3 grades" in said
+    assert json.loads(command("data", "audit", name, "--json"))["cross_split_groups"] == []
+    command("run", "--methods", "corn", "--datasets", name, "--profile", "smoke", "--seeds", 0, "--protocol", "holdout")
+    assert name in command("report")
     assert "chosen on separate validation images" in (tmp_path / "reports/tables/table1-smoke-holdout.tex").read_text()
     assert pd.read_csv(tmp_path / "reports/runs.csv")[["dataset", "protocol"]].values.tolist() == [[name, "holdout"]]
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from drbench_datasets.array_cache import ArrayCache, Column
+from drbench_datasets.caches import ArrayCache, Column
 
 VALUES = np.arange(60, dtype=np.float32).reshape(10, 2, 3)
 

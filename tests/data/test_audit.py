@@ -5,7 +5,7 @@ import numpy as np
 from PIL import Image
 
 from drbench_datasets.images import save
-from support import bench, snapshot
+from support import bench, command, snapshot
 
 
 def test_the_audit_finds_each_fault_and_changes_nothing(places, store):
@@ -21,15 +21,12 @@ def test_the_audit_finds_each_fault_and_changes_nothing(places, store):
     said = bench(
         "run", "--methods", "mse", "--datasets", "aptos", "--profile", "smoke", "--seeds", 0, cwd=store.path.parent
     ).stderr
-    assert (
-        "Warning: Leaks in aptos (groups of identical images across the split: 1). `bench data audit` lists them.\n"
-        in said
-    )
+    assert "identical images across the split: 1" in said and "bench data audit" in said
 
     image("train-00004").unlink()
     image("train-00006").write_bytes(b"")
     before = snapshot(places.root.path)
-    found = json.loads(bench("data", "audit", "APTOS", "--data", places.root.path, "--json").stdout)
+    found = json.loads(command("data", "audit", "APTOS", "--data", places.root.path, "--json"))
     assert names(found["duplicate_groups"]) == [["train-00000", "train-00005"], ["train-00001", "crossval-00002"]]
     assert (
         names(found["conflicting_groups"]) == names(found["cross_split_groups"]) == [["train-00001", "crossval-00002"]]
@@ -40,6 +37,6 @@ def test_the_audit_finds_each_fault_and_changes_nothing(places, store):
         ["train-00003"],
     ]
     assert {"split": "crossval", "grade": 4, "images": 3} in found["rare_grades"]
-    assert "Groups of identical images: 2" in bench("data", "audit", "aptos", "--data", places.root.path).stdout
-    assert "1 image missing" in bench("list", "--data", places.root.path).stdout
+    assert "Groups of identical images: 2" in command("data", "audit", "aptos", "--data", places.root.path)
+    assert "1 image missing" in command("list", "--data", places.root.path)
     assert snapshot(places.root.path) == before

@@ -2,8 +2,9 @@
 
 import pytest
 
+from drbench_datasets.adding.labels import TableOptions
+from drbench_datasets.adding.tables import read_label_tables
 from drbench_datasets.errors import DataError
-from drbench_datasets.label_tables import TableOptions, read_label_table, read_label_tables
 
 ROWS = range(20)
 GRADES = [n % 5 for n in ROWS]
@@ -22,7 +23,7 @@ def read(tmp_path):
         table = table if "id" in table or "left" in table else {"image": NAMES, **table}
         lines = [table, *zip(*table.values(), strict=True)]
         (tmp_path / "labels.csv").write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
-        return read_label_table(tmp_path / "labels.csv", TableOptions(**options))
+        return read_label_tables([tmp_path / "labels.csv"], TableOptions(**options))
 
     return read_columns
 
@@ -153,7 +154,7 @@ def test_a_grade_column_for_each_eye(read):
     with pytest.raises(DataError, match="give both: --grade-column 2,3"):
         read({"OS grade": left, "OD grade": right})
     assert grades_of(read({"OS grade": left, "OD grade": right}, columns={"grade": "2,3"})) == GRADES
-    with pytest.raises(DataError, match=r"two grades\. If the table has two eyes in a row"):
+    with pytest.raises(DataError, match=r"two grades.*--image-column"):
         read({"a": GRADES, "b": OTHER_GRADES}, columns={"grade": "a,b"})
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from drbench_datasets.crop import crop_file, crop_fundus
+from drbench_datasets.crop import crop_file, crop_fundus, green_clahe
 from drbench_datasets.images import decode
 from support import REAL_DATA, needs_real_data
 
@@ -71,3 +71,17 @@ def test_gdrbenchs_hard_cases_come_out_like_its_own_results(case, tolerance):
     ours, theirs = crop_file(REAL_DATA / f"crop/{case}.jpg").pixels, decode(REAL_DATA / f"crop/{case}.expected.jpg")
     assert np.abs(ours.astype(int) - theirs).mean() < tolerance
     assert ours[:60, :60].max() == 0 and ours[-60:, -60:].max() == 0
+
+
+def test_green_clahe_masks_denoises_and_raises_the_green_channels_contrast():
+    pixels = np.full((512, 512, 3), 255, np.uint8)
+    cv2.circle(pixels, (256, 256), 240, (200, 90, 40), cv2.FILLED)
+    pixels[200:312, 200:312, 1] += (np.arange(112) % 16).astype(np.uint8)
+    result = green_clahe(pixels)
+    assert result.shape == pixels.shape and (result == result[..., :1]).all()
+    assert result[:40, :40].max() < 8
+    assert result[200:312, 200:312, 1].std() > 1.5 * pixels[200:312, 200:312, 1].std()
+
+    pixels[150, 256, 1] = 255  # a speck
+    pixels[100:400, 240:260, 0] = 150  # a mark in the red channel alone
+    assert np.array_equal(green_clahe(pixels), result)

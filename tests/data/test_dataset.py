@@ -7,13 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drbench_datasets import dataset as dataset_module
-from drbench_datasets.cards import CARDS
+from drbench_datasets.cards import CARDS, read_split_lists
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import sha256_of
+from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root, find_split_lists
-from drbench_datasets.split_lists import read_split_lists
-from drbench_datasets.synthetic import generate
 from support import REAL_DATA, needs_real_data
 
 FIRST = "APTOS/nodr/train-00000.png"
@@ -106,7 +105,12 @@ def test_all_faults_are_named_together_with_file_and_line(places):
 
 def test_a_flood_of_one_fault_is_counted(places):
     shutil.rmtree(places.root.images / "APTOS")
-    assert problems(places)[-1] == "… and 45 more missing images in APTOS."
+    assert "45 more missing images" in problems(places)[-1]
+
+
+def test_a_list_in_another_encoding_is_named_with_its_line(places):
+    (places.root.path / "splits/APTOS_train.txt").write_bytes(f"{FIRST} 0\rAPTOS/é.png 1\r".encode("cp1252"))
+    assert "APTOS_train.txt, line 2" in problems(places)[0] and "UTF-8" in problems(places)[0]
 
 
 def test_an_empty_list_is_named(places):

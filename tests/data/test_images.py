@@ -8,7 +8,7 @@ from PIL import Image
 
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import brightest_value, decode
-from drbench_datasets.synthetic import draw_fundus
+from drbench_datasets.prepare import draw_fundus
 
 PICTURE = draw_fundus(2, np.random.default_rng(0))[20:110]
 GREY = np.asarray(Image.fromarray(PICTURE).convert("L"))

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drbench_datasets.adding.labels import TableOptions
+from drbench_datasets.adding.tables import read_label_tables
 from drbench_datasets.errors import DataError
-from drbench_datasets.label_tables import TableOptions, read_label_table
-from drbench_datasets.splitting import clusters_of
 from support import REAL_DATA, needs_real_data
 
 
@@ -17,7 +17,7 @@ from support import REAL_DATA, needs_real_data
 def read(tmp_path):
     def read_text(text, encoding="utf-8", **options):
         (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
-        return read_label_table(tmp_path / "labels.csv", TableOptions(**options))
+        return read_label_tables([tmp_path / "labels.csv"], TableOptions(**options))
 
     return read_text
 
@@ -50,24 +50,24 @@ def test_a_table_reads_back_however_it_was_saved(
     csv.writer(text, delimiter=separator, lineterminator=ending, quoting=quoting).writerows(rows)
     path = tmp_path_factory.getbasetemp() / "labels.csv"
     path.write_bytes(text.getvalue().encode(encoding))
-    table = read_label_table(path)
+    table = read_label_tables([path])
     assert (pairs(table), table.num_grades) == (expected, 3)
 
 
-def test_a_legacy_encoding_matters_only_in_the_cells_that_are_used(read):
-    assert pairs(read("image;grade;note\r\na;0;sévère\r\nb;1;\r\n", "cp1252")) == [("a", 0), ("b", 1)]
-    table = read("image;grade;patient\na;0;Müller\nb;1;Möller\nc;1;Müller\n", "cp1252")
-    assert clusters_of([label.patient for label in table.labels]) == [0, 1, 0]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_unicode_needs_no_flag(read, encoding):
+    table = read("image;grade;patient\r\né;0;Müller\r\nb;1;Möller\r\n", encoding)
+    assert [(label.image, label.patient) for label in table.labels] == [("é", "müller"), ("b", "möller")]
 
 
-def test_where_it_matters_the_refusal_names_the_encoding_and_the_flag_works(tmp_path):
+def test_any_other_encoding_is_refused_with_a_flag_that_works(tmp_path):
     (path := tmp_path / "labels.csv").write_bytes("Image;Sévérité\r\na;léger\r\nb;sévère\r\n".encode("cp1252"))
     options = TableOptions({"grade": "Sévérité"}, grades=["léger", "sévère"])
-    with pytest.raises(DataError, match=r"not UTF-8 text.*--encoding cp1252"):
-        read_label_table(path, options)
-    assert pairs(read_label_table(path, replace(options, encoding="cp1252"))) == [("a", 0), ("b", 1)]
+    with pytest.raises(DataError, match=r"line 1: .*not UTF-8.*--encoding cp1252"):
+        read_label_tables([path], options)
+    assert pairs(read_label_tables([path], replace(options, encoding="cp1252"))) == [("a", 0), ("b", 1)]
     with pytest.raises(DataError, match="'ansi-ish' is no encoding"):
-        read_label_table(path, replace(options, encoding="ansi-ish"))
+        read_label_tables([path], replace(options, encoding="ansi-ish"))
 
 
 def test_a_workbook_with_a_title_numbers_and_other_sheets(tmp_path):
@@ -86,11 +86,11 @@ def test_a_workbook_with_a_title_numbers_and_other_sheets(tmp_path):
         ]:
             sheet.append(row)
     book.save(tmp_path / "labels.xlsx")
-    with pytest.raises(DataError, match=r"several sheets: 2023, 2024\. Choose one with --sheet"):
-        read_label_table(tmp_path / "labels.xlsx")
-    table = read_label_table(tmp_path / "labels.xlsx", TableOptions(sheet="2024"))
+    with pytest.raises(DataError, match=r"2023, 2024.*--sheet"):
+        read_label_tables([tmp_path / "labels.xlsx"])
+    table = read_label_tables([tmp_path / "labels.xlsx"], TableOptions(sheet="2024"))
     assert pairs(table) == [("7", 0), ("2024", 1)] and table.labels[1].origin.endswith("line 6")
-    assert "1 ungradable or ungraded rows are left out (lines 7)." in table.notes
+    assert table.notes[1].startswith("1 ungradable") and "lines 7" in table.notes[1]
 
 
 def test_options_name_columns_scales_and_codes(read):
@@ -151,7 +151,7 @@ def test_an_ambiguous_or_faulty_table_names_the_line_and_the_cause(read, text, m
     ],
 )
 def test_the_publishers_tables_are_read_as_they_are(pattern, counts, left_out):
-    table = read_label_table(next(REAL_DATA.glob(pattern)))
+    table = read_label_tables([next(REAL_DATA.glob(pattern))])
     assert [sum(label.grade == grade for label in table.labels) for grade in range(table.num_grades)] == counts
     assert [note[:12] for note in table.notes[1:]] == ([left_out] if left_out else [])
 

@@ -12,15 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from drbench_datasets.add import AddOptions, add_dataset
-from drbench_datasets.class_folders import read_class_folders
+from drbench_datasets.adding.add import AddOptions, add_dataset, eye_warnings
+from drbench_datasets.adding.labels import TableOptions, read_class_folders
+from drbench_datasets.adding.tables import read_label_tables
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import decode
-from drbench_datasets.label_tables import TableOptions, read_label_table, read_label_tables
-from drbench_datasets.patients import eye_warnings
+from drbench_datasets.prepare import draw_fundus
 from drbench_datasets.root import Root
 from drbench_datasets.splitting import choose_groups
-from drbench_datasets.synthetic import draw_fundus
 from support import REPOSITORY, command
 
 RECIPES = re.findall(r"`bench (data add x .*?)` \|", (REPOSITORY / "docs/data.md").read_text())
@@ -46,7 +45,7 @@ def pictures(*names):
 
 def add(rows, header="image,grade", **options):
     write("labels.csv", "\n".join([header, *rows]))
-    table = read_label_table(Path("labels.csv"))
+    table = read_label_tables([Path("labels.csv")])
     return add_dataset(
         "x", table, Path("img"), Root(Path("data")), AddOptions(replace=True, **{"crop": False, **options})
     )
@@ -150,7 +149,7 @@ def test_paths_of_another_machine_are_matched_by_their_ends(start):
         (["/x/a/1.png,0"], "there is no image /x/a/1.png"),
         (["/x/c/1.png,0", "/x/d/1.png,0"], "both end like"),
         (["../outside.png,0"], "leaves the folder"),
-        (["scan.dcm,0"], "scan.dcm exists, but drbench does not read DICOM files. Convert it to PNG"),
+        (["scan.dcm,0"], "scan.dcm .*DICOM.*PNG"),
         (["IM1,0"], "DICOM"),
         (["phone,0"], "HEIC"),
     ],
@@ -185,9 +184,8 @@ def test_names_of_both_eyes_get_a_pattern_that_works(pair):
     prepared = add(rows, patient_pattern=shlex.split(hint.partition("--patient-pattern")[2].rstrip("."))[0])
     assert len({(entry.patient, entry.split) for entry in prepared.entries}) == 15
     assert sorted(entry.grade for entry in prepared.entries if entry.split == "crossval") == sorted([*range(5)] * 2)
-    assert prepared.warnings == [
-        "The validation set is too small to mean much (images: 10, patients: 5). Add images, or run with --protocol cv."
-    ]
+    [warning] = prepared.warnings
+    assert "images: 10, patients: 5" in warning and "--protocol cv" in warning
 
 
 def test_other_names_get_no_such_hint():
@@ -234,15 +232,15 @@ def test_the_pictures_decide_whether_it_is_a_fundus_dataset(kind, crop):
     assert Root(Path("data")).card("x").fundus == ("fundus" in kind)
 
 
-def test_a_flag_overrules_the_pictures_and_an_older_card_goes_by_its_crop():
+def test_a_flag_overrules_the_pictures_and_a_card_that_does_not_say_goes_by_its_crop():
     pictures(*(f"img/{grade}/{n}.png" for grade in range(5) for n in range(2)))
     words, root = ["data", "add", "x", "--images", "img", "--no-crop", "--replace"], Root(Path("data"))
     assert "--fundus" in command(*words) and not root.card("x").fundus
     command(*words, "--fundus")
     assert root.card("x").fundus
     for preparation in ("uncropped", "unenlarged"):
-        older = {"title": "x", "num_grades": 5, "synthetic": False, "preparation": preparation}
-        write("data/cards/x.json", json.dumps(older))
+        card = {"title": "x", "num_grades": 5, "synthetic": False, "preparation": preparation}
+        write("data/cards/x.json", json.dumps(card))
         assert root.card("x").fundus == (preparation == "unenlarged")
 
 

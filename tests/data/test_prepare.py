@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from drbench_datasets import downloads, retinamnist
-from drbench_datasets.audit import audit, departures_of
+from drbench_datasets import prepare as preparing
 from drbench_datasets.cards import CARDS
 from drbench_datasets.crop import crop_file
-from drbench_datasets.dataset import load_dataset, scan_dataset
+from drbench_datasets.dataset import audit, departures_of, load_dataset, scan_dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import decode, save
 from drbench_datasets.prepare import prepare
@@ -130,13 +129,13 @@ def test_split_lists_are_downloaded_once_and_checked(tmp_path, monkeypatch):
         CARDS["aptos"], digests={key: hashlib.sha256(p.read_bytes()).hexdigest() for key, p in lists.items()}
     )
     with serving(tmp_path / "splits") as address:
-        monkeypatch.setattr(downloads, "SPLITS_URL", address)
+        monkeypatch.setattr(preparing, "SPLITS_URL", address)
         with pytest.raises(DataError, match="does not have the expected checksum"):
-            downloads.download_split_lists(CARDS["aptos"], tmp_path / "cache")
+            preparing.download_split_lists(CARDS["aptos"], tmp_path / "cache")
         with pytest.raises(DataError, match=r"DDR_train.txt cannot be downloaded \(HTTP Error 404.*--splits"):
-            downloads.download_split_lists(CARDS["ddr"], tmp_path / "cache")
-        downloads.download_split_lists(card, tmp_path / "cache")
-    folder = downloads.download_split_lists(card, tmp_path / "cache")
+            preparing.download_split_lists(CARDS["ddr"], tmp_path / "cache")
+        preparing.download_split_lists(card, tmp_path / "cache")
+    folder = preparing.download_split_lists(card, tmp_path / "cache")
     assert {path.name: path.read_text() for path in folder.iterdir()} == {p.name: p.read_text() for p in lists.values()}
 
 
@@ -144,18 +143,18 @@ def test_another_retinamnist_file_is_pointed_out_and_a_damaged_one_refused(tmp_p
     arrays = {"images": np.zeros((5, 28, 28, 3), np.uint8), "labels": np.arange(5)[:, None]}
     path = tmp_path / "retinamnist.npz"
     np.savez(path, **{f"{split}_{key}": value for split in ("train", "val", "test") for key, value in arrays.items()})
-    assert "its checksum differs" in retinamnist.prepare_retinamnist(tmp_path, root, tmp_path / "cache").warnings[-1]
+    assert "its checksum differs" in preparing.prepare_retinamnist(tmp_path, root, tmp_path / "cache").warnings[-1]
     assert root.split_lists("retinamnist").keys() == {"train", "crossval", "test"}
     path.write_bytes(path.read_bytes()[:999])
     with pytest.raises(DataError, match="not a whole RetinaMNIST file"):
-        retinamnist.prepare_retinamnist(path, root, tmp_path / "cache")
+        preparing.prepare_retinamnist(path, root, tmp_path / "cache")
 
 
 @needs_real_data
 def test_retinamnist_is_downloaded_with_its_three_official_splits(tmp_path, root, monkeypatch):
     with serving(REAL_DATA / "retinamnist") as address:
-        monkeypatch.setattr(retinamnist, "URL", f"{address}/retinamnist.npz")
-        assert not retinamnist.prepare_retinamnist(None, root, tmp_path / "cache").warnings
+        monkeypatch.setattr(preparing, "RETINAMNIST_URL", f"{address}/retinamnist.npz")
+        assert not preparing.prepare_retinamnist(None, root, tmp_path / "cache").warnings
     dataset = load_dataset(root, "retinamnist", tmp_path / "cache")
     assert [len(dataset.indices(split)) for split in ("train", "crossval", "test")] == [1080, 120, 400]
     assert np.array_equal(

@@ -10,8 +10,8 @@ from drbench.plan.runs import plan_runs
 from drbench.plan.study import read_study
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import Dataset
+from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import generate
 from support import REPOSITORY
 
 PACK = REPOSITORY / "results/reference"

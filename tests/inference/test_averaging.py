@@ -8,8 +8,8 @@ from drbench.api import load_run
 from drbench.core.fits import chosen_epoch
 from drbench.errors import InputError
 from drbench.launch import devices
-from drbench_datasets.add import AddOptions, add_dataset
-from drbench_datasets.class_folders import read_class_folders
+from drbench_datasets.adding.add import AddOptions, add_dataset
+from drbench_datasets.adding.labels import read_class_folders
 from support import FROZEN, command, photograph, predictions, train_here
 
 PROBABILITIES = [f"probability_{grade}" for grade in range(5)]

@@ -16,13 +16,13 @@ from drbench.core.fits import chosen_epoch
 from drbench.core.spec import Recipe
 from drbench.errors import InputError
 from drbench.training.assembly import build_backbone
-from drbench_datasets.add import AddOptions, add_dataset
+from drbench_datasets.adding.add import AddOptions, add_dataset
+from drbench_datasets.adding.labels import read_class_folders
+from drbench_datasets.adding.tables import read_label_tables
 from drbench_datasets.cards import CARDS
-from drbench_datasets.class_folders import read_class_folders
+from drbench_datasets.crop import as_prepared
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import decode
-from drbench_datasets.label_tables import read_label_table
-from drbench_datasets.photographs import as_prepared
 from drbench_datasets.prepare import prepare
 from drbench_methods.registry import registry
 from support import BENCH, bench, made_up_spec, photograph, plan, predictions, store_run, train_here
@@ -52,7 +52,7 @@ def test_raw_photographs_get_the_runs_own_crop_and_losses(places, tmp_path, how)
     rows = [(photograph(raw / f"{n}.jpg", n, n % 5).name, n % 5, "train" if n < 10 else "crossval") for n in range(15)]
     if how == "add":
         (raw / "labels.csv").write_text("image,grade,split\n" + "".join(f"{n},{g},{s}\n" for n, g, s in rows))
-        add_dataset("idrid2", read_label_table(raw / "labels.csv"), raw, places.root, AddOptions())
+        add_dataset("idrid2", read_label_tables([raw / "labels.csv"]), raw, places.root, AddOptions())
     else:
         for split in ("train", "crossval"):
             lines = [f"RLDR/nodr/{name} {grade}\n" for name, grade, own in rows if own == split]

@@ -6,8 +6,8 @@ import pytest
 from drbench.errors import InputError
 from drbench.plan.runs import plan_runs
 from drbench.plan.study import read_study
+from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import generate
 from support import EXAMPLE, command
 
 

@@ -20,9 +20,9 @@ from drbench.report.verdicts import judge
 from drbench.results.reading import read_results
 from drbench.results.resampling import target_weights
 from drbench.results.store import Store
-from drbench_datasets.audit import departures_of
 from drbench_datasets.cards import CARDS
-from drbench_datasets.domains import GDRBENCH_DOMAINS
+from drbench_datasets.dataset import departures_of
+from drbench_datasets.protocols import GDRBENCH_DOMAINS
 from support import (
     FROZEN,
     command,

@@ -12,7 +12,7 @@ from drbench.results import packs
 from drbench.results.store import Store
 from drbench.results.summarising import note_corrections
 from drbench_datasets.dataset import load_dataset
-from drbench_datasets.synthetic import generate
+from drbench_datasets.prepare import generate
 from support import made_up_spec, report_on, simulate_run, snapshot, store_run, summary_of, train_here
 
 

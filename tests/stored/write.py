@@ -15,8 +15,8 @@ from contextlib import closing
 from pathlib import Path
 
 from drbench.results.store import Store
+from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import generate
 from support import BENCH, bench, wait_until
 
 COMMON = ["--backbone", "tiny", "--profile", "smoke", "--devices", "cpu", "--datasets"]

@@ -13,11 +13,10 @@ from drbench.plan.checks import warnings_for
 from drbench.training.caches import ImageFeed, PrefixFeed, Stacked
 from drbench.training.trainer import Trainer
 from drbench.training.worker import work
-from drbench_datasets.cards import Card
-from drbench_datasets.domains import GDRBENCH_DOMAINS
+from drbench_datasets.cards import Card, Entry
+from drbench_datasets.prepare import generate
+from drbench_datasets.protocols import GDRBENCH_DOMAINS
 from drbench_datasets.root import Root
-from drbench_datasets.split_lists import Entry
-from drbench_datasets.synthetic import generate
 from support import FROZEN, grid_of, made_up_spec, plan, predictions, train_here
 
 THREE = "aptos,ddr,messidor"

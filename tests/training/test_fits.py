@@ -15,13 +15,12 @@ from drbench.results.folder import State
 from drbench.training.saving import FitSaver
 from drbench.training.worker import work
 from drbench_datasets import protocols
-from drbench_datasets.cards import Card
+from drbench_datasets.cards import Card, Entry
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import digest_of
 from drbench_datasets.images import save
-from drbench_datasets.split_lists import Entry
-from drbench_datasets.synthetic import draw_fundus
+from drbench_datasets.prepare import draw_fundus
 from support import FROZEN, command, plan, predictions, snapshot, summary_of, train_here
 
 FRAGILE = """

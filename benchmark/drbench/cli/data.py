@@ -61,19 +61,13 @@ def prepare(
     data: Data = DATA,
 ) -> None:
     """Crop a public dataset into the data root, with its official splits. It resumes if interrupted."""
-    from drbench_datasets import retinamnist
-    from drbench_datasets.downloads import download_split_lists
-    from drbench_datasets.prepare import prepare
+    from drbench_datasets.prepare import prepare_public
 
     facts = _public(name)
     with output.progress_bars() as progress:
-        if facts is retinamnist.CARD:
-            prepared = retinamnist.prepare_retinamnist(source, Root(data), cache_folder(), progress)
-        elif source is None:
-            raise InputError(f"Give the images with --from DIR. They are at {facts.source}. {facts.obtain}")
-        else:
-            lists = splits or download_split_lists(facts, cache_folder())
-            prepared = prepare(facts, source, lists, Root(data), crop=not no_crop, progress=progress)
+        prepared = prepare_public(
+            facts, source, splits, Root(data), cache_folder(), crop=not no_crop, progress=progress
+        )
     _show_prepared(facts.title, facts.num_grades, prepared, data)
 
 
@@ -115,9 +109,9 @@ def add(
     data: Data = DATA,
 ) -> None:
     """Add your own images and grades to the data root."""
-    from drbench_datasets.add import AddOptions, add_dataset
-    from drbench_datasets.class_folders import read_class_folders
-    from drbench_datasets.label_tables import TableOptions, read_label_tables
+    from drbench_datasets.adding.add import AddOptions, add_dataset
+    from drbench_datasets.adding.labels import TableOptions
+    from drbench_datasets.adding.tables import read_labels
 
     named = {"image": image_column, "grade": grade_column, "split": split_column, "patient": patient_column}
     named["gradable"] = gradable_column
@@ -125,12 +119,7 @@ def add(
     if patient_pattern is not None and fold(columns.setdefault("patient", "none")) != "none":
         raise InputError("--patient-pattern and --patient-column both name the patients. Give one of them.")
     reading = TableOptions(columns, sheet, split_list(grades), split_list(ungradable), encoding)
-    if labels:
-        table = read_label_tables([*map(system.expand_home, labels)], reading)
-    elif sheet or encoding or any(fold(column) != "none" for column in columns.values()):
-        raise InputError("Columns, --sheet and --encoding belong to a table. Give it with --labels.")
-    else:
-        table = read_class_folders(images, reading, skip=data)
+    table = read_labels([*map(system.expand_home, labels or [])], images, reading, skip=data)
     options = AddOptions(not no_crop, validation_share, seed, replace, patient_pattern, fundus)
     with output.progress_bars() as progress:
         prepared = add_dataset(name, table, images, Root(data), options, progress)
@@ -140,8 +129,7 @@ def add(
 @app.command()
 def audit(name: Name, data: Data = DATA, json: Json = False) -> None:
     """Look for missing, damaged, blank and identical images, leaks and rare grades. Changes nothing."""
-    from drbench_datasets.audit import RARE_BELOW, audit
-    from drbench_datasets.dataset import scan_dataset
+    from drbench_datasets.dataset import RARE_BELOW, audit, scan_dataset
 
     root = Root(data)
     if fold(name) not in (known := dict.fromkeys([*CARDS, *root.names()])):
@@ -190,7 +178,7 @@ def generate(
     data: Data = DATA,
 ) -> None:
     """Write synthetic stand-ins for datasets, to try a grid before the real images arrive."""
-    from drbench_datasets.synthetic import generate
+    from drbench_datasets.prepare import generate
 
     for facts in [_public(name) for name in names or PAPER_DATASETS]:
         generate(Root(data), facts.name)

@@ -145,7 +145,7 @@ def demo(
     """Train a small grid on generated images and report on it. Downloads nothing."""
     from joblib import cpu_count
 
-    from drbench_datasets.synthetic import generate
+    from drbench_datasets.prepare import generate
 
     os.environ.pop("MLFLOW_TRACKING_URI", None)  # synthetic runs have no place on a shared server
     root = Root(results / "data")

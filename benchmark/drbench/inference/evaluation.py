@@ -12,12 +12,11 @@ from drbench.core.wording import count
 from drbench.errors import InputError
 from drbench.inference.model import TrainedModel
 from drbench.metrics import macro_f1, qwk
-from drbench_datasets.audit import departures_of
 from drbench_datasets.cards import Card
-from drbench_datasets.dataset import Dataset, load_dataset
+from drbench_datasets.dataset import Dataset, departures_of, load_dataset
 from drbench_datasets.errors import DataError
+from drbench_datasets.images import Warn, no_warnings
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.photographs import Warn, no_warnings
 from drbench_datasets.protocols import data_digest, make_splits, sources_of, tested_images
 from drbench_datasets.root import Root
 

@@ -21,8 +21,7 @@ from drbench.training.trainer import image_keys
 from drbench_datasets.crop import CROP_SIDE
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import fold
-from drbench_datasets.images import Pixels, save
-from drbench_datasets.photographs import Warn, find_photographs
+from drbench_datasets.images import Pixels, Warn, find_photographs, save
 
 Map = NDArray[np.float32]
 """[H, W]: each pixel's share of the score, which is negative where it lowered it."""

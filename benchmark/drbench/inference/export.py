@@ -21,8 +21,8 @@ from drbench.errors import InputError
 from drbench.inference.model import Network, TrainedModel
 from drbench_datasets.files import remove_scratch_files, write_bytes
 from drbench_datasets.images import resize
+from drbench_datasets.prepare import draw_fundus
 from drbench_datasets.protocols import sources_of
-from drbench_datasets.synthetic import draw_fundus
 
 if TYPE_CHECKING:
     import onnx

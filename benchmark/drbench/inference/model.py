@@ -29,12 +29,11 @@ from drbench.training.device import Compute, generators_restored, require_device
 from drbench.training.grader import Grader
 from drbench.training.pretrained import backbone_files, method_files
 from drbench.training.trainer import image_keys
+from drbench_datasets.caches import remembered_sha256
+from drbench_datasets.crop import as_prepared, network_input
 from drbench_datasets.errors import DataError, abridged
-from drbench_datasets.images import FULL_DEPTH, Pixels
-from drbench_datasets.memo import remembered_sha256
+from drbench_datasets.images import FULL_DEPTH, Pixels, Warn, find_photographs, no_warnings
 from drbench_datasets.parallel import on_all_cores
-from drbench_datasets.photographs import Warn, as_prepared, find_photographs, no_warnings
-from drbench_datasets.preprocess import network_input
 from drbench_methods import Method, Prediction
 
 

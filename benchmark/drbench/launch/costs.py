@@ -18,10 +18,10 @@ from drbench.plan.runs import PlannedRun, Variant
 from drbench.training.caches import Caches, cached_views, hidden_columns
 from drbench.training.grader import feature_shapes, task_for
 from drbench.training.speedups import frozen_flops, training_flops
-from drbench_datasets.array_cache import ArrayCache
+from drbench_datasets.caches import ArrayCache
+from drbench_datasets.cards import read_table_text
 from drbench_datasets.protocols import FOLDS, HOLDOUT_SHARE, protocol_of, sources_of
 from drbench_datasets.root import Root
-from drbench_datasets.split_lists import read_table_text
 
 
 class Workload:

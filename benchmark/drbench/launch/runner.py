@@ -22,9 +22,8 @@ from drbench.plan.runs import PlannedRun, plan_runs
 from drbench.plan.study import Study
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
-from drbench_datasets.audit import leaks
-from drbench_datasets.domains import parts_of
-from drbench_datasets.protocols import protocol_of
+from drbench_datasets.dataset import leaks
+from drbench_datasets.protocols import parts_of, protocol_of
 
 if TYPE_CHECKING:
     from drbench.tracking.tracker import Mirror

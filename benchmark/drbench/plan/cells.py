@@ -15,11 +15,10 @@ from drbench.core.spec import NO_FILE, SHARED_KEYS, WEIGHTS, RunSpec
 from drbench.core.system import cache_folder, expand_home
 from drbench.errors import InputError, Problems, unknown
 from drbench.plan.study import MAX_RUNS, Assignment, Study
+from drbench_datasets.caches import remembered_sha256
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
-from drbench_datasets.domains import GDRBENCH, GDRBENCH_DOMAINS, GDRBENCH_TARGETS
 from drbench_datasets.files import fold
-from drbench_datasets.memo import remembered_sha256
-from drbench_datasets.protocols import PROTOCOLS, protocol_of
+from drbench_datasets.protocols import GDRBENCH, GDRBENCH_DOMAINS, GDRBENCH_TARGETS, PROTOCOLS, protocol_of
 from drbench_datasets.root import Root
 
 

@@ -19,13 +19,11 @@ from drbench.plan.study import Study
 from drbench.results.folder import Job, RunFolder
 from drbench.results.store import Store
 from drbench.training.pretrained import backbone_files, cached_only, method_files
-from drbench_datasets.audit import departures_of, warnings_about
+from drbench_datasets.caches import remembered_sha256
 from drbench_datasets.cards import GRADE_FOLDERS
-from drbench_datasets.dataset import Dataset, load_dataset
-from drbench_datasets.domains import join, parts_of, shared_images
-from drbench_datasets.memo import remembered_sha256
+from drbench_datasets.dataset import Dataset, departures_of, load_dataset, warnings_about
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import data_digest, make_splits, protocol_of, sources_of
+from drbench_datasets.protocols import data_digest, join, make_splits, parts_of, protocol_of, shared_images, sources_of
 from drbench_datasets.root import Root
 
 _MAX_COMMAND_LENGTH = 1000  # a spec must fit into one MLflow tag

@@ -16,9 +16,8 @@ from drbench.plan.cells import Cell, check_names, expand, reaches, require_valid
 from drbench.plan.study import Assignment, Study
 from drbench.training.plugins import all_methods, name_notes
 from drbench.training.tuning import search_space
-from drbench_datasets.domains import require_one_scale
 from drbench_datasets.files import fold
-from drbench_datasets.protocols import protocol_of
+from drbench_datasets.protocols import protocol_of, require_one_scale
 from drbench_datasets.root import Root
 from drbench_methods.registry import Registered
 

@@ -16,9 +16,8 @@ from drbench.plan.study import Study
 from drbench.results.reading import Results
 from drbench.results.summary import Evidence, Summary
 from drbench.results.versions import short_version, table_of
-from drbench_datasets.domains import GDRBENCH_DOMAINS, GDRBENCH_TARGETS
 from drbench_datasets.files import digest_of, fold
-from drbench_datasets.protocols import Protocol, protocol_of
+from drbench_datasets.protocols import GDRBENCH_DOMAINS, GDRBENCH_TARGETS, Protocol, protocol_of
 
 METRICS = {"qwk": "QWK", "f1": "F1"}
 FULL_SEEDS = 3

@@ -15,8 +15,7 @@ from drbench.report.grid import FULL_SEEDS, Comparison, Overrides
 from drbench.report.paper import expected_rows, table_datasets
 from drbench.report.verdicts import Verdicts
 from drbench_datasets.cards import CARDS
-from drbench_datasets.domains import GDRBENCH, GDRBENCH_DOMAINS
-from drbench_datasets.protocols import sources_of
+from drbench_datasets.protocols import GDRBENCH, GDRBENCH_DOMAINS, sources_of
 
 _ID_PREFIX = 8
 _Grid = tuple[str, tuple[str, ...], tuple[int, ...]]

@@ -15,7 +15,7 @@ from drbench.results.folder import RunFolder, State
 from drbench.results.reading import standing_in
 from drbench.results.store import Store
 from drbench.results.versions import short_version
-from drbench_datasets.array_cache import title_of
+from drbench_datasets.caches import title_of
 from drbench_datasets.files import abandoned_scratch, scratch_beside
 
 _DIGEST = "[0-9a-f]" * 16

@@ -29,12 +29,11 @@ from drbench.results.summary import (
     screening_key,
     without_paths,
 )
-from drbench_datasets.array_cache import Array
+from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
-from drbench_datasets.domains import join
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import digest_of
-from drbench_datasets.protocols import data_digest, protocol_of
+from drbench_datasets.protocols import data_digest, join, protocol_of
 from drbench_datasets.splitting import group_numbers
 
 _MAX_CURVE_POINTS = 500

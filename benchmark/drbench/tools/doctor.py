@@ -39,8 +39,8 @@ from drbench.training.pretrained import backbone_files, cached_only
 from drbench.training.run import train
 from drbench_datasets.errors import DataError
 from drbench_datasets.parallel import silent
+from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root
-from drbench_datasets.synthetic import generate
 
 _PACKAGES = ("drbench", "torch", "torchvision", "timm", "numpy", "pillow", "mlflow")
 

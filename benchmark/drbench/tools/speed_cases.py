@@ -40,17 +40,15 @@ from drbench.training.grader import feature_shapes
 from drbench.training.run import activity_writer
 from drbench.training.speedups import compile_if_worthwhile, quicken_backward
 from drbench.training.trainer import MAX_GRADIENT_NORM, Optimiser, Trainer
-from drbench_datasets.array_cache import Array
-from drbench_datasets.cards import GRADE_FOLDERS, Card
-from drbench_datasets.crop import CROP_SIDE
+from drbench_datasets.caches import Array
+from drbench_datasets.cards import GRADE_FOLDERS, Card, Entry
+from drbench_datasets.crop import CROP_SIDE, PREPROCESSORS
 from drbench_datasets.dataset import Dataset, Sample, load_dataset
 from drbench_datasets.images import resize, save
 from drbench_datasets.parallel import on_all_cores
-from drbench_datasets.preprocess import PREPROCESSORS
+from drbench_datasets.prepare import draw_fundus
 from drbench_datasets.protocols import FOLDS, Split, make_splits
 from drbench_datasets.root import Root
-from drbench_datasets.split_lists import Entry
-from drbench_datasets.synthetic import draw_fundus
 from drbench_methods import Features, Method
 from drbench_methods.registry import registry
 

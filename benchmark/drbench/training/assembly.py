@@ -26,8 +26,8 @@ from drbench.training.device import Compute, seed_generators
 from drbench.training.grader import Grader, Neck, feature_shapes, task_for
 from drbench.training.plugins import all_methods
 from drbench_datasets.dataset import Dataset
-from drbench_datasets.domains import parts_of
 from drbench_datasets.files import fold
+from drbench_datasets.protocols import parts_of
 from drbench_methods import Method
 from drbench_methods.registry import registry
 

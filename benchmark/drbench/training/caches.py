@@ -15,10 +15,9 @@ from drbench.core.backbones import IMAGENET, BackboneCard
 from drbench.core.spec import PIPELINE_VERSION, Recipe
 from drbench.training.backbones import Backbone, Hidden
 from drbench.training.device import Compute
-from drbench_datasets.array_cache import Array, ArrayCache, Column
-from drbench_datasets.dataset import Dataset
+from drbench_datasets.caches import Array, ArrayCache, Column
+from drbench_datasets.dataset import Dataset, ImageCache
 from drbench_datasets.files import digest_of
-from drbench_datasets.image_cache import ImageCache
 from drbench_datasets.parallel import Progress, silent
 
 

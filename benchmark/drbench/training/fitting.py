@@ -35,12 +35,11 @@ from drbench.training.saving import CompletedFits, FitSaver, Kept
 from drbench.training.speedups import Compiler, is_worthwhile, quicken_backward
 from drbench.training.trainer import Diverged, Trainer
 from drbench.training.tuning import draw_trials
-from drbench_datasets.array_cache import Array
+from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
-from drbench_datasets.domains import ranges_of
 from drbench_datasets.files import remove_scratch_files, write_json
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import Split
+from drbench_datasets.protocols import Split, ranges_of
 from drbench_datasets.splitting import group_numbers
 
 logger = logging.getLogger(__name__)

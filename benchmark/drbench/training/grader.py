@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from drbench.core.spec import Decode, Recipe
 from drbench.training.backbones import Backbone, Hidden
 from drbench.training.device import Compute
-from drbench_datasets.array_cache import Array
+from drbench_datasets.caches import Array
 from drbench_methods import Features, Method, Prediction, Task
 from drbench_methods.numerics import expected_grade
 

@@ -29,12 +29,11 @@ from drbench.training.device import (
     require_device,
 )
 from drbench.training.fitting import Fitter
+from drbench_datasets.caches import remembered_sha256
 from drbench_datasets.dataset import Dataset, load_dataset
-from drbench_datasets.domains import join
 from drbench_datasets.files import write_json
-from drbench_datasets.memo import remembered_sha256
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import data_digest, make_splits
+from drbench_datasets.protocols import data_digest, join, make_splits
 from drbench_datasets.root import Root
 
 logger = logging.getLogger(__name__)

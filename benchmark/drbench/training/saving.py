@@ -21,7 +21,7 @@ from drbench.errors import InputError
 from drbench.results.folder import RunFolder, save_arrays
 from drbench.training.device import is_out_of_memory
 from drbench.training.trainer import Trainer, Validation
-from drbench_datasets.array_cache import Array
+from drbench_datasets.caches import Array
 from drbench_datasets.files import atomic, remove_scratch_files, write_bytes
 
 logger = logging.getLogger(__name__)

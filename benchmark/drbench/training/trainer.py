@@ -18,7 +18,7 @@ from drbench.training.backbones import Hidden
 from drbench.training.caches import Feed, Indices, to_device
 from drbench.training.device import Compute, seed_generators
 from drbench.training.grader import Grader, grades_by
-from drbench_datasets.array_cache import Array
+from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
 from drbench_methods import Features
 

@@ -1,4 +1,4 @@
-"""Arrays that are computed once, by whichever process needs them first, and then read as memory maps."""
+"""Caches of what is costly to compute: arrays that are read as memory maps, and facts about files."""
 
 import json
 import os
@@ -14,15 +14,18 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from drbench_datasets.files import write_json
-from drbench_datasets.parallel import Progress, silent
+from drbench_datasets.files import digest_of, sha256_of, write_json
+from drbench_datasets.parallel import Progress, on_all_cores, silent
 
 Array = NDArray[Any]
 
 _ABOUT = "about.json"
-"""The title, the rows of a chunk, and how the files stood when they were last found whole."""
+"""Holds the title, the rows of a chunk, and the files' sizes and times when they were last found whole."""
 _SUMS = "checksums"
-"""Four bytes for each chunk."""
+"""Holds a CRC-32 of four bytes for each chunk."""
+
+PROBLEM = "problem"
+"""A result with this key is not cached, since the fault may pass."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Column:
 
 @dataclass(frozen=True)
 class ArrayCache:
+    """Arrays that are computed once, by whichever process needs them first, and then read as memory maps."""
+
     folder: Path
     title: str
     rows: int
@@ -52,7 +57,7 @@ class ArrayCache:
         return self.nbytes - sum(_size(path) for path, _ in self._files("partial"))
 
     def is_whole(self) -> bool:
-        """A file that was touched since it was last found whole is read again, and compared with its checksums."""
+        """Whether the arrays are complete. Files that were touched since the last check are checked again."""
         files = self._files("bin")
         if not all(_size(path) == self.rows * column.nbytes for path, column in files):
             return False
@@ -68,7 +73,7 @@ class ArrayCache:
     def open(
         self, compute: Callable[[range], Sequence[Array]], chunk_rows: int, progress: Progress = silent
     ) -> tuple[Array, ...]:
-        """The arrays, read-only. If they are absent or damaged, `compute` first fills them, a range of rows a call."""
+        """Opens the arrays read-only. If they are absent or damaged, `compute` first fills them, chunk by chunk."""
         if not self.is_whole():
             self.folder.mkdir(parents=True, exist_ok=True)
             progress(f"Waiting for {self.title}", 0, self.rows)
@@ -129,7 +134,7 @@ def _marks(files: Sequence[tuple[Path, Column]]) -> str:
 
 @lru_cache(maxsize=64)  # a scheduler keeps asking about a damaged cache until it is rebuilt
 def _intact_rows(cache: ArrayCache, suffix: str, chunk_rows: int, marks: str) -> int:
-    """How many of the first rows still have their checksums."""
+    """Counts how many of the first rows still match their checksums."""
     intact = 0
     with suppress(FileNotFoundError), ExitStack() as stack:
         sums = (cache.folder / _SUMS).read_bytes()
@@ -146,3 +151,35 @@ def _intact_rows(cache: ArrayCache, suffix: str, chunk_rows: int, marks: str) ->
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
+
+
+def remembered_facts(
+    compute: Callable[[Path], dict[str, Any]],
+    paths: Sequence[Path],
+    cache_file: Path,
+    stage: str = "",
+    progress: Progress = silent,
+) -> list[dict[str, Any]]:
+    """Returns `compute` of each path, from `cache_file` where the path's size and times are unchanged."""
+    try:
+        known = json.loads(cache_file.read_bytes())
+    except (FileNotFoundError, ValueError):
+        known = {}
+    keys = [_signature(path) for path in paths]
+    new = {key: path for key, path in zip(keys, paths, strict=True) if key not in known}
+    if new:
+        known.update(zip(new, on_all_cores(compute, list(new.values()), stage, progress), strict=True))
+        write_json(cache_file, {key: known[key] for key in keys if PROBLEM not in known[key]}, durable=False)
+    return [known[key] for key in keys]
+
+
+def remembered_sha256(path: Path, cache: Path) -> str:
+    path = path.resolve()
+    cache_file = cache / "digests" / f"{digest_of(str(path))[:16]}.json"
+    return str(remembered_facts(lambda file: {"sha256": sha256_of(file)}, [path], cache_file)[0]["sha256"])
+
+
+def _signature(path: Path) -> str:
+    # The change time catches an edit that kept the size and restored the modification time.
+    stat = path.stat()
+    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{path.absolute()}"

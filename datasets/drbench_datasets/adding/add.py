@@ -3,32 +3,34 @@
 import filecmp
 import hashlib
 import re
+import shlex
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from drbench_datasets.bit_depth import find_bit_depth
-from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card
-from drbench_datasets.contact_sheet import Cropped
-from drbench_datasets.crop import crop_file, looks_like_fundus
+from drbench_datasets.adding.labels import MAX_GRADES, Label, LabelTable, key_of
+from drbench_datasets.adding.tables import match_labels
+from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card, Entry, read_split_lists
+from drbench_datasets.crop import StoredImage, crop_warnings, looks_like_fundus, store_image, write_contact_sheet
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, fold
-from drbench_datasets.handover import Handover, is_staging
-from drbench_datasets.image_index import ImageIndex
-from drbench_datasets.images import Pixels, decode, is_rescaled, pixel_digest, save
-from drbench_datasets.label_matching import match_labels
-from drbench_datasets.label_values import MAX_GRADES
-from drbench_datasets.labels import Label, LabelTable
+from drbench_datasets.images import ImageIndex, decode, find_bit_depth, is_rescaled, pixel_digest
 from drbench_datasets.parallel import Progress, on_all_cores, silent
-from drbench_datasets.patients import eye_warnings, with_patients
-from drbench_datasets.prepare import Prepared, copy_whole, crop_warnings, show_crops
-from drbench_datasets.root import Root
-from drbench_datasets.split_checks import split_warnings
-from drbench_datasets.split_lists import Entry, read_split_lists
+from drbench_datasets.prepare import Prepared
+from drbench_datasets.root import AtomicUpdate, Root, is_staging
 from drbench_datasets.splitting import choose_groups, linked_groups
 
 _NAME = re.compile(r'(?![ .])[^/\\,:"\x00-\x1f]{1,60}(?<![ .])')
 _JUDGED_IMAGES = 25
+_FEW_IMAGES, _FEW_PATIENTS = 30, 10
+
+_EYE = "(?:left|right|od|os|l|r)"
+_EYE_PATTERNS = (
+    rf"^(.+?)[_ .-]{_EYE}(?:$|[^a-z])",
+    rf"^(.*\d){_EYE}(?:$|[^a-z])",
+    rf"^{_EYE}[_ .-](.+)",
+)
 
 
 @dataclass(frozen=True)
@@ -45,47 +47,48 @@ class AddOptions:
 @dataclass(frozen=True, slots=True)
 class _Image:
     name: str
-    """Below the dataset's folder."""
+    """Its path below the dataset's folder."""
     grade: int
     split: str | None
     patient: str | None
     pixel_digest: str
-    crop: Cropped
+    crop: StoredImage
 
 
 def add_dataset(
     title: str, table: LabelTable, images: Path, root: Root, options: AddOptions, progress: Progress = silent
 ) -> Prepared:
-    """The root changes only once every image has been read."""
+    """Stores the labelled images as a dataset, with a split. The root changes only once all have been read."""
     card = Card(fold(title), title, table.num_grades, preparation="unenlarged" if options.crop else "uncropped")
     _require_own_name(card)
-    handover, is_new = Handover(root.path, card.name), card.name not in root.names()
-    may_replace = (handover.finish() and is_new) or options.replace  # what a killed command began blocks nothing
+    update, is_new = AtomicUpdate(root.path, card.name), card.name not in root.names()
+    may_replace = (update.finish() and is_new) or options.replace  # what a killed command began blocks nothing
     folder = _free_folder(card, root, images, may_replace)
     labelled, table = match_labels(table, ImageIndex(images, "--images", skip=root.images))
     if options.patient_pattern is not None:
-        labelled = with_patients(labelled, images, options.patient_pattern)
+        labelled = _with_patients(labelled, images, options.patient_pattern)
     bit_depth, notes, warnings = find_bit_depth(list(labelled), progress)
     card = replace(card, bit_depth=bit_depth)
 
-    with handover.staging(folder if folder.is_dir() else root.images) as staging:
-        added = _bring(labelled, images, staging / "new", card, progress)
+    with update.staging(folder if folder.is_dir() else root.images) as staging:
+        added = _store_images(labelled, images, staging / "new", card, progress)
         splits = _splits(added, options)
         card = replace(
             card, fundus=_show_fundus(list(labelled), bit_depth) if options.fundus is None else options.fundus
         )
-        with handover.exclusive():
+        with update.exclusive():
             folder = _free_folder(card, root, images, may_replace)  # another command may have taken it meanwhile
             entries = [
                 Entry(f"{folder.name}/{image.name}", image.grade, split, patient=image.patient)
                 for image, split in zip(added, splits, strict=True)
             ]
-            moves, retired = {image.crop.result: folder / image.name for image in added}, _listed(card, root, folder)
+            moves = {image.crop.result: folder / image.name for image in added}
+            retired = _replaced_images(card, root, folder)
             _require_no_loss(moves, retired)
             patients = {entry.name: entry.patient for entry in entries if entry.patient}
-            handover.commit(staging, retired, moves, root.registration(card, entries, patients))
+            update.commit(staging, retired, moves, root.registration(card, entries, patients))
             crops = [replace(image.crop, result=folder / image.name) for image in added]
-            sheet_notes = show_crops(crops, root, card)
+            sheet_note = write_contact_sheet(crops, root, card)
 
     if added[0].split is None:
         together = (
@@ -100,8 +103,8 @@ def add_dataset(
         )
     if not patients:
         warnings += eye_warnings(list(labelled))
-    warnings += [*split_warnings(entries), *crop_warnings(crops)]
-    return Prepared(entries, [*table.notes, *notes, *sheet_notes], [*table.warnings, *warnings])
+    warnings += [*_split_warnings(entries), *crop_warnings(crops)]
+    return Prepared(entries, [*table.notes, *notes, sheet_note], [*table.warnings, *warnings])
 
 
 def _require_own_name(card: Card) -> None:
@@ -128,8 +131,8 @@ def _free_folder(card: Card, root: Root, images: Path, may_replace: bool) -> Pat
     return folder
 
 
-def _listed(card: Card, root: Root, folder: Path) -> list[Path]:
-    """The images of the dataset that is replaced. Whatever else is in its folder is the user's."""
+def _replaced_images(card: Card, root: Root, folder: Path) -> list[Path]:
+    """Lists the images of the dataset that is replaced. Whatever else is in its folder is the user's."""
     finder = FileFinder(root.images)
     entries, _ = read_split_lists(root.split_lists(card.name), MAX_GRADES)
     paths = dict.fromkeys(finder.find(entry.name) for entry in entries)
@@ -147,17 +150,14 @@ def _require_no_loss(moves: Mapping[Path, Path], retired: Sequence[Path]) -> Non
         raise DataError(*abridged(problems, "such files"))
 
 
-def _bring(labelled: Mapping[Path, Label], images: Path, staging: Path, card: Card, progress: Progress) -> list[_Image]:
-    crop = card.preparation != "uncropped"
-
+def _store_images(
+    labelled: Mapping[Path, Label], images: Path, staging: Path, card: Card, progress: Progress
+) -> list[_Image]:
     def bring(source: Path) -> _Image | str:
-        label, is_copied = labelled[source], not (crop or is_rescaled(source, card.bit_depth))
+        label, is_copied = labelled[source], card.preparation == "uncropped" and not is_rescaled(source, card.bit_depth)
         name = _stored_name(source.relative_to(images), is_copied)
         try:
-            if is_copied:
-                pixels, result = decode(source), copy_whole(source, staging / name)
-            else:
-                pixels, result = _convert(source, staging / name, crop, card.bit_depth)
+            pixels, result = store_image(source, staging / name, card.preparation, card.bit_depth)
         except DataError as error:
             return f"{label.origin}: {error}"
         return _Image(name, label.grade, label.split, label.patient, pixel_digest(pixels), result)
@@ -179,15 +179,6 @@ def _stored_name(relative: Path, is_copied: bool) -> str:
     return name if is_copied or relative.suffix.lower() in (".jpg", ".jpeg", ".png") else f"{name}.png"
 
 
-def _convert(source: Path, target: Path, crop: bool, bit_depth: int) -> tuple[Pixels, Cropped]:
-    if not crop:
-        save(pixels := decode(source, bit_depth=bit_depth), target)
-        return pixels, Cropped(source, target)
-    cropped = crop_file(source, enlarge=False, bit_depth=bit_depth)
-    save(cropped.pixels, target)
-    return cropped.pixels, Cropped(source, target, cropped.found_disc, cut_content=cropped.cut_content)
-
-
 def _show_fundus(paths: Sequence[Path], bit_depth: int) -> bool:
     """Whether most of a sample are fundus photographs, judged before the crop gives every picture a black border."""
     sample = paths[:: -(-len(paths) // _JUDGED_IMAGES)]
@@ -204,3 +195,61 @@ def _splits(images: list[_Image], options: AddOptions) -> list[str]:
     if not 0 < len(held) < len(images):
         raise DataError("There are too few patients or distinct images to split. Add more, or add a split column.")
     return ["crossval" if index in held else "train" for index in range(len(images))]
+
+
+def _with_patients(labelled: Mapping[Path, Label], folder: Path, pattern: str) -> dict[Path, Label]:
+    """Names each patient by the pattern's first group, or its whole match, in the file's name or else its path."""
+    try:
+        expression = re.compile(pattern, re.IGNORECASE)
+    except re.error as error:
+        raise DataError(f"--patient-pattern {shlex.quote(pattern)} is no regular expression: {error}.") from None
+    named, problems = {}, []
+    for path, label in labelled.items():
+        texts = (path.stem, path.name, path.relative_to(folder).as_posix())
+        match = next(filter(None, map(expression.search, texts)), None)
+        if patient := match and next(filter(None, match.groups() or [match[0]]), None):
+            named[path] = replace(label, patient=key_of(patient))
+        else:
+            problems.append(f"--patient-pattern finds no patient in {path}. Correct the pattern or the name.")
+    if problems:
+        raise DataError(*abridged(problems, "such names"))
+    return named
+
+
+def eye_warnings(paths: Sequence[Path]) -> list[str]:
+    """Warns if many names differ only in the eye, for a dataset that names no patients."""
+    for pattern in _EYE_PATTERNS:
+        expression, by_patient = re.compile(pattern, re.IGNORECASE), defaultdict(list)
+        for stem in dict.fromkeys(path.stem for path in paths):
+            if match := expression.search(stem):
+                by_patient[key_of(match[1])].append(stem)
+        pairs = [stems for stems in by_patient.values() if len(stems) > 1]
+        if pairs and sum(map(len, by_patient.values())) >= len(paths) / 10:
+            return [
+                f"Names such as {pairs[0][0]} and {pairs[0][1]} look like one patient's, but no patients are named, so "
+                f"a split can separate them. To keep them together, give --patient-pattern {shlex.quote(pattern)}."
+            ]
+    return []
+
+
+def _split_warnings(entries: Sequence[Entry]) -> list[str]:
+    """Warns of patients on both sides of the split, and of a validation split that is too small."""
+    warnings, splits = [], defaultdict(set)
+    for entry in entries:
+        if entry.patient:
+            splits[entry.patient].add(entry.split)
+    if shared := [patient for patient, own in splits.items() if len(own) > 1]:
+        warnings.append(
+            f"{len(shared):,} of {len(splits):,} patients are on both sides of the given split, such as {shared[0]}, "
+            "so results will look better than they are. --split-column none splits by patient."
+        )
+    validation = [entry for entry in entries if entry.split == "crossval"]
+    patients = {entry.patient for entry in validation if entry.patient}
+    lacking = sorted({entry.grade for entry in entries} - {entry.grade for entry in validation})
+    if len(validation) < _FEW_IMAGES or 0 < len(patients) < _FEW_PATIENTS or lacking:
+        size = f"images: {len(validation):,}" + (f", patients: {len(patients):,}" if patients else "")
+        gaps = f", none of grade {' or '.join(map(str, lacking))}" if lacking else ""
+        warnings.append(
+            f"The validation set is too small to mean much ({size}{gaps}). Add images, or run with --protocol cv."
+        )
+    return warnings

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from drbench_datasets.add import AddOptions, add_dataset
+from drbench_datasets.adding.add import AddOptions, add_dataset
+from drbench_datasets.adding.labels import Label, LabelTable
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import save
-from drbench_datasets.labels import Label, LabelTable
 from drbench_datasets.parallel import silent
 from drbench_datasets.root import Root
 

@@ -1,0 +1,293 @@
+"""Turns the rows of a user's tables into labels, and finds the image file that each label names."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+
+from drbench_datasets.adding.columns import Layout
+from drbench_datasets.adding.labels import (
+    ABSENT,
+    FIT,
+    NO,
+    SPLIT_WORDS,
+    UNFIT,
+    UNGRADABLE,
+    YES,
+    Label,
+    LabelTable,
+    Scale,
+    TableOptions,
+    checked_table,
+    key_of,
+    read_class_folders,
+    split_named_in,
+    words_of,
+)
+from drbench_datasets.adding.sheets import NEGATED_HEADER, find_header
+from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.files import fold
+from drbench_datasets.images import ImageIndex
+
+
+def read_labels(tables: Sequence[Path], images: Path, options: TableOptions, skip: Path) -> LabelTable:
+    """Reads the tables or, without any, the class folders in `images`, leaving out the folder `skip`."""
+    if tables:
+        return read_label_tables(tables, options)
+    if options.sheet or options.encoding or any(fold(column) != "none" for column in options.columns.values()):
+        raise DataError("Columns, --sheet and --encoding belong to a table. Give it with --labels.")
+    return read_class_folders(images, options, skip=skip)
+
+
+def read_label_tables(paths: Sequence[Path], options: TableOptions | None = None) -> LabelTable:
+    """Reads one table, or one for each split, in which case each table's name tells its split."""
+    options = options or TableOptions()
+    scale = options.scale
+    labels, sources, notes, warnings = list[Label](), [], [], []
+    for path in paths:
+        layout = Layout(path, find_header(path, options), options.columns, scale)
+        rows = _Rows(path, layout, scale)
+        own, own_notes = rows.read()
+        if len(paths) > 1 and "split" not in layout.indices and "split" not in options.columns:
+            split = _split_of_list(path)
+            own = [replace(label, split=split) for label in own]
+            own_notes.append(f"Its images go to {split}.")
+        labels += own
+        sources.append(f"{rows.graded_by} of {path}")
+        notes += [f"{path}: {note}" if len(paths) > 1 else note for note in own_notes]
+        warnings += layout.warnings
+    table = checked_table(" and ".join(sources), labels, scale, notes, warnings)
+    _require_all_patients_or_none(labels)
+    return table
+
+
+def _split_of_list(path: Path) -> str:
+    if split := split_named_in(path.stem) or split_named_in(path.parent.name):
+        return split
+    raise DataError(
+        f"With several --labels each is one split, and the name of {path} does not say which. Put train, val or test "
+        "in it; or give --split-column none to join the tables and have them split."
+    )
+
+
+def _require_all_patients_or_none(labels: Sequence[Label]) -> None:
+    nameless = [label for label in labels if not label.patient]
+    if nameless and any(label.patient is not None for label in labels):
+        raise DataError(
+            f"{nameless[0].origin}: no patient is named here, or in {len(nameless) - 1:,} more rows, so a patient's "
+            "images could be split. Fill in every row (unmerge any cells), or use --patient-column none."
+        )
+
+
+class _Rows:
+    """Turns a table's rows into labels. A faulty row raises `ValueError`."""
+
+    def __init__(self, path: Path, layout: Layout, scale: Scale) -> None:
+        self._path, self._layout, self._scale = path, layout, scale
+        self.graded_by = f"the column{'s' if len(layout.indices['grade']) > 1 else ''} {layout.headers('grade')}"
+        self._marks_ungradable = bool(re.fullmatch(NEGATED_HEADER, words_of(layout.headers("gradable"))))
+
+    def read(self) -> tuple[list[Label], list[str]]:
+        """Returns the labels, and notes on how they were read."""
+        layout, labels, problems, left_out, unmarked = self._layout, list[Label](), [], [], 0
+        header = layout.header
+        for line, cells in header.reading.rows():
+            if line <= header.line or cells == header.cells:
+                continue
+            origin, cells = f"{self._path}, line {line}", cells + [""] * (len(header.cells) - len(cells))
+            try:
+                found = list(self._labels(cells, origin))
+            except ValueError as error:
+                problems.append(f"{origin}: {error}")
+                continue
+            labels += filter(None, found)
+            if None in found:
+                left_out.append(line)
+            elif "gradable" in layout.indices and key_of(self._cell(cells, "gradable")) in ABSENT:
+                unmarked += 1
+        if problems:
+            raise DataError(*abridged(problems, "faulty rows"))
+        notes = ["Columns: " + ", ".join(f"{role} is {layout.headers(role)}" for role in layout.indices) + "."]
+        if left_out:
+            lines = ", ".join(map(str, left_out[:10])) + (", …" if len(left_out) > 10 else "")
+            notes.append(f"{len(left_out):,} ungradable or ungraded rows are left out (lines {lines}).")
+        if unmarked:
+            notes.append(f"{unmarked:,} rows have a grade and nothing in {layout.headers('gradable')}, and are kept.")
+        return labels, notes
+
+    def _cell(self, cells: Sequence[str], role: str) -> str:
+        return cells[self._layout.indices[role][0]] if role in self._layout.indices else ""
+
+    def _labels(self, cells: Sequence[str], origin: str) -> Iterator[Label | None]:
+        """Yields a label for each image of the row, or None for an image that is left out."""
+        layout = self._layout
+        if any(cells[len(layout.header.cells) :]):
+            raise ValueError(
+                "the row has more cells than the header. Put quotation marks around a cell with a separator."
+            )
+        images, grades = [cells[index] for index in layout.indices["image"]], layout.indices["grade"]
+        is_paired = len(images) == len(grades) and not layout.classes
+        for position, image in enumerate(images):
+            text = cells[grades[position]] if is_paired else self._one_grade_among(cells, grades)
+            if self._scale.is_ungradable(text) or not self._is_gradable(self._cell(cells, "gradable")):
+                yield None
+                continue
+            if (grade := self._scale.grade(text)) is None:
+                raise ValueError(
+                    f"the grade '{text[:50]}' is not on the scale of {self.graded_by}. Correct it, list the scale in "
+                    "order with --grades, or leave such rows out with --ungradable."
+                )
+            if not image:
+                raise ValueError(f"the row has a grade but no image, in {self.graded_by}. Correct or remove it.")
+            yield Label(image, grade, self._split(cells), self._patient(cells, images), origin, self.graded_by)
+
+    def _one_grade_among(self, cells: Sequence[str], indices: Sequence[int]) -> str:
+        classes, scale = self._layout.classes, self._scale
+        filled = {
+            index: key for index in indices if (key := key_of(cells[index])) not in ABSENT - scale.declared.keys()
+        }
+        if not classes:
+            if len(set(filled.values())) > 1:
+                raise ValueError(
+                    f"{self.graded_by} give one image two grades. If the table has two eyes in a row, name both "
+                    "images with --image-column A,B, or make one row per image."
+                )
+            return next((cells[index] for index in filled), "")
+        marked = [classes[index] for index, key in filled.items() if key not in NO]
+        if filled and (len(marked) != 1 or not set(filled.values()) <= YES | NO):
+            raise ValueError(
+                f"with one column per class, exactly one of {self.graded_by} must be 1 and the others 0. Correct the "
+                "row, or name the column that marks it in --grades or --ungradable."
+            )
+        return marked[0] if marked else ""
+
+    def _is_gradable(self, mark: str) -> bool:
+        key = key_of(mark)
+        if key in YES or key in NO:
+            return (key in YES) != self._marks_ungradable
+        if key in UNFIT or key in self._scale.codes or UNGRADABLE.fullmatch(key):
+            return False
+        if key in ABSENT or key in FIT:
+            return True
+        raise ValueError(
+            f"'{mark[:50]}' in the column {self._layout.headers('gradable')} is neither yes nor no. Correct it, leave "
+            "such rows out with --ungradable, or use --gradable-column none."
+        )
+
+    def _split(self, cells: Sequence[str]) -> str | None:
+        split = self._cell(cells, "split")
+        if "split" in self._layout.indices and fold(split) not in SPLIT_WORDS:
+            raise ValueError(
+                f"the split '{split[:50]}' in the column {self._layout.headers('split')} is not train, val or test. "
+                "Correct it, or use --split-column none."
+            )
+        return SPLIT_WORDS.get(fold(split))
+
+    def _patient(self, cells: Sequence[str], images: Sequence[str]) -> str | None:
+        """Returns the row's patient, or "" for a blank cell. Without that column, a row's two eyes are one patient."""
+        if "patient" not in self._layout.indices:
+            return fold(max(images)) if len(images) > 1 else None
+        patient = key_of(self._cell(cells, "patient"))
+        return "" if patient in ABSENT else patient
+
+
+def match_labels(table: LabelTable, index: ImageIndex) -> tuple[dict[Path, Label], LabelTable]:
+    """Finds each label's image, and sorts them by path, so that the order of the rows does not matter.
+
+    The table comes back with notes and warnings on the matching.
+    """
+    labelled: dict[Path, Label] = {}
+    problems, moved = [], []
+    for label in table.labels:
+        try:
+            path = label.file or _find(label, index)
+        except DataError as error:
+            problems.append(f"{label.origin}: {error}")
+            continue
+        first = labelled.setdefault(path, label)
+        problems += _contradictions(label, first, path, index)
+        if _differing_folder(label.image, path, index):
+            moved.append(f"{label.image} as {path}")
+    if problems:
+        other_columns = (warning for warning in table.warnings if "--image-column" in warning)
+        raise DataError(*abridged(problems, "faulty rows"), *other_columns)
+    notes, warnings = list(table.notes), list(table.warnings)
+    if repeats := len(table.labels) - len(labelled):
+        notes.append(f"{repeats:,} rows repeat an earlier one, and count once.")
+    if (unlisted := len(index.paths) - len(labelled)) and not table.labels[0].file:
+        notes.append(f"{unlisted:,} images under {index.folder} have no grade in the table, and are left out.")
+    if moved:
+        warnings.append(f"{len(moved):,} paths were found in folders of other names, such as {moved[0]}.")
+    ordered = dict(sorted(labelled.items(), key=lambda item: item[0].parts))
+    return ordered, replace(table, notes=notes, warnings=warnings)
+
+
+def _contradictions(label: Label, first: Label, path: Path, index: ImageIndex) -> list[str]:
+    if label is first:
+        return []
+    folders = [PureWindowsPath(fold(each.image)).parent for each in (label, first)]
+    are_foreign = all(_is_foreign(each.image) for each in (label, first))
+    is_moved = any(_differing_folder(each.image, path, index) for each in (label, first))
+    if folders[0] != folders[1] and (is_moved or (are_foreign and folders[0].name != folders[1].name)):
+        return [f"{label.origin}: {label.image} and {first.image} both end like {path}. Correct the rows or --images."]
+    return [
+        f"{label.origin}: {label.image} has {fact} {here} here and {fact} {there} in {first.origin}. "
+        + (
+            f"Keep the right one in {label.graded_by}."
+            if fact == "grade" and label.graded_by
+            else "Keep the right one."
+        )
+        for fact in ("grade", "split", "patient")
+        if (here := getattr(label, fact)) != (there := getattr(first, fact))
+    ]
+
+
+def _is_foreign(name: str) -> bool:
+    """Whether the path starts anywhere but in the folder of images."""
+    written = PureWindowsPath(name)
+    return bool(written.anchor) or ".." in written.parts or "://" in name or name.startswith(("~/", "~\\"))
+
+
+def _below_folder(name: str, index: ImageIndex) -> str:
+    """Makes a path relative to the folder of images if it leads there, and returns any other path unchanged."""
+    written = PureWindowsPath(name)
+    if (written.root or ".." in written.parts) and not written.drive and "\0" not in name:
+        path, folder = (index.folder / written.as_posix()).resolve(), index.folder.resolve()
+        if path.is_relative_to(folder):
+            return path.relative_to(folder).as_posix()
+    return name
+
+
+def _differing_folder(name: str, path: Path, index: ImageIndex) -> str | None:
+    """Returns the last folder in the name that differs from the image's own folder at that depth."""
+    theirs = PureWindowsPath(fold(_below_folder(name, index))).parts[:-1]
+    pairs = zip(index.folders_of(path)[::-1], theirs[::-1], strict=False) if theirs else ()
+    return next((written for ours, written in pairs if ours != written), None)
+
+
+def _find(label: Label, index: ImageIndex) -> Path:
+    name = _below_folder(label.image, index)
+    found = index.named(name)
+    if not found:
+        index.require_readable_format(name)
+    try:
+        if not found and _is_foreign(name):
+            raise DataError(f"{name} leaves the folder {index.folder}, and no image there ends like it.")
+        path = index.only(_in_own_split(found, label.split, index), label.image)
+        # A match in another folder counts only for a path from another machine whose folder does not exist here.
+        folder = _differing_folder(name, path, index)
+        if folder and (not _is_foreign(name) or folder in index.folder_names or not index.ends_uniquely(name, path)):
+            raise DataError(f"there is no image {label.image} under {index.folder}, only {path}.")
+    except DataError as error:
+        raise DataError(f"{error} Correct the row or --images.") from None
+    return path
+
+
+def _in_own_split(found: list[Path], split: str | None, index: ImageIndex) -> list[Path]:
+    """Prefers the images in the split's own folder, since numbering may restart in each."""
+    if len(found) > 1 and split:
+        for wanted in (split, "test") if split == "crossval" else (split,):  # test images may serve for validation
+            folders = (path.relative_to(index.folder).parts[:-1] for path in found)
+            if own := [p for p, names in zip(found, folders, strict=True) if wanted in map(split_named_in, names)]:
+                return own
+    return found
