@@ -10,7 +10,7 @@ from drbench.errors import InputError
 from drbench.training.assembly import outline_backbone
 from support import grid_of, plan, train_here
 
-PUBLISHED = resources.files("drbench.report.table") / "published.csv"
+PUBLISHED = resources.files("drbench.report") / "published.csv"
 
 
 def runs(suite, **flags):
