@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -95,7 +96,7 @@ class Store:
         file = self.path / "requests.json"
         try:
             cells = json.loads(file.read_bytes())["cells"] if file.exists() else migrate.implied_requests(self.path)
-            return {key: Request(float(each["time"]), each.get("swept")) for key, each in cells.items()}
+            return {key: Request(float(each["time"]), _keys(each.get("swept"))) for key, each in cells.items()}
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
             return {}
 
@@ -122,3 +123,7 @@ class Store:
         if folders := self.folders():
             return folders
         raise InputError(f"There are no runs in {self.path}. Start some with `bench run`, or give another --results.")
+
+
+def _keys(stored: Any) -> list[str] | None:
+    return None if stored is None else [*map(str, stored)]
