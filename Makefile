@@ -36,7 +36,7 @@ endif
 		$(BIN)/bench report --results "$$results" --out '$(REFERENCE_OUT)' --no-umap
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-slurm: install
 	tests/slurm/with-cluster $(BIN)/pytest tests/slurm

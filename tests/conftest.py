@@ -15,6 +15,15 @@ from drbench_datasets.root import Root
 pytest.register_assert_rewrite("support")
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # some tests import MLflow before drbench.tracking does
 
+SLOWEST = {
+    "test_kills.py",
+    "test_export.py",
+    "test_commands.py",
+    "test_reference.py",
+    "test_doctor.py",
+    "test_speed.py",
+}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -24,6 +33,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PYTEST_XDIST_WORKER" in os.environ:  # the test processes already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no test process is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 
 def pytest_runtest_setup(item):

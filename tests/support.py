@@ -28,6 +28,7 @@ from torchvision import transforms
 from drbench.core.fits import Chosen, Epoch, Rule, chosen_epoch
 from drbench.core.spec import SHARED_KEYS, Description, Recipe, RunSpec
 from drbench.errors import InputError
+from drbench.launch.launcher import Workers
 from drbench.metrics import macro_f1, qwk
 from drbench.plan.checks import Places, check
 from drbench.plan.runs import plan_runs
@@ -68,14 +69,18 @@ def bench(*arguments, status=0, cwd=None):
     return done
 
 
-def command(*arguments, status=0, figures=False):
-    """Run a command in this process, which saves the imports. Its output or, if it must fail, the causes."""
+def command(*arguments, status=0, figures=False, with_notes=False):
+    """Run a command and its workers in this process, which saves the imports.
+
+    Returns its output, or its notes if it must fail, or both `with_notes`.
+    """
     from drbench.cli import app
 
     with (
         redirect_stdout(io.StringIO()) as printed,
         redirect_stderr(io.StringIO()) as said,
-        drawing(figures or arguments[0] != "report"),
+        drawing(figures or arguments[0] not in ("report", "demo")),
+        workers_here(),
     ):
         try:
             found = app(list(map(str, arguments)), prog_name="bench", standalone_mode=False) or 0
@@ -83,7 +88,18 @@ def command(*arguments, status=0, figures=False):
             found = 2
             said.write("\n".join(error.problems))
     assert found == status, said.getvalue()
-    return (said if status else printed).getvalue()
+    return printed.getvalue() + said.getvalue() if with_notes else (said if status else printed).getvalue()
+
+
+def workers_here():
+    """Starting a worker takes seconds. The tests in `cli`, `faults` and `launch` start real ones, through `bench`."""
+    one_at_a_time = threading.Lock()  # they would share the random generators
+
+    def train(workers, folder):
+        with one_at_a_time:
+            return work(folder, workers.slot.device)
+
+    return mock.patch.object(Workers, "train", train)
 
 
 def drawing(figures):

@@ -9,7 +9,7 @@ import pytest
 
 from drbench import api
 from drbench.errors import InputError, RunsFailed
-from support import EXAMPLE, command, snapshot, train_here
+from support import EXAMPLE, command, snapshot, train_here, workers_here
 
 GRID = {"backbone": "tiny", "profile": "smoke", "devices": "cpu"}
 
@@ -19,7 +19,7 @@ def test_a_tuned_cross_validation_from_python_to_its_report(generated, store, tm
         {"data": generated.path, "results": store.path},
         {"trainable_blocks": "none", "epochs": 5, "batch_size": 4},
     )
-    with caplog.at_level(logging.INFO, "drbench"):
+    with caplog.at_level(logging.INFO, "drbench"), workers_here():
         runs = api.run(
             ["mse", "dodr"], ["ddr"], seeds=range(2), protocol="cv", tune=2, settings=settings, **GRID, **where
         )
@@ -44,7 +44,7 @@ def test_a_tuned_cross_validation_from_python_to_its_report(generated, store, tm
 
 def test_failed_runs_raise_after_the_others_have_finished(generated, store, monkeypatch):
     monkeypatch.setenv("DRBENCH_DATA", str(generated.path))
-    with pytest.raises(RunsFailed, match="try a lower lr") as raised:
+    with workers_here(), pytest.raises(RunsFailed, match="try a lower lr") as raised:
         api.run("mse", "ddr", seeds=0, settings={"lr": [1e30, 1e-3], "epochs": 2}, results=store.path, **GRID)
     assert len(raised.value.problems) == len(raised.value.finished) == 1
 

@@ -98,7 +98,7 @@ def test_the_python_examples(workplace):
     names = {}
     for block in blocks(REPOSITORY / "docs/using-models.md", "python"):
         exec(workplace(block), names)
-    assert len(names["graded"]) == 26 and set(names["runs"].method) == {"mse", "corn", "ce", "dodr", "gol"}
+    assert len(names["graded"]) == 26 and set(names["runs"].method) == {"mse", "corn", "ce", "dodr", "gol", "sord"}
     assert len(names["together"]) == 25
     assert len(names["losses"]) == 7 and all(
         loss.isfinite() and loss.requires_grad for loss in names["losses"].values()

@@ -1,5 +1,7 @@
 import json
+import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from drbench.tools.speed import Timings, summarise
 from drbench.tools.speed_cases import CASES, PlainLoop, Setup, bare_fit, make_trial, our_side
 from drbench.training import augmentation
 from drbench_datasets.protocols import make_splits
-from support import bench
+from support import command
 
 
 def test_one_off_costs_are_spread_over_the_epochs_of_a_run():
@@ -54,7 +56,8 @@ def test_the_bare_loop_of_the_frozen_case_really_learns(tmp_path):
 def test_the_command_prints_json_and_leaves_nothing(tmp_path, monkeypatch, case):
     monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path))
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
-    said = bench("speed", "--smoke", "--cases", case, "--rounds", 2, "--device", "cpu", "--json").stdout
+    with mock.patch.dict(os.environ):  # it sets a worker's variables
+        said = command("speed", "--smoke", "--cases", case, "--rounds", 1, "--device", "cpu", "--json")
     [result] = json.loads(said)
     assert result["case"] == case and result["stand_ins"] and not any(tmp_path.iterdir())
     assert 0 < result["speedup_min"] <= result["speedup"] <= result["speedup_max"]

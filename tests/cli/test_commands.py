@@ -22,14 +22,15 @@ from support import BENCH, SMALL, bench, command, is_alive, made_up_spec, snapsh
 def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(
     generated, tmp_path, tmp_path_factory, monkeypatch
 ):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path_factory.mktemp("empty")))
-    command = ("run", "--methods", "dodr,corn", "--datasets", "all", *SMALL, "--set", "epochs=2")
-    command += ("--data", generated.path, "--jobs-per-device", 2)
+    words = ("run", "--methods", "dodr,corn", "--datasets", "all", *SMALL, "--set", "epochs=2")
+    words += ("--data", generated.path, "--jobs-per-device", 2)
     data_before = snapshot(generated.path)
-    first = bench(*command, "--json", cwd=tmp_path)
+    first = bench(*words, "--json")
     assert [run["state"] for run in json.loads(first.stdout)] == ["done"] * 8
     assert "Caching APTOS images at 32 px will take 169.0 kB" in first.stderr
-    assert json.loads(bench("status", "--json", cwd=tmp_path).stdout)[0].keys() >= {"run_id", "method", "seed", "state"}
+    assert json.loads(bench("status", "--json").stdout)[0].keys() >= {"run_id", "method", "seed", "state"}
 
     tracker = Tracker(Store(tmp_path / "results"))
     [logged] = MlflowClient(tracker.uri).search_runs(["1"], "params.method = 'dodr' and params.dataset = 'ddr'")
@@ -38,8 +39,8 @@ def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(
     assert logged.data.tags.keys() >= {"git_commit", "version.torch", "version.timm", "device"}
 
     runs_before = snapshot(tmp_path / "results" / "runs")
-    assert "8 finished earlier, nothing to train" in bench(*command, cwd=tmp_path).stderr
-    assert "DeepDR (synthetic)" in bench("report", cwd=tmp_path).stdout
+    assert "8 finished earlier, nothing to train" in command(*words, with_notes=True)
+    assert "DeepDR (synthetic)" in command("report")
     assert len(pd.read_csv(tmp_path / "reports" / "runs.csv")) == 8
     assert snapshot(tmp_path / "results" / "runs") == runs_before and snapshot(generated.path) == data_before
     assert {path.name for path in tmp_path.iterdir()} == {"results", "reports"}
@@ -47,16 +48,16 @@ def test_a_grid_on_the_four_datasets_runs_reports_and_is_then_skipped(
 
 def test_one_failed_run_stops_no_other(generated, store):
     where = ("--data", generated.path, "--results", store.path)
-    done = bench("run", "--methods", "mse", "--datasets", "ddr", *SMALL, *where, "--set", "lr=1e30,1e-3", status=1)
-    assert "try a lower lr" in done.stderr and "log.txt" in done.stderr and "1 of 2 runs failed" in done.stderr
+    said = command("run", "--methods", "mse", "--datasets", "ddr", *SMALL, *where, "--set", "lr=1e30,1e-3", status=1)
+    assert "try a lower lr" in said and "log.txt" in said and "1 of 2 runs failed" in said
     assert sorted(folder.state() for folder in store.folders()) == [State.DONE, State.FAILED]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
 def test_a_stopped_grid_leaves_no_worker_and_resumes(generated, store, stop):
-    command = ["run", "--methods", "mse", "--datasets", "ddr", *SMALL, "--set", "epochs=80"]
-    command += ["--data", generated.path, "--results", store.path]
-    with subprocess.Popen([BENCH, *command], stderr=subprocess.PIPE, text=True) as parent:
+    words = ["run", "--methods", "mse", "--datasets", "ddr", *SMALL, "--set", "epochs=40"]
+    words += ["--data", generated.path, "--results", store.path]
+    with subprocess.Popen([BENCH, *words], stderr=subprocess.PIPE, text=True) as parent:
         [folder] = wait_until(store.folders)
         wait_until(lambda: len(folder.history()) >= 2)
         assert folder.state() is State.RUNNING
@@ -68,8 +69,8 @@ def test_a_stopped_grid_leaves_no_worker_and_resumes(generated, store, stop):
     assert stop == signal.SIGKILL or ("The same command resumes" in said and "Traceback" not in said)
     if stop == signal.SIGKILL:
         before = folder.history()
-        bench(*command)
-        assert folder.history()[: len(before)] == before and len(folder.history()) == 80
+        command(*words)
+        assert folder.history()[: len(before)] == before and len(folder.history()) == 40
 
 
 def test_bad_input_is_named_together_and_touches_nothing(places, store, tmp_path, monkeypatch):
@@ -90,7 +91,8 @@ def test_bad_input_is_named_together_and_touches_nothing(places, store, tmp_path
 def test_a_dry_run_needs_no_data_or_weights_and_writes_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    planned = json.loads(bench("run", "--methods", "dodr,corn", "--dry-run", "--json", cwd=tmp_path).stdout)
+    monkeypatch.chdir(tmp_path)
+    planned = json.loads(command("run", "--methods", "dodr,corn", "--dry-run", "--json"))
     assert len(planned) == 24
     assert planned[0].items() >= {"method": "dodr", "backbone": "vit-b16", "dataset": "aptos", "seed": 0}.items()
     said = bench("run", "--methods", "dodr,corn", "--dry-run", cwd=tmp_path).stdout
@@ -99,16 +101,16 @@ def test_a_dry_run_needs_no_data_or_weights_and_writes_nothing(tmp_path, monkeyp
 
 
 def test_list_shows_every_kind_of_choice(generated):
-    said = bench("list", "--data", generated.path).stdout
+    said = command("list", "--data", generated.path)
     assert all(name in said for name in ("dodr-no-msd", "lambda=1", "vit-b16", "timm:NAME", "idrid", "laptop", "ready"))
 
 
-@pytest.mark.parametrize("command", ["--help", "status", "report"])
-def test_reading_results_imports_no_torch(store, tmp_path, command):
+@pytest.mark.parametrize("name", ["--help", "status", "report"])
+def test_reading_results_imports_neither_torch_nor_mlflow(store, tmp_path, name):
     store_run(store, made_up_spec(), [(0.5, 0.5)])
-    done = subprocess.run([sys.executable, "-X", "importtime", BENCH, command], cwd=tmp_path, capture_output=True)
+    done = subprocess.run([sys.executable, "-X", "importtime", BENCH, name], cwd=tmp_path, capture_output=True)
     imported = {line.split(b"|")[-1].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and b"typer" in imported and b"torch" not in imported
+    assert done.returncode == 0 and b"typer" in imported and not imported & {b"torch", b"mlflow"}
 
 
 def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
@@ -133,7 +135,7 @@ def test_the_ui_serves_the_runs_on_loopback_and_no_child_outlives_it(store):
     store_run(store, made_up_spec("corn"), [(0.5, 0.5)])
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert "another with --port" in bench("ui", "--results", store.path, "--port", port, status=2).stderr
+        assert "another with --port" in command("ui", "--results", store.path, "--port", port, status=2)
 
     def search():
         url, body = f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/search", b'{"experiment_ids": ["1"]}'

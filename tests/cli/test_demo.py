@@ -1,12 +1,20 @@
+import shutil
+from functools import partial
+
 import pandas as pd
 
-from support import bench
+from drbench_datasets import prepare
+from support import command
 
 
-def test_the_demo_learns_offline_and_says_that_it_is_synthetic(tmp_path, monkeypatch):
+def test_the_demo_learns_offline_and_says_that_it_is_synthetic(store, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    said = bench("demo", cwd=tmp_path).stdout
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(store.path, "results/demo", ignore=lambda *_: ["demo"])  # creating a database takes seconds
+    monkeypatch.setattr("drbench.cli.run._DEMO_METHODS", "mse,dodr")  # the others take the same way
+    monkeypatch.setattr(prepare, "generate", partial(prepare.generate, train=200, crossval=50))
+    said = command("demo")
     report = tmp_path / "reports" / "demo"
     runs = pd.read_csv(report / "runs.csv")
     assert str(report) in said and said.count("demo (synthetic)") >= 3

@@ -5,7 +5,7 @@ import numpy as np
 from PIL import Image
 
 from drbench_datasets.images import save
-from support import bench, command, snapshot
+from support import SMALL, command, snapshot
 
 
 def test_the_audit_finds_each_fault_and_changes_nothing(places, store):
@@ -18,9 +18,10 @@ def test_the_audit_finds_each_fault_and_changes_nothing(places, store):
     shutil.copy(image("train-00000"), image("train-00005"))
     Image.open(image("train-00001")).save(image("crossval-00002"), compress_level=9)  # other bytes, the same pixels
     save(np.random.default_rng(0).integers(3, size=(64, 64, 3), dtype=np.uint8), image("train-00003"))
-    said = bench(
-        "run", "--methods", "mse", "--datasets", "aptos", "--profile", "smoke", "--seeds", 0, cwd=store.path.parent
-    ).stderr
+    where = ("--data", places.root.path, "--results", store.path)
+    said = command(
+        "run", "--methods", "mse", "--datasets", "aptos", *SMALL, "--set", "epochs=1", *where, with_notes=True
+    )
     assert "identical images across the split: 1" in said and "bench data audit" in said
 
     image("train-00004").unlink()

@@ -17,7 +17,7 @@ import torch
 from drbench.results.folder import State
 from drbench.results.store import Store
 from drbench.training.worker import work
-from support import BENCH, FROZEN, SMALL, bench, mirrored, plan, predictions, train_here, wait_until
+from support import BENCH, FROZEN, SMALL, command, mirrored, plan, predictions, train_here, wait_until
 
 
 @pytest.fixture
@@ -93,9 +93,20 @@ def test_a_tuned_cross_validation_ends_the_same_however_often_it_is_killed(place
 
 
 def test_a_killed_worker_fails_its_run_alone_and_the_next_command_resumes_it(generated, store):
-    command = ["run", "--methods", "mse,corn", "--datasets", "ddr", *SMALL, "--set", "corn.epochs=60"]
-    command += ["--jobs-per-device", "2", "--data", generated.path, "--results", store.path]
-    with subprocess.Popen([BENCH, *command], stderr=subprocess.PIPE, text=True) as parent:
+    words = [
+        "run",
+        "--methods",
+        "mse,corn",
+        "--datasets",
+        "ddr",
+        *SMALL,
+        "--set",
+        "corn.epochs=30",
+        "--set",
+        "mse.epochs=2",
+    ]
+    words += ["--data", generated.path, "--results", store.path]
+    with subprocess.Popen([BENCH, *words], stderr=subprocess.PIPE, text=True) as parent:
         [folder] = wait_until(lambda: [each for each in store.folders() if each.spec.method == "corn"])
         wait_until(folder.history)
         worker = psutil.Process(int(re.search(r"in process (\d+)", folder.log_file.read_text())[1]))
@@ -105,7 +116,7 @@ def test_a_killed_worker_fails_its_run_alone_and_the_next_command_resumes_it(gen
     assert parent.returncode == 1 and "signal 11" in said and str(folder.log_file) in said
     assert [each.state() for each in store.folders()] == [State.FAILED, State.DONE]
     before = folder.history()
-    bench(*command)
+    command(*words)
     assert folder.state() is State.DONE and folder.history()[: len(before)] == before
 
 

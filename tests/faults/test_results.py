@@ -20,7 +20,6 @@ from drbench.training import device
 from drbench.training.worker import work
 from drbench_datasets.files import scratch_beside
 from support import (
-    bench,
     command,
     grid_of,
     interrupt_after,
@@ -32,6 +31,7 @@ from support import (
     simulate_run,
     store_run,
     train_here,
+    workers_here,
 )
 
 
@@ -140,7 +140,8 @@ def test_a_damaged_run_is_named_hides_no_other_and_is_trained_again_with_nothing
     assert states.count("done") == 1
     if content == "":
         grid = {"backbone": "tiny", "profile": "smoke", "seeds": 0, "settings": {"epochs": 2}}
-        assert len(api.run("mse,corn", "aptos", **grid, data=places.root.path, results=store.path)) == 2
+        with workers_here():
+            assert len(api.run("mse,corn", "aptos", **grid, data=places.root.path, results=store.path)) == 2
         assert len(list(store.path.glob(f"damaged/{broken.run_id}*/weights.safetensors"))) == 1
 
 
@@ -230,9 +231,9 @@ def test_a_summary_outlives_the_damage_of_a_file_that_it_was_made_from(store, na
     pd.testing.assert_frame_equal(api.compare(store.path), expected)
 
 
-def test_an_option_that_is_given_twice_is_never_dropped_in_silence(tmp_path):
+def test_an_option_that_is_given_twice_is_never_dropped_in_silence():
     assert "bench unpack" in command("report", "--results", "a", "--results=b", status=2)
-    assert "--data is given 2 times" in bench("list", "--data", "a", "--data", "b", cwd=tmp_path).stderr
+    assert "--data is given 2 times" in command("list", "--data", "a", "--data", "b", with_notes=True)
 
 
 @pytest.mark.parametrize("files", ["images/*/0.bin", "prefixes/*/0.bin", "prefixes/*/2.bin"])

@@ -28,6 +28,7 @@ from support import (
     store_run,
     train_here,
     wait_until,
+    workers_here,
 )
 
 
@@ -73,7 +74,7 @@ def everything_on(server):
 def test_training_goes_on_without_the_server_and_is_mirrored_when_it_is_back(generated, server, tmp_path, caplog):
     grid = {"backbone": "tiny", "profile": "smoke", "seeds": 0, "devices": "cpu", "settings": {"epochs": 3}}
     grid |= {"data": generated.path, "results": (store := Store(tmp_path / "results")).path}
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, workers_here():
         patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
         patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         assert len(api.run("mse", "ddr", **grid)) == 1 and "will catch up later" in caplog.text

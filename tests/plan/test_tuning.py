@@ -3,9 +3,11 @@ import math
 import pytest
 
 from drbench.errors import InputError
+from drbench.plan.runs import plan_runs
+from drbench.plan.study import read_study
 from drbench.training.tuning import draw_trials
 from drbench_methods.registry import registry
-from support import grid_of, plan, train_here
+from support import ABSENT, grid_of, plan, train_here
 
 PLUGIN = """
 from dataclasses import dataclass
@@ -126,21 +128,22 @@ def test_a_bad_search_space_is_refused_before_training_and_only_when_tuning(plac
     ("flags", "cause"),
     [
         ({"protocol": "paper"}, "nothing to select on.*--protocol cv"),
-        *(({"tune": n}, "from 1 to") for n in (0, 1001, 2.5)),
+        *(({"tune": n}, "from 1 to") for n in (0, 1001)),
+        ({"tune": 2.5}, "integer"),
     ],
 )
 def test_tuning_that_cannot_work_is_refused(flags, cause):
     with pytest.raises(InputError, match=cause):
-        grid(**flags)
+        plan_runs(read_study(**{"methods": "dodr", "protocol": "cv", "tune": 8, **flags}), ABSENT)
 
 
-def test_a_plugin_keeps_a_name_and_a_field_that_later_became_ours(places, tmp_path):
+def test_a_plugin_keeps_a_name_and_a_field_that_are_also_ours(places, tmp_path):
     text = PLUGIN.replace("SPACE", "{}").replace('"mine"', '"dinov2-s"').replace("steps: int = 2", 'neck: str = "thin"')
     (tmp_path / "mine.py").write_text(text)
     planned = grid("dinov2-s", "neck=wide", plugins=[tmp_path / "mine.py"], tune=None)
     assert (planned.runs[0].variant.config.neck, planned.runs[0].variant.recipe.neck) == ("wide", 256)
     mixed = grid("mse,corn,dinov2-s", "neck=wide", "corn.neck=8", plugins=[tmp_path / "mine.py"], tune=None)
     assert [run.variant.recipe.neck for run in mixed.runs] == [256, 8, 256]
-    assert "its own setting neck" in planned.warnings[0] and "also the name of a backbone" in planned.warnings[1]
+    assert "its own setting neck" in planned.warnings[1] and "also the name of a backbone" in planned.warnings[0]
     [folder] = train_here(places, "dinov2-s", "neck=wide", plugins=[tmp_path / "mine.py"])
     assert folder.spec.config == {"neck": "wide"} and folder.spec.recipe.neck == 0

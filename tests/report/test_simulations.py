@@ -1,4 +1,6 @@
-"""Do the verdicts hold up? Run with -s for the numbers in docs/report.md."""
+"""Do the verdicts hold up? With DRBENCH_TEST_REPETITIONS=500 and -s, this prints the numbers in docs/report.md."""
+
+import os
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from drbench.results.resampling import bootstrap_weights, weighted_metrics
 from drbench_datasets.protocols import make_splits
 from support import dataset_of
 
+REPETITIONS = int(os.environ.get("DRBENCH_TEST_REPETITIONS", "120"))
 SHARES = [0.4, 0.15, 0.25, 0.1, 0.1]
 
 
@@ -41,7 +44,7 @@ def noisy_and_steady(rng, truth):
 
 @pytest.mark.parametrize(("methods", "datasets", "images"), [(guessers, 1, 103), (noisy_and_steady, 4, 400)])
 def test_equal_methods_are_seldom_called_different_once_the_epochs_are_cross_fitted(methods, datasets, images):
-    rng, weights, trials = np.random.default_rng(0), weights_for(np.arange(images)), 500
+    rng, weights, trials = np.random.default_rng(0), weights_for(np.arange(images)), REPETITIONS
     parts = resampling.cross_fitting_parts(np.arange(images))
 
     def as_in_table_1(truth, by_epoch):
@@ -86,7 +89,7 @@ def fit(features, truth, split, targets, decode):
 
 def test_cv_intervals_cover_the_truth_when_models_are_refitted_on_fresh_data():
     """The truth is the difference between the methods' mean performance on patients that no model has seen."""
-    rng, patients, seeds, trials = np.random.default_rng(0), 150, 5, 500
+    rng, patients, seeds, trials = np.random.default_rng(0), 150, 5, REPETITIONS
     weights, (unseen, unseen_truth) = weights_for(np.arange(patients).repeat(2)), draw_patients(rng, 20_000)
     methods = [
         (lambda truth: truth[:, None], lambda outputs: outputs[..., 0].round().clip(0, 4).astype(int)),

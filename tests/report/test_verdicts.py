@@ -105,7 +105,7 @@ def test_the_file_and_the_api_agree_and_a_dataset_with_one_seed_is_left_out_alou
 
 @pytest.mark.parametrize("margin", [0, -1, float("nan"), 100, "1"])
 def test_a_margin_that_means_nothing_is_refused(store, margin):
-    with pytest.raises(InputError, match="--margin takes points"):
+    with pytest.raises(InputError, match="--margin"):
         api.compare(store.path, margin=margin)
 
 

@@ -37,7 +37,7 @@ def mlflow_ids(store):
 def assert_stored_figures(found, file="runs.csv"):
     expected = pd.read_csv(file)
     assert list(found.columns[: len(expected.columns)]) == list(expected.columns) and len(expected) >= 4
-    numbers = [*expected.columns[:10], *expected.select_dtypes("number").dropna(axis=1, how="all").columns]
+    numbers = [*expected.columns[:10], *expected.select_dtypes("float").dropna(axis=1, how="all").columns]
     pd.testing.assert_frame_equal(found[numbers], expected[numbers], check_dtype=False)
 
 

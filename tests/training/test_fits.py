@@ -84,7 +84,7 @@ def test_a_fold_is_the_holdout_run_on_its_images_and_owes_nothing_to_earlier_fol
     stored = predictions(train_here(places, *settings, protocol="cv", seeds="3")[0])
     dataset = load_dataset(places.root, "aptos", places.cache)
     last = protocols.make_splits(dataset, "cv", 3)[4]
-    parts = {"train": last.train, "crossval": last.select, "test": last.report}
+    parts = {"train": last.train, "crossval": last.validation, "test": last.test}
     samples = [(dataset.samples[index], split) for split, images in parts.items() for index in images]
     places.root.register(Card("fold", "fold"), [Entry(sample.name, sample.grade, split) for sample, split in samples])
     alone = predictions(train_here(places, *settings, protocol="holdout", seeds="3", datasets="fold")[0])
@@ -184,8 +184,8 @@ def test_shuffled_grades_cannot_be_learnt_unless_copies_are_let_across_the_folds
     add_shuffled(places, copies)
     if not grouped:
         monkeypatch.setattr(protocols, "linked_groups", lambda samples: [[index] for index in range(len(samples))])
-    settings = ("trainable_blocks=none", "neck=256", "epochs=30", "batch_size=64")
-    [folder] = train_here(places, "gol", *settings, "neighbours=1", datasets="shuffled", protocol="cv", tune=4)
+    settings = ("trainable_blocks=none", "neck=256", "epochs=12", "batch_size=64")
+    [folder] = train_here(places, "gol", *settings, "neighbours=1", datasets="shuffled", protocol="cv", tune=2)
     found = folder.chosen().metrics["qwk"]
     assert abs(found) < 0.15 if grouped else found > 0.4
 

@@ -40,14 +40,15 @@ def planned(places, tmp_path):
     return plan_plugin
 
 
-def test_the_manuals_example_runs_through_to_the_report(generated, store, tmp_path):
+def test_the_manuals_example_runs_through_to_the_report(generated, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "my_method.py").write_text(EXAMPLE + 'print("chatter")\n')
-    command = ["run", "--plugin", "my_method.py", "--methods", "mine", "--datasets", "ddr", "--profile", "smoke"]
-    [run] = json.loads(bench(*command, "--seeds", 0, "--data", generated.path, "--json", cwd=tmp_path).stdout)
+    words = ["run", "--plugin", "my_method.py", "--methods", "mine", "--datasets", "ddr", "--profile", "smoke"]
+    [run] = json.loads(bench(*words, "--seeds", 0, "--set", "epochs=1", "--data", generated.path, "--json").stdout)
     assert store.folder(run["run_id"]).source_file.read_text().startswith(EXAMPLE)
-    assert "Huber loss" in bench("list", "--plugin", "my_method.py", cwd=tmp_path).stdout
+    assert "Huber loss" in command("list", "--plugin", "my_method.py")
     (tmp_path / "my_method.py").unlink()
-    assert "mine†" in bench("report", cwd=tmp_path).stdout
+    assert "mine†" in command("report")
     assert pd.read_csv(tmp_path / "reports/runs.csv").method.tolist() == ["mine"]
 
 
@@ -83,12 +84,12 @@ def test_a_worker_refuses_a_file_that_changed_after_planning(planned, tmp_path):
         ("from torch import nn", "import absent", 3, "does not import: ModuleNotFoundError"),
         ("from torch import nn", "raise SystemExit(3)", 3, "does not import: SystemExit"),
         ("class Config:", "class Config", 14, "does not import: SyntaxError"),
-        ('"mine"', '"DODR"', 8, "that name is taken"),
+        ('"mine"', '"All"', 8, "that name is taken"),
         ('"mine"', '"a,b"', 8, "without commas"),
         ("    @dataclass(frozen=True)\n", "", 13, "it is no dataclass"),
         ("delta: float = 1.0", "delta: float", 13, "no plain default"),
         ("delta: float = 1.0", "delta: tuple = (1,)", 13, "bool, int, float or str"),
-        ("delta: float = 1.0", "lr: float = 1.0", 13, "lr is a setting of the harness"),
+        ("delta: float = 1.0", "weights: float = 1.0", 13, "weights names the backbone"),
         ('"mine"', '"mine"; profiles = {"smoke": {"detla": 2}}', 8, "Did you mean 'delta'"),
         ("task.dim", "task.dims", 19, "AttributeError"),
         ("task.dim", "7", 22, "loss raised RuntimeError"),
