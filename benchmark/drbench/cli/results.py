@@ -180,7 +180,7 @@ def report(
 def show_report(study: Study, out: Path, *, umap: bool, worst_cases: bool = False) -> None:
     with output.err.status("Writing the report"):
         from drbench.report.build import write_report
-        from drbench.report.chapter import print_chapters
+        from drbench.report.formats import print_chapters
 
         written = write_report(study, out, umap=umap, worst_cases=worst_cases)
     chapters = written.chapters

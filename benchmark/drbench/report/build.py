@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
@@ -18,32 +18,30 @@ from drbench.results import migrate
 from drbench.results.folder import RunFolder
 from drbench_datasets.files import atomic, remove_scratch_files, sha256_of
 
+_MANIFEST = ".written"
+_FOLDERS = (".", "tables", "figures", "worst-cases")
+_ANY = "*"
+
 
 @dataclass(frozen=True)
 class Report:
     chapters: list[Chapter]
     unfinished: list[RunFolder]
-    warnings: list[str] = field(default_factory=list)
-    page: str = "index.html"
+    warnings: list[str]
+    page: str
+    """The page's file name, which is index.html unless the user has a file of that name."""
 
 
 def write_report(study: Study, out: Path, *, umap: bool = True, worst_cases: bool = False) -> Report:
+    """Write the study's tables, figures and page into `out`. No file that the user wrote or edited is replaced."""
     results, verdicts = judge(study)
     no_umap = "" if umap else "they were not asked for"
     if umap and not find_spec("umap"):
         no_umap = "they need the umap extra (pip install '.[umap]' in drbench's folder)"
     warnings, methods = [*results.warnings], sorted({run.spec.method for run in results.runs})
-    cases = worst_case_files([each.comparison for each in verdicts], study, warnings.append) if worst_cases else {}
+    cases = worst_case_files([each.comparison for each in verdicts], warnings.append) if worst_cases else {}
     chapters = [write_chapter(each, draw(each, methods, no_umap), no_umap) for each in verdicts]
     chapters.sort(key=_importance)
-    parts = [
-        (
-            chapter.title,
-            [table.name for table in chapter.tables],
-            [(p.name, f"{p.title}. {p.caption}") for p in chapter.pictures],
-        )
-        for chapter in chapters
-    ]
     files = {
         "runs.csv": to_csv(runs_frame(results.runs, study.select, results.standing.superseded)).encode(),
         "comparisons.csv": to_csv(comparisons_frame(verdicts)).encode(),
@@ -57,25 +55,13 @@ def write_report(study: Study, out: Path, *, umap: bool = True, worst_cases: boo
     files |= cases
     folder = ReportFolder(out)
     names = {name: folder.free_name(name, content) for name, content in files.items()}
-    files["report.tex"] = latex_document(parts, names).encode()
+    files["report.tex"] = latex_document(chapters, names).encode()
     names["report.tex"] = folder.free_name("report.tex", files["report.tex"])
     folder.replace_files({names[name]: content for name, content in files.items()})
     kept = [
         f"{out / old} is your own, so it is kept, and the new one is {new}." for old, new in names.items() if old != new
     ]
     return Report(chapters, results.unfinished, warnings + kept, names["index.html"])
-
-
-def _importance(chapter: Chapter) -> tuple[bool, bool, int]:
-    """The D-ODR paper's recipe leads, and otherwise the largest comparison that measures something."""
-    comparison = chapter.comparison
-    is_papers = comparison.profile == "paper" and comparison.protocol.is_papers
-    return not is_papers, bool(comparison.warning), -sum(len(cell.runs) for cell in comparison.cells.values())
-
-
-_MANIFEST = ".written"
-_FOLDERS = (".", "tables", "figures", "worst-cases")
-_ANY = "*"
 
 
 class ReportFolder:
@@ -88,7 +74,7 @@ class ReportFolder:
         self._digests = {name: digest for name, _, digest in (line.partition(" ") for line in lines)}
 
     def free_name(self, name: str, content: bytes) -> str:
-        """The name itself, or another if a file that the user wrote or edited has it."""
+        """Return the name itself, or another if a file that the user wrote or edited has it."""
         path = self._path / name
         if not path.exists() or self._is_ours(name) or (path.is_file() and path.read_bytes() == content):
             return name
@@ -118,6 +104,13 @@ class ReportFolder:
 
     def _list(self, digests: Mapping[str, str]) -> None:
         _write(self._manifest, "".join(f"{name} {digest}\n" for name, digest in digests.items()).encode())
+
+
+def _importance(chapter: Chapter) -> tuple[bool, bool, int]:
+    """The D-ODR paper's recipe leads, and otherwise the largest comparison that measures something."""
+    comparison = chapter.comparison
+    is_papers = comparison.profile == "paper" and comparison.protocol.is_papers
+    return not is_papers, bool(comparison.warning), -sum(len(cell.runs) for cell in comparison.cells.values())
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from drbench.core.fits import Evaluation, Rule
 from drbench.core.wording import in_words
-from drbench.report.grid import METRICS, CellRuns, Comparison
-from drbench.report.means import SPREAD_NOTE, notes_on_means
-from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds, with_best
+from drbench.report.grid import METRICS, CellRuns, Comparison, departures_of
+from drbench.report.means import SPREAD_NOTE, notes_on_means, rows_with_best
+from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
 from drbench.results.summary import DOMAIN_MEASURES, Summary
 
 _TITLES = ("QWK", "Accuracy", "Macro F1", "AUC of the probabilities", "AUC of the score")
@@ -20,19 +20,20 @@ _NOTES = (
     "no reproduction of its tables.",
 )
 
-_BySeed = Mapping[int, float]
+Scores = list[tuple[Summary, dict[str, float]]]
+"""Runs, each with its QWK and F1 on one dataset."""
 
 
 def domain_means(comparison: Comparison) -> Table:
-    """A column for each target, or for each source with its targets pooled."""
+    """Table 1 across datasets, with a column for each target, or for each source with its targets pooled."""
     sections, datasets = [], comparison.asked_datasets
     for measure, title in _MEASURES.items():
-        grid = []
+        grid = {}
         for key in comparison.rows:
             cells = [comparison.cells.get((key, name)) for name in datasets]
-            values = [_pooled(cell, measure, comparison.rule) for cell in cells]
-            grid.append([*(_pooled_entry(cell, measure, comparison.rule) for cell in cells), _mean(values)])
-        sections.append(_section(comparison, title, grid))
+            mean = _mean([_by_seed(cell, measure) for cell in cells])
+            grid[key] = [*(_entry(cell, measure) for cell in cells), mean]
+        sections.append(Section(title, rows_with_best(comparison, grid)))
     caption = "Each column is a target: the runs train on all other datasets, and are tested on all of its images."
     if comparison.protocol.pools_targets:
         caption = "Each column is a source: the runs train on it alone, and are tested on all other datasets, pooled."
@@ -40,18 +41,17 @@ def domain_means(comparison: Comparison) -> Table:
 
 
 def targets(comparison: Comparison) -> Table:
-    """Under `esdg`, each target alone beside the pooled set."""
-    sections, rule = [], comparison.rule
-    names = list(comparison.asked_datasets | comparison.domains)
+    """Under `esdg`, the results on each target alone beside those on the pooled set."""
+    sections, names = [], list(comparison.asked_datasets | comparison.domains)
     for measure, title in _MEASURES.items():
         for source in comparison.datasets if comparison.protocol.pools_targets else ():
-            grid = []
-            for cell in (comparison.cells.get((key, source)) for key in comparison.rows):
-                values = {name: _alone(cell, name, measure, rule) for name in names}
-                mean = _mean([own for name, own in values.items() if name != source])
-                alone = (over_seeds([*own.values()]) for own in values.values())
-                grid.append([*alone, mean, _pooled_entry(cell, measure, rule)])
-            sections.append(_section(comparison, f"{title}, trained on {comparison.domains[source]}", grid))
+            grid = {}
+            for key in comparison.rows:
+                cell = comparison.cells.get((key, source))
+                mean = _mean([_by_seed(cell, measure, name) for name in names if name != source])
+                grid[key] = [*(_entry(cell, measure, name) for name in names), mean, _entry(cell, measure)]
+            heading = f"{title}, trained on {comparison.domains[source]}"
+            sections.append(Section(heading, rows_with_best(comparison, grid)))
     caption = (
         "Each column is a target, with all of its images; a source is not its own. Pooled is the targets as one set, "
         "as in Table 1, where a large one counts for more."
@@ -60,61 +60,8 @@ def targets(comparison: Comparison) -> Table:
     return _domain_table(comparison, "targets", "Each target alone", caption, columns, sections)
 
 
-def _pooled(cell: CellRuns | None, measure: str, rule: Rule) -> _BySeed:
-    runs = cell.runs if cell else ()
-    if measure in METRICS:
-        return {run.spec.seed: run.chosen(measure, rule) for run in runs}
-    return _by_seed({run.spec.seed: run.evidence[rule].measures for run in runs if run.evidence}, measure)
-
-
-def _alone(cell: CellRuns | None, target: str, measure: str, rule: Rule) -> _BySeed:
-    runs = [run for run in cell.runs if run.evidence] if cell else []
-    return _by_seed({run.spec.seed: run.evidence[rule].targets.get(target, {}) for run in runs}, measure)
-
-
-def _by_seed(measures: Mapping[int, Mapping[str, float]], measure: str) -> _BySeed:
-    return {seed: own[measure] for seed, own in measures.items() if measure in own}
-
-
-def _pooled_entry(cell: CellRuns | None, measure: str, rule: Rule) -> Entry:
-    """Only QWK and F1 lead to the list of runs, which shows no other measure."""
-    if cell and measure in METRICS:
-        return mean_entry(cell, measure)
-    return over_seeds([*_pooled(cell, measure, rule).values()])
-
-
-def _mean(columns: Sequence[_BySeed]) -> Entry:
-    seeds = [seed for seed in columns[0] if all(seed in column for column in columns)]
-    return over_seeds([statistics.fmean(column[seed] for column in columns) for seed in seeds])
-
-
-def _section(comparison: Comparison, heading: str, grid: Sequence[Sequence[Entry]]) -> Section:
-    keys = comparison.rows
-    columns = [with_best(keys, own, [entry.numbers.get("") for entry in own]) for own in zip(*grid, strict=True)]
-    return Section(heading, list(map(Row, map(comparison.label, keys), zip(*columns, strict=True))))
-
-
-def _domain_table(
-    comparison: Comparison, name: str, title: str, caption: str, columns: Sequence[str], sections: Sequence[Section]
-) -> Table:
-    cells = comparison.cells_of(comparison.rows)
-    first, *others = notes_on_means(comparison, cells)
-    return Table(
-        f"{name}-{comparison.name}",
-        title,
-        caption,
-        [Column("", each) for each in columns],
-        sections,
-        [first, *_NOTES, *others],
-        comparison.conditions_of(cells),
-    )
-
-
-Scores = list[tuple[Summary, dict[str, float]]]
-"""Each run with its metrics."""
-
-
 def transfer(comparison: Comparison) -> Table:
+    """The scores from `bench eval`, with a section for each dataset that runs trained on."""
     current, scores = current_evaluations(comparison), transfer_scores(comparison)
     cells = list(dict.fromkeys(cell for cell, _ in scores))
     sources = {name: [cell for cell in cells if cell.spec.dataset == name] for name in comparison.datasets}
@@ -136,26 +83,20 @@ def transfer(comparison: Comparison) -> Table:
         return comparison.domains.get(name, titles[name])
 
     departures = {note for each in current.values() for note in each.data_departures}
-    departures |= {note for cell in cells for note in cell.spec.description.data_departures}
+    title, caption = "Testing on other datasets", "Each run on the test images of other datasets."
+    columns = Column.grid((f"Tested on {each}" for each in titles.values()), METRICS.values())
+    sections = [Section(f"Trained on {trained_on(name)}", [*map(row, own)]) for name, own in sources.items() if own]
     notes = [
         f"Percent. {SPREAD_NOTE}",
         "The stored weights are those of the rule paper, so this table always uses it. The epoch was chosen on the "
         "dataset that a run trained on, and never on the others.",
-        *sorted(departures),
+        *sorted(departures.union(departures_of(cells))),
     ]
-    return Table(
-        f"transfer-{comparison.name}",
-        "Testing on other datasets",
-        "Each run on the test images of other datasets.",
-        [Column(f"Tested on {title}", metric) for title in titles.values() for metric in METRICS.values()],
-        [Section(f"Trained on {trained_on(name)}", [*map(row, own)]) for name, own in sources.items() if own],
-        notes,
-        comparison.conditions_of(cells),
-    )
+    return Table.of(comparison, "transfer", title, caption, columns, sections, notes, cells)
 
 
 def transfer_scores(comparison: Comparison) -> dict[tuple[CellRuns, str], Scores]:
-    """By cell and tested dataset. A cell that was tested on another dataset comes with its own too."""
+    """The runs' scores by cell and tested dataset. A cell that was tested on another comes with its own too."""
     digests = {name: each.data_digest for name, each in current_evaluations(comparison).items()}
     found: dict[tuple[CellRuns, str], Scores] = {}
     for cell in comparison.cells_of(comparison.all_rows):
@@ -165,9 +106,7 @@ def transfer_scores(comparison: Comparison) -> dict[tuple[CellRuns, str], Scores
             for each in run.evaluations
             if each.dataset != cell.spec.dataset and each.data_digest == digests.get(each.dataset)
         ]
-        if (
-            others and not comparison.protocol.pools_targets
-        ):  # such a run is tested on its targets, and not on its source
+        if others and not comparison.protocol.pools_targets:  # which tests a run on its targets, not on its source
             own = [(run, {metric: run.chosen(metric, Rule.PAPER) for metric in METRICS}) for run in cell.runs]
             found[cell, cell.spec.dataset] = own
         for run, each in others:
@@ -176,7 +115,7 @@ def transfer_scores(comparison: Comparison) -> dict[tuple[CellRuns, str], Scores
 
 
 def current_evaluations(comparison: Comparison) -> dict[str, Evaluation]:
-    """One for each tested dataset. Where its data changed, the report's own version counts, or else the newest.
+    """Pick an evaluation of each tested dataset: one of the report's own version of the data, or else the newest.
 
     A run of `dg` or `esdg` has trained on each of its domains, or has been tested on it already.
     """
@@ -185,3 +124,34 @@ def current_evaluations(comparison: Comparison) -> dict[str, Evaluation]:
     every = [each for run in runs for each in run.evaluations if each.dataset not in comparison.domains]
     fitting = (each for each in every if digests.get(each.dataset, each.data_digest) == each.data_digest)
     return {each.dataset: each for each in sorted(fitting, key=lambda each: (each.dataset, each.ended))}
+
+
+def _by_seed(cell: CellRuns | None, measure: str, target: str = "") -> dict[int, float]:
+    """Each seed's value of a measure, on one target or else on all test images."""
+    if cell is None:
+        return {}
+    if measure in METRICS and not target:
+        return {run.spec.seed: run.chosen(measure, cell.rule) for run in cell.runs}
+    evidence = cell.evidence_by_seed.items()
+    measures = {seed: run.targets.get(target, {}) if target else run.measures for seed, run in evidence}
+    return {seed: own[measure] for seed, own in measures.items() if measure in own}
+
+
+def _entry(cell: CellRuns | None, measure: str, target: str = "") -> Entry:
+    """The mean over seeds. Only QWK and F1 on all test images link to the list of runs, which shows nothing else."""
+    if cell and measure in METRICS and not target:
+        return mean_entry(cell, measure)
+    return over_seeds(list(_by_seed(cell, measure, target).values()))
+
+
+def _mean(columns: Sequence[Mapping[int, float]]) -> Entry:
+    """The mean over datasets, of the seeds that all of them have."""
+    seeds = [seed for seed in columns[0] if all(seed in column for column in columns)]
+    return over_seeds([statistics.fmean(column[seed] for column in columns) for seed in seeds])
+
+
+def _domain_table(
+    comparison: Comparison, kind: str, title: str, caption: str, names: Sequence[str], sections: Sequence[Section]
+) -> Table:
+    first, *others = notes_on_means(comparison, comparison.main_cells)
+    return Table.of(comparison, kind, title, caption, Column.grid([""], names), sections, [first, *_NOTES, *others])

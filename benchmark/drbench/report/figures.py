@@ -1,9 +1,10 @@
 """Draws the figures of one comparison."""
 
+import itertools
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from drbench.core.settings import show
 from drbench.core.wording import in_words, over_datasets
 from drbench.report.grid import METRICS, CellRuns, Comparison, RowKey
 from drbench.report.means import Sweep, sweeps
-from drbench.report.measures import calibrations, mean_estimate, screenings
+from drbench.report.measures import calibrations, is_optimistic, mean_estimate, screenings
 from drbench.report.paper import featured_methods
 from drbench.report.style import (
     add_legend,
@@ -30,23 +31,34 @@ from drbench.report.style import (
     method_colours,
     panels,
     png_of,
-    slug,
 )
 from drbench.report.table import Picture
-from drbench.report.verdicts import Contrast, Verdicts
+from drbench.report.verdicts import Verdicts
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
 from drbench.results.summary import FALSE_POSITIVE_RATES, SCREENED_GRADES, Estimate, Evidence
 
+_CURVES = {"train_loss": "training loss", "test_qwk": "QWK, test images", "test_f1": "F1, test images"}
+_MAX_ANNOTATED_GRADES = 8
+_PANEL, _MATRIX = (2.3, 2.5), 1.85  # inches
+_SWEEPS_A_FIGURE = 4
+_SYMBOLS = {"lambda": "λ", "batch_size": "batch size"}
+_LINES = {"qwk": {"linestyle": "-", "marker": "o"}, "f1": {"linestyle": "--", "marker": "s"}}
+_UMAP_NEIGHBOURS = 15
+_MAX_FEATURED = 3
+_SQUARE_PANEL = (3.2, 2.9)  # inches
+_TICKS = (0, 25, 50, 75, 100)
+_FEWEST_IN_A_BIN = 5
+
 
 def draw(verdicts: Verdicts, methods: Iterable[str], no_umap: str) -> list[Picture]:
-    """`methods` are those of the whole report, in which each keeps its colour."""
+    """Draw every figure. `methods` are those of the whole report, in which each keeps its colour."""
     comparison, colours = verdicts.comparison, method_colours(methods)
     with house_style():
         return [
-            *intervals(comparison, verdicts.contrasts, colours),
-            *sensitivity(comparison, sweeps(comparison), colours),
-            *representations(comparison, verdicts.baseline, colours, no_umap),
+            *intervals(verdicts, colours),
+            *sensitivity(comparison, colours),
+            *representations(verdicts, colours, no_umap),
             *roc_curves(comparison, colours, by_patient=False),
             *roc_curves(comparison, colours, by_patient=True),
             *reliability_diagrams(comparison, colours),
@@ -55,9 +67,108 @@ def draw(verdicts: Verdicts, methods: Iterable[str], no_umap: str) -> list[Pictu
         ]
 
 
-_CURVES = {"train_loss": "training loss", "test_qwk": "QWK, test images", "test_f1": "F1, test images"}
-_MAX_ANNOTATED_GRADES = 8
-_PANEL, _MATRIX = (2.3, 2.5), 1.85  # inches
+def intervals(verdicts: Verdicts, colours: Mapping[str, str]) -> Iterator[Picture]:
+    """Each row's difference from the baseline, with its interval and verdict."""
+    if not verdicts.contrasts:
+        return
+    comparison, titles, labels = verdicts.comparison, verdicts.averaged_titles, []
+    for contrast in verdicts.contrasts:
+        label = comparison.label(contrast.row)
+        if len(contrast.averaged) < len(titles):
+            label += f", {in_words([comparison.datasets[name] for name in contrast.averaged])} only"
+        labels.append(f"{label} ({contrast.inequality})" if contrast.inequality else label)
+    caption = (
+        f"Paired differences {over_datasets(titles)}, with uncorrected 95% intervals. A filled circle is better or "
+        "worse after Holm's correction, and a square is equivalent; for an open circle we cannot tell."
+    )
+    wide, narrow = (_intervals(verdicts, labels, colours, rows) for rows in (1, len(METRICS)))
+    picture = finish(wide, comparison, ["differences"], "Differences from the baseline", caption, verdicts.cells)
+    yield replace(picture, narrow_png=png_of(narrow, comparison.warning))
+
+
+def sensitivity(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:
+    """Figure 2: QWK and F1 against the values of each swept setting."""
+    found = sweeps(comparison)
+    for start in range(0, len(found), _SWEEPS_A_FIGURE):
+        shown = found[start : start + _SWEEPS_A_FIGURE]
+        cells = [cell for sweep in shown for cell in sweep.cells]
+        datasets = comparison.datasets_of(cells)
+        figure, axes = panels(len(datasets), len(shown), sharey="row")
+        for dataset, row in zip(datasets, axes, strict=True):
+            for sweep, axis in zip(shown, row, strict=True):
+                _draw_sweep(axis, comparison, sweep, dataset, colours)
+            row[0].set_ylabel("percent")
+        methods = {comparison.method_titles[cell.row.method]: {"color": colours[cell.row.method]} for cell in cells}
+        add_legend(figure, {**methods, **{METRICS[key]: {"color": "grey", **line} for key, line in _LINES.items()}})
+        caption = "Means over seeds, with ± one standard deviation shaded."
+        name = ["figure2", str(start // _SWEEPS_A_FIGURE + 1)] if start else ["figure2"]
+        yield finish(figure, comparison, name, "Figure 2: sensitivity", caption, cells)
+
+
+def representations(verdicts: Verdicts, colours: Mapping[str, str], no_umap: str) -> Iterator[Picture]:
+    """Figure 3: the features and the scores of the baseline and others. `no_umap` is any reason to leave UMAP out."""
+    comparison, methods = verdicts.comparison, _featured(verdicts.comparison, verdicts.baseline)
+    for dataset, backbone in itertools.product(comparison.datasets, comparison.backbones):
+        cells = [cell for cell in comparison.cells_on(dataset) if cell.row.backbone == backbone and cell.evidence]
+        first, *others = (next((cell for cell in cells if cell.row.method == name), None) for name in methods)
+        if first and any(others):
+            yield _figure_3(comparison, [first, *filter(None, others)], colours, no_umap)
+
+
+def roc_curves(comparison: Comparison, colours: Mapping[str, str], *, by_patient: bool) -> Iterator[Picture]:
+    kind, unit = ("roc-patients", "the worse eye") if by_patient else ("roc", "image")
+    retinal = [cell for cell in comparison.main_cells if cell.spec.dataset in comparison.retinopathy_datasets]
+    for backbone, backbone_title in comparison.backbones.items():
+        found = {
+            (cell, grade): own
+            for cell, grade in itertools.product(retinal, SCREENED_GRADES)
+            if cell.row.backbone == backbone and (own := screenings(cell, grade, by_patient=by_patient))
+        }
+        if not (cells := [cell for cell, _ in found]):
+            continue
+        datasets, styles = list(comparison.datasets_of(cells)), line_styles(comparison, backbone, colours)
+        figure, axes = panels(len(datasets), len(SCREENED_GRADES), _SQUARE_PANEL)
+        for (row, column), axis in np.ndenumerate(axes):
+            title = f"{comparison.datasets[datasets[row]]}, grade {SCREENED_GRADES[column]} or more"
+            _frame(axis, title, "100 − specificity, percent", "sensitivity, percent")
+        for (cell, grade), own in found.items():
+            axis, style = axes[datasets.index(cell.spec.dataset), SCREENED_GRADES.index(grade)], styles[cell.row]
+            axis.plot(100 * FALSE_POSITIVE_RATES, 100 * np.mean([each.roc for each in own], axis=0), **style)
+            if points := [point for each in own if (point := each.at(comparison.study.specificity))]:
+                _draw_point(axis, points, style["color"])
+        fix_margins(figure, axes, add_legend(figure, {comparison.label(each.row): styles[each.row] for each in cells}))
+        warning = "optimistic operating points" if any(map(is_optimistic, found.values())) else ""
+        where = "the test images, which is optimistic" if warning else "the validation images"
+        caption = (
+            "The sensitivity at each specificity, averaged over seeds and any folds. A dot is the operating point, "
+            f"fixed for {comparison.study.specificity}% specificity on {where}; its cross shows the 95% intervals."
+        )
+        title = f"ROC curves by {unit}: {backbone_title}"
+        yield finish(figure, comparison, [kind, backbone], title, caption, cells, warning)
+
+
+def reliability_diagrams(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:
+    for backbone, title in comparison.backbones.items():
+        cells = [cell for cell in comparison.main_cells if cell.row.backbone == backbone and calibrations(cell)]
+        if not cells:
+            continue
+        datasets, styles = list(comparison.datasets_of(cells)), line_styles(comparison, backbone, colours)
+        figure, axes = panels(math.ceil(len(datasets) / 2), min(2, len(datasets)), _SQUARE_PANEL)
+        for axis in axes.flat[len(datasets) :]:
+            axis.set_axis_off()
+        for name, axis in zip(datasets, axes.flat, strict=False):
+            _frame(axis, comparison.datasets[name], "probability of the likeliest grade, percent", "right, percent")
+        for cell in cells:
+            images, right, expected = np.mean([each.bins for each in calibrations(cell)], axis=0).T
+            full, axis = images >= _FEWEST_IN_A_BIN, axes.flat[datasets.index(cell.spec.dataset)]
+            points = (100 * each[full] / images[full] for each in (expected, right))
+            axis.plot(*points, marker="o", markersize=3.5, **styles[cell.row])
+        fix_margins(figure, axes, add_legend(figure, {comparison.label(each.row): styles[each.row] for each in cells}))
+        caption = (
+            "How often the likeliest grade is right, by its probability, over all seeds. Below the diagonal, a method "
+            f"is too sure. Bins with fewer than {_FEWEST_IN_A_BIN} images a seed are left out."
+        )
+        yield finish(figure, comparison, ["reliability", backbone], f"Reliability diagram: {title}", caption, cells)
 
 
 def confusion_matrices(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:
@@ -72,94 +183,33 @@ def confusion_matrices(comparison: Comparison, colours: Mapping[str, str]) -> It
             _draw_confusion(axis, corner, counts, colours[cell.row.method], comparison.label(cell.row))
         figure.supxlabel(f"predicted grade on {title}", fontsize="medium")
         figure.supylabel("true grade", x=0.1 / figure.get_figwidth(), fontsize="medium")
-        caption = "Images, as the rounded mean over seeds; the shade is the share of the row. "
-        caption += comparison.conditions_of(cells)
-        name = f"confusion-{comparison.name}-{slug(dataset)}"
-        yield finish(figure, name, f"Confusion matrices: {title}", caption, comparison.warning)
-
-
-def _sheet(rows: int, columns: int) -> tuple[Figure, Any]:
-    """One bare axis in inches from the top left. An axis for each matrix would take five times as long to lay out."""
-    width, height = _PANEL[0] * columns + 0.35, _PANEL[1] * rows + 0.6
-    figure = Figure((width, height))
-    axis = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
-    axis.set_axis_off()
-    return figure, axis
-
-
-def _draw_confusion(axis: Any, corner: Any, counts: Any, colour: str, title: str) -> None:
-    size, shares = len(counts), counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-    xs, ys = (start + np.linspace(0, _MATRIX, size + 1) for start in corner)
-    axis.pcolormesh(xs, ys, shares, cmap=sns.blend_palette(["white", colour], as_cmap=True), vmin=0, vmax=1)
-    axis.add_patch(Rectangle(corner, _MATRIX, _MATRIX, fill=False, edgecolor="#cccccc"))
-    axis.text(xs.mean(), ys[0] - 0.07, textwrap.fill(title, 30), ha="center", va="bottom")
-    xs, ys = (edges[:-1] + _MATRIX / size / 2 for edges in (xs, ys))
-    centred = {"ha": "center", "va": "center", "size": 7}
-    for grade in range(0, size, math.ceil(size / _MAX_ANNOTATED_GRADES)):
-        axis.text(xs[grade], corner[1] + _MATRIX + 0.11, grade, color="#777777", **centred)
-        axis.text(corner[0] - 0.1, ys[grade], grade, color="#777777", **centred)
-    is_dark = sns.utils.relative_luminance(colour) < 0.25
-    for (row, column), count in np.ndenumerate(counts) if size <= _MAX_ANNOTATED_GRADES else ():
-        ink = "white" if is_dark and shares[row, column] > 0.65 else "black"
-        axis.text(xs[column], ys[row], f"{count:.0f}", color=ink, **centred)
+        caption = "Images, as the rounded mean over seeds; the shade is the share of the row."
+        yield finish(figure, comparison, ["confusion", dataset], f"Confusion matrices: {title}", caption, cells)
 
 
 def training_curves(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:
-    for backbone, backbone_title in comparison.backbones.items():
-        rows = [row for row in comparison.rows if row.backbone == backbone]
-        datasets = [name for name in comparison.datasets if any((row, name) in comparison.cells for row in rows)]
-        styles = line_styles(comparison, backbone, colours)
+    for backbone, title in comparison.backbones.items():
+        cells, styles = comparison.cells_of(comparison.rows_on(backbone)), line_styles(comparison, backbone, colours)
+        datasets = comparison.datasets_of(cells)
         figure, axes = panels(len(datasets), len(_CURVES), (3.0, 2.4))
         for dataset, line in zip(datasets, axes, strict=True):
             for (key, label), axis in zip(_CURVES.items(), line, strict=True):
-                for row in rows:
-                    if cell := comparison.cells.get((row, dataset)):
-                        mean = np.mean([run.curves[key] for run in cell.runs], axis=0)
-                        axis.plot(
-                            cell.runs[0].curves["epoch"], mean, marker="." if len(mean) == 1 else "", **styles[row]
-                        )
-                axis.set(xlabel="epoch", ylabel=label, title=comparison.datasets[dataset])
+                for cell in (cell for cell in cells if cell.spec.dataset == dataset):
+                    epochs, mean = cell.runs[0].curves["epoch"], np.mean([run.curves[key] for run in cell.runs], axis=0)
+                    axis.plot(epochs, mean, marker="." if len(mean) == 1 else "", **styles[cell.row])
+                axis.set(xlabel="epoch", ylabel=label, title=datasets[dataset])
                 axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
                 axis.locator_params("y", nbins=5)
             if line[0].dataLim.ymin > 0 and line[0].dataLim.ymax > 30 * line[0].dataLim.ymin:
                 line[0].set_yscale("log")
                 line[0].yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_formatter=NullFormatter())
         fix_margins(figure, axes, add_legend(figure, {comparison.label(row): style for row, style in styles.items()}))
-        caption = "Means over seeds. Each method has its own loss, so their levels do not compare. "
-        caption += comparison.conditions_of(comparison.cells_of(rows))
-        name = f"curves-{comparison.name}-{slug(backbone)}"
-        yield finish(figure, name, f"Training curves: {backbone_title}", caption, comparison.warning)
+        caption = "Means over seeds. Each method has its own loss, so their levels do not compare."
+        yield finish(figure, comparison, ["curves", backbone], f"Training curves: {title}", caption, cells)
 
 
-def intervals(comparison: Comparison, contrasts: Sequence[Contrast], colours: Mapping[str, str]) -> Iterator[Picture]:
-    if not contrasts:
-        return
-    averaged = {name for contrast in contrasts for name in contrast.averaged}
-    titles = [title for name, title in comparison.datasets.items() if name in averaged]
-    caption = (
-        f"Paired differences {over_datasets(titles)}, with uncorrected 95% intervals. A filled circle is better or "
-        "worse after Holm's correction, and a square is equivalent; for an open circle we cannot tell. "
-        + comparison.conditions_of(comparison.cells_of(contrast.row for contrast in contrasts))
-    )
-    labels = [
-        comparison.label(each.row)
-        if len(each.averaged) == len(averaged)
-        else f"{comparison.label(each.row)}, {in_words([comparison.datasets[name] for name in each.averaged])} only"
-        for each in contrasts
-    ]
-    labels = [
-        f"{label} ({each.inequality})" if each.unequal else label for label, each in zip(labels, contrasts, strict=True)
-    ]
-    wide, narrow = (_intervals(comparison, contrasts, labels, colours, rows) for rows in (1, len(METRICS)))
-    picture = finish(
-        wide, f"differences-{comparison.name}", "Differences from the baseline", caption, comparison.warning
-    )
-    yield replace(picture, narrow_png=png_of(narrow, comparison.warning))
-
-
-def _intervals(
-    comparison: Comparison, contrasts: Sequence[Contrast], labels: list[str], colours: Mapping[str, str], rows: int
-) -> Figure:
+def _intervals(verdicts: Verdicts, labels: list[str], colours: Mapping[str, str], rows: int) -> Figure:
+    comparison, contrasts = verdicts.comparison, verdicts.contrasts
     labels = [textwrap.fill(label, 45 if rows == 1 else 24) for label in labels]
     row_height = 0.11 + 0.15 * max(label.count("\n") + 1 for label in labels)
     figure, grid = panels(rows, len(METRICS) // rows, (3.6, 0.5 + row_height * len(contrasts)), sharey=True)
@@ -179,28 +229,6 @@ def _intervals(
     axes[0].set_yticks(range(len(contrasts)), labels)
     axes[0].set_ylim(len(contrasts) - 0.5, -0.5)
     return figure
-
-
-_SWEEPS_A_FIGURE = 4
-_SYMBOLS = {"lambda": "λ", "batch_size": "batch size"}
-_LINES = {"qwk": {"linestyle": "-", "marker": "o"}, "f1": {"linestyle": "--", "marker": "s"}}
-
-
-def sensitivity(comparison: Comparison, sweeps: Sequence[Sweep], colours: Mapping[str, str]) -> Iterator[Picture]:
-    for start in range(0, len(sweeps), _SWEEPS_A_FIGURE):
-        shown = sweeps[start : start + _SWEEPS_A_FIGURE]
-        cells = [cell for sweep in shown for cell in sweep.cells]
-        datasets = [name for name in comparison.datasets if any(cell.spec.dataset == name for cell in cells)]
-        figure, axes = panels(len(datasets), len(shown), sharey="row")
-        for dataset, row in zip(datasets, axes, strict=True):
-            for sweep, axis in zip(shown, row, strict=True):
-                _draw_sweep(axis, comparison, sweep, dataset, colours)
-            row[0].set_ylabel("percent")
-        methods = {comparison.method_titles[cell.row.method]: {"color": colours[cell.row.method]} for cell in cells}
-        add_legend(figure, {**methods, **{METRICS[key]: {"color": "grey", **line} for key, line in _LINES.items()}})
-        caption = f"Means over seeds, with ± one standard deviation shaded. {comparison.conditions_of(cells)}"
-        name = f"figure2-{comparison.name}" + (f"-{start // _SWEEPS_A_FIGURE + 1}" if start else "")
-        yield finish(figure, name, "Figure 2: sensitivity", caption, comparison.warning)
 
 
 def _draw_sweep(axis: Any, comparison: Comparison, sweep: Sweep, dataset: str, colours: Mapping[str, str]) -> None:
@@ -227,44 +255,17 @@ def _draw_sweep(axis: Any, comparison: Comparison, sweep: Sweep, dataset: str, c
     axis.set(xlabel=_SYMBOLS.get(sweep.key, sweep.key) + held, ylabel="", title=title)
 
 
-_UMAP_NEIGHBOURS = 15
-_MAX_FEATURED = 3
-
-
-def representations(
-    comparison: Comparison, baseline: str, colours: Mapping[str, str], no_umap: str
-) -> Iterator[Picture]:
-    """Figure 3: the features and the scores of the baseline and others. `no_umap` is any reason to leave UMAP out."""
-    methods = _featured(comparison, baseline)
-    for dataset, title in comparison.datasets.items():
-        for backbone in comparison.backbones:
-            cells = [cell for cell in comparison.cells_on(dataset) if cell.row.backbone == backbone and cell.evidence]
-            first, *others = (next((cell for cell in cells if cell.row.method == name), None) for name in methods)
-            if first and any(others):
-                name = f"figure3-{comparison.name}-{slug(dataset)}-{slug(backbone)}"
-                yield _figure_3(comparison, [first, *filter(None, others)], colours, no_umap, name, title)
-
-
 def _featured(comparison: Comparison, baseline: str) -> list[str]:
-    """The baseline first. A study features its plugins, or else its last method."""
-    others = [
-        cell.spec for name in comparison.datasets for cell in comparison.cells_on(name) if cell.row.method != baseline
-    ]
-    plugins = list(dict.fromkeys(spec.method for spec in others if spec.is_plugin))
+    """The methods of Figure 3, the baseline first. A study of one's own features its plugins, or its last method."""
     if comparison.layout.is_fixed:
         return featured_methods(baseline)
+    plugins = dict.fromkeys(cell.row.method for cell in comparison.main_cells if cell.spec.is_plugin)
     last = [row.method for row in comparison.rows if row.method != baseline][-1:]
-    return [baseline, *(plugins[:_MAX_FEATURED] or last)]
+    return [baseline, *([name for name in plugins if name != baseline][:_MAX_FEATURED] or last)]
 
 
-def _figure_3(
-    comparison: Comparison,
-    cells: list[CellRuns],
-    colours: Mapping[str, str],
-    no_umap: str,
-    name: str,
-    dataset: str,
-) -> Picture:
+def _figure_3(comparison: Comparison, cells: list[CellRuns], colours: Mapping[str, str], no_umap: str) -> Picture:
+    spec, dataset = cells[0].spec, comparison.datasets[cells[0].spec.dataset]
     runs = [next(run for run in cell.runs if run.evidence) for cell in cells]
     store = Store(comparison.study.results)
     mapped = [] if no_umap else [found for run in runs if (found := _features(store.folder(run.run_id)))]
@@ -273,7 +274,7 @@ def _figure_3(
     if not no_umap and min(len(truth) for _, truth in mapped) <= _UMAP_NEIGHBOURS:
         no_umap = "there are too few images"
     figure, axes = panels(1 if no_umap else 2, len(cells), (3.3, 2.7))
-    palette = sns.color_palette("viridis", runs[0].spec.description.num_grades)
+    palette = sns.color_palette("viridis", spec.description.num_grades)
     for column, (cell, run) in enumerate(zip(cells, runs, strict=True)):
         if column:
             axes[-1, column].sharey(axes[-1, 0])
@@ -282,17 +283,17 @@ def _figure_3(
         if not no_umap:
             features, truth = mapped[column]
             _draw_umap(axes[0, column], features, np.array(palette)[truth])
-    caption = "Predicted scores by true grade: quartiles, and 5th to 95th percentiles. "
+    caption = "Predicted scores by true grade: quartiles, and 5th to 95th percentiles."
     if no_umap:
         fix_margins(figure, axes)
-        caption += f"The UMAP panels are left out: {no_umap}. "
+        caption += f" The UMAP panels are left out: {no_umap}."
     else:
         add_legend(figure, {f"grade {n}": {"color": c, "marker": "o", "linestyle": ""} for n, c in enumerate(palette)})
         epoch = "" if comparison.rule is Rule.PAPER else ", at the epoch that the rule paper chose"
         images = "first fold's test images" if comparison.protocol.has_folds else "test images"
         caption = f"Above: UMAP of the features of the {images}{epoch}; distances in it mean little. Below: {caption}"
-    title = f"Figure 3: {dataset}, {comparison.backbones[cells[0].row.backbone]}"
-    return finish(figure, name, title, caption + comparison.conditions_of(cells), comparison.warning)
+    title = f"Figure 3: {dataset}, {comparison.backbones[spec.backbone]}"
+    return finish(figure, comparison, ["figure3", spec.dataset, spec.backbone], title, caption, cells)
 
 
 def _features(folder: RunFolder) -> tuple[Any, Any] | None:
@@ -340,79 +341,9 @@ def _draw_umap(axis: Any, features: Any, colours: Any) -> None:
     axis.set(xticks=[], yticks=[], xlabel="UMAP 1", ylabel="UMAP 2")
 
 
-_SQUARE_PANEL = (3.2, 2.9)  # inches
-_TICKS = (0, 25, 50, 75, 100)
-_FEWEST_IN_A_BIN = 5
-
-
-def roc_curves(comparison: Comparison, colours: Mapping[str, str], *, by_patient: bool) -> Iterator[Picture]:
-    for backbone, backbone_title in comparison.backbones.items():
-        found = {
-            (cell, grade): own
-            for name in comparison.retinopathy_datasets
-            for cell in comparison.cells_on(name)
-            for grade in SCREENED_GRADES
-            if cell.row.backbone == backbone and (own := screenings(cell, grade, by_patient=by_patient))
-        }
-        if not found:
-            continue
-        cells = [cell for cell, _ in found]
-        datasets, styles = _datasets_of(cells), line_styles(comparison, backbone, colours)
-        figure, axes = panels(len(datasets), len(SCREENED_GRADES), _SQUARE_PANEL)
-        for (row, column), axis in np.ndenumerate(axes):
-            title = f"{comparison.datasets[datasets[row]]}, grade {SCREENED_GRADES[column]} or more"
-            _frame(axis, title, "100 − specificity, percent", "sensitivity, percent")
-        for (cell, grade), own in found.items():
-            axis, style = axes[datasets.index(cell.spec.dataset), SCREENED_GRADES.index(grade)], styles[cell.row]
-            axis.plot(100 * FALSE_POSITIVE_RATES, 100 * np.mean([each.roc for each in own], axis=0), **style)
-            if points := [point for each in own if (point := each.at(comparison.study.specificity))]:
-                _draw_point(axis, points, style["color"])
-        fix_margins(figure, axes, add_legend(figure, {comparison.label(each.row): styles[each.row] for each in cells}))
-        is_optimistic = any(each.points and each.points.is_optimistic for own in found.values() for each in own)
-        where = "the test images, which is optimistic" if is_optimistic else "the validation images"
-        caption = (
-            f"The sensitivity at each specificity, averaged over seeds and any folds. A dot is the operating point, "
-            f"fixed for {comparison.study.specificity}% specificity on {where}; its cross shows the 95% intervals. "
-            f"{comparison.conditions_of(cells)}"
-        )
-        yield finish(
-            figure,
-            f"roc{'-patients' if by_patient else ''}-{comparison.name}-{slug(backbone)}",
-            f"ROC curves by {'the worse eye' if by_patient else 'image'}: {backbone_title}",
-            caption,
-            ", ".join(filter(None, [comparison.warning, "optimistic operating points" if is_optimistic else ""])),
-        )
-
-
-def reliability_diagrams(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:
-    for backbone, backbone_title in comparison.backbones.items():
-        cells = [
-            cell
-            for name in comparison.datasets
-            for cell in comparison.cells_on(name)
-            if cell.row.backbone == backbone and calibrations(cell)
-        ]
-        if not cells:
-            continue
-        datasets, styles = _datasets_of(cells), line_styles(comparison, backbone, colours)
-        figure, axes = panels(math.ceil(len(datasets) / 2), min(2, len(datasets)), _SQUARE_PANEL)
-        for axis in axes.flat[len(datasets) :]:
-            axis.set_axis_off()
-        for name, axis in zip(datasets, axes.flat, strict=False):
-            _frame(axis, comparison.datasets[name], "probability of the likeliest grade, percent", "right, percent")
-        for cell in cells:
-            images, right, expected = np.mean([each.bins for each in calibrations(cell)], axis=0).T
-            full, axis = images >= _FEWEST_IN_A_BIN, axes.flat[datasets.index(cell.spec.dataset)]
-            points = (100 * each[full] / images[full] for each in (expected, right))
-            axis.plot(*points, marker="o", markersize=3.5, **styles[cell.row])
-        fix_margins(figure, axes, add_legend(figure, {comparison.label(each.row): styles[each.row] for each in cells}))
-        caption = (
-            "How often the likeliest grade is right, by its probability, over all seeds. Below the diagonal, a method "
-            f"is too sure. Bins with fewer than {_FEWEST_IN_A_BIN} images a seed are left out. "
-            f"{comparison.conditions_of(cells)}"
-        )
-        name = f"reliability-{comparison.name}-{slug(backbone)}"
-        yield finish(figure, name, f"Reliability diagram: {backbone_title}", caption, comparison.warning)
+def _frame(axis: Any, title: str, xlabel: str, ylabel: str) -> None:
+    axis.plot((0, 100), (0, 100), color="#bbbbbb", linestyle=":", zorder=1)
+    axis.set(title=title, xlabel=xlabel, ylabel=ylabel, xlim=(-2, 102), ylim=(-2, 102), xticks=_TICKS, yticks=_TICKS)
 
 
 def _draw_point(axis: Any, by_seed: list[tuple[Estimate, Estimate]], colour: str) -> None:
@@ -422,10 +353,27 @@ def _draw_point(axis: Any, by_seed: list[tuple[Estimate, Estimate]], colour: str
     axis.plot(x, y, "o", color=colour, markeredgecolor="white", zorder=3)
 
 
-def _datasets_of(cells: list[CellRuns]) -> list[str]:
-    return list(dict.fromkeys(cell.spec.dataset for cell in cells))
+def _sheet(rows: int, columns: int) -> tuple[Figure, Any]:
+    """One bare axis in inches from the top left. An axis for each matrix would take five times as long to lay out."""
+    width, height = _PANEL[0] * columns + 0.35, _PANEL[1] * rows + 0.6
+    figure = Figure((width, height))
+    axis = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
+    axis.set_axis_off()
+    return figure, axis
 
 
-def _frame(axis: Any, title: str, xlabel: str, ylabel: str) -> None:
-    axis.plot((0, 100), (0, 100), color="#bbbbbb", linestyle=":", zorder=1)
-    axis.set(title=title, xlabel=xlabel, ylabel=ylabel, xlim=(-2, 102), ylim=(-2, 102), xticks=_TICKS, yticks=_TICKS)
+def _draw_confusion(axis: Any, corner: Any, counts: Any, colour: str, title: str) -> None:
+    size, shares = len(counts), counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+    xs, ys = (start + np.linspace(0, _MATRIX, size + 1) for start in corner)
+    axis.pcolormesh(xs, ys, shares, cmap=sns.blend_palette(["white", colour], as_cmap=True), vmin=0, vmax=1)
+    axis.add_patch(Rectangle(corner, _MATRIX, _MATRIX, fill=False, edgecolor="#cccccc"))
+    axis.text(xs.mean(), ys[0] - 0.07, textwrap.fill(title, 30), ha="center", va="bottom")
+    xs, ys = (edges[:-1] + _MATRIX / size / 2 for edges in (xs, ys))
+    centred = {"ha": "center", "va": "center", "size": 7}
+    for grade in range(0, size, math.ceil(size / _MAX_ANNOTATED_GRADES)):
+        axis.text(xs[grade], corner[1] + _MATRIX + 0.11, grade, color="#777777", **centred)
+        axis.text(corner[0] - 0.1, ys[grade], grade, color="#777777", **centred)
+    is_dark = sns.utils.relative_luminance(colour) < 0.25
+    for (row, column), count in np.ndenumerate(counts) if size <= _MAX_ANNOTATED_GRADES else ():
+        ink = "white" if is_dark and shares[row, column] > 0.65 else "black"
+        axis.text(xs[column], ys[row], f"{count:.0f}", color=ink, **centred)

@@ -1,9 +1,9 @@
-"""A table as LaTeX, Markdown, CSV and terminal text. The LaTeX needs only the packages booktabs and graphicx."""
+"""Writes tables and chapters as LaTeX, Markdown, CSV and terminal text. A table needs only booktabs and graphicx."""
 
 import html
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 from rich import box
@@ -11,14 +11,8 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
+from drbench.report.chapter import Chapter
 from drbench.report.table import DASH, Entry, Table
-
-
-def table_files(table: Table) -> dict[str, bytes]:
-    """By their paths in the report's folder."""
-    formats = {"tex": latex_table, "md": markdown, "csv": table_csv}
-    return {f"tables/{table.name}.{suffix}": render(table).encode() for suffix, render in formats.items()}
-
 
 _ROWS_A_PAGE = 36
 _SPECIAL = {
@@ -39,108 +33,49 @@ _SPECIAL = {
 }
 
 
-def latex_escape(text: str) -> str:
-    line = unicodedata.normalize("NFC", " ".join(text.split()))
-    return "".join(_SPECIAL.get(character) or _typeset(character) for character in line)
-
-
-def _typeset(character: str) -> str:
-    """Plain pdflatex stops at a character outside its fonts, so such a one is spelt as its code point."""
-    base, *accents = list(unicodedata.normalize("NFD", character))
-    is_accented_latin = ord(character) < 0x180 and base.isascii() and accents and "\u0328" not in accents
-    if (character.isascii() and character.isprintable()) or is_accented_latin or character in "ßæÆœŒøØłŁ":
-        return character
-    return f"{{[}}U+{ord(character):04X}{{]}}"
+def table_files(table: Table) -> dict[str, bytes]:
+    """A table in each format, by the file's path in the report's folder."""
+    formats = {"tex": latex_table, "md": markdown, "csv": table_csv}
+    return {f"tables/{table.name}.{suffix}": render(table).encode() for suffix, render in formats.items()}
 
 
 def latex_table(table: Table) -> str:
-    """A table that is too long for a page continues in further ones."""
+    """A table as LaTeX. One that is too long for a page continues in further floats."""
     pages: list[list[str]] = [[]]
     for section in table.sections:
-        heading = rf"\multicolumn{{{1 + len(table.columns)}}}{{l}}{{\textit{{{latex_escape(section.heading)}}}}}"
+        heading = rf"\multicolumn{{{1 + len(table.columns)}}}{{l}}{{\textit{{{_latex_escape(section.heading)}}}}}"
         for start in range(0, len(section.rows), _ROWS_A_PAGE):
             rows = section.rows[start : start + _ROWS_A_PAGE]
             if pages[-1] and len(pages[-1]) + len(rows) > _ROWS_A_PAGE:
                 pages.append([])
             pages[-1] += [r"\midrule", _line(heading)] if section.heading else [r"\midrule"]
-            pages[-1] += [_line(latex_escape(row.label), *map(_entry, row.entries)) for row in rows]
+            pages[-1] += [_line(_latex_escape(row.label), *map(_entry, row.entries)) for row in rows]
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for index, body in enumerate(pages):
         lines += _float(table, body, continued=index > 0)
     return "\n".join(lines) + "\n"
 
 
-def latex_document(
-    parts: Iterable[tuple[str, Sequence[str], Sequence[tuple[str, str]]]], files: Mapping[str, str] | None = None
-) -> str:
-    """Each part is a heading, its tables' names, and its figures' names with their captions.
-
-    `files` gives the name under which a file was really written.
-    """
-
-    def file(name: str) -> str:
-        return (files or {}).get(name, name)
-
+def latex_document(chapters: Sequence[Chapter], names: Mapping[str, str]) -> str:
+    """A document with all tables and figures. `names` gives the name under which each file was really written."""
     lines = [
         r"\documentclass{article}",
         r"\usepackage[a4paper,margin=2cm]{geometry}",
         r"\usepackage{booktabs,graphicx}",
+        r"\begin{document}",
     ]
-    lines.append(r"\begin{document}")
-    for heading, tables, figures in parts:
-        lines.append(rf"\section*{{{latex_escape(heading)}}}")
-        lines += [rf"\input{{{file(f'tables/{name}.tex')}}}" for name in tables]
+    for chapter in chapters:
+        lines.append(rf"\section*{{{_latex_escape(chapter.title)}}}")
+        lines += [rf"\input{{{names[f'tables/{table.name}.tex']}}}" for table in chapter.tables]
         lines.append(r"\clearpage")
-        for name, caption in figures:
-            pdf = file(f"figures/{name}.pdf")
-            picture = rf"\includegraphics[width=0.9\linewidth,height=0.6\textheight,keepaspectratio]{{{pdf}}}"
+        for picture in chapter.pictures:
+            pdf = names[f"figures/{picture.name}.pdf"]
+            image = rf"\includegraphics[width=0.9\linewidth,height=0.6\textheight,keepaspectratio]{{{pdf}}}"
             # No \caption: its running number would contradict the titles, which follow the paper's numbers.
-            text = rf"\par\smallskip\raggedright {latex_escape(caption)}"
-            lines.append(rf"\begin{{figure}}[!htbp]\centering{picture}{text}\end{{figure}}")
+            text = rf"\par\smallskip\raggedright {_latex_escape(f'{picture.title}. {picture.caption}')}"
+            lines.append(rf"\begin{{figure}}[!htbp]\centering{image}{text}\end{{figure}}")
         lines.append(r"\clearpage")
     return "\n".join([*lines, r"\end{document}"]) + "\n"
-
-
-def _float(table: Table, body: list[str], continued: bool) -> list[str]:
-    groups, names = table.groups(), [latex_escape(column.name) for column in table.columns]
-    header = [_line("Model", *names)]
-    if any(name for name, _ in groups):
-        header = [
-            _line("Model", *(rf"\multicolumn{{{len(span)}}}{{c}}{{{latex_escape(name)}}}" for name, span in groups)),
-            " ".join(rf"\cmidrule(lr){{{span.start + 2}-{span.stop + 1}}}" for name, span in groups if name),
-            _line("", *names),
-        ]
-    title = (
-        ""
-        if table.title.startswith("Table")
-        else table.title.rstrip("?") + ("? " if table.title.endswith("?") else ". ")
-    )
-    return [
-        r"\begin{table}[!htbp]",
-        r"\centering",
-        rf"\caption{{{'(Continued.) ' if continued else ''}{latex_escape(title + table.full_caption)}}}",
-        *([] if continued else [rf"\label{{tab:{table.name}}}"]),
-        r"\smallskip",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{l{'c' * len(names)}}}",
-        r"\toprule",
-        *header,
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}}",
-        rf"\par\smallskip{{\footnotesize {latex_escape(' '.join(table.notes))}\par}}",
-        r"\end{table}",
-    ]
-
-
-def _line(*cells: str) -> str:
-    return " & ".join(cells) + r" \\"
-
-
-def _entry(entry: Entry) -> str:
-    text = latex_escape(entry.text.replace(" ± ", "±"))
-    text = rf"\textbf{{{text}}}" if entry.bold else text
-    return rf"{text}\,{{\scriptsize({entry.aside})}}" if entry.aside else text
 
 
 def markdown(table: Table) -> str:
@@ -160,7 +95,7 @@ def markdown(table: Table) -> str:
 
 
 def table_csv(table: Table) -> str:
-    """Numbers at full precision, each in a column of its own. The caption keeps the caveats with them."""
+    """A table as CSV, with each number at full precision in a column of its own, and the caveats in a caption."""
     rows = [(section.heading, row) for section in table.sections for row in section.rows]
     columns: dict[str, list[object]] = {"section": [name for name, _ in rows]}
     columns["model"] = [row.name_in_paper or row.label for _, row in rows]
@@ -181,22 +116,26 @@ def to_csv(frame: pd.DataFrame) -> str:
     return texts.rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
 
 
-def _as_text(value: object) -> object:
-    """A spreadsheet would run a name such as =1+1 as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-
-
-def _headings(table: Table) -> list[str]:
-    return [f"{column.group} {column.name}".strip() for column in table.columns]
-
-
-def _markdown_escape(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
+    """Print the answers and the headline tables. A note is printed once, and not at all if it is among the warnings."""
+    said = {warning for chapter in chapters for warning in chapter.warnings}
+    for chapter in chapters:
+        tables = [table.without_placeholders() for table in chapter.headline_tables]
+        console.print(Text(chapter.title, "bold underline"), _plain_text(tables[0].conditions, "dim"), "", sep="\n")
+        for table in tables:
+            print_table(table, console)
+        for sentence in chapter.answer:
+            console.print(_plain_text(sentence, "bold"))
+        console.print()
+        for note in (note for table in tables for note in table.notes if note not in said):
+            console.print(_plain_text(note, "dim"))
+            said.add(note)
+        console.print()
 
 
 def print_table(table: Table, console: Console) -> None:
-    """Without its notes. One that is too wide is split between its groups of columns, so that no number is cut."""
-    console.print(Text(table.title, "bold"), plain_text(table.caption), sep="\n")
+    """Print a table without its notes. A wide one is split between its groups of columns, so no number is cut."""
+    console.print(Text(table.title, "bold"), _plain_text(table.caption), sep="\n")
     groups, unbounded = list[tuple[str, range]](), console.options.update_width(10_000)
     for name, span in table.groups():
         groups += [(name, span)] if name else [("", range(index, index + 1)) for index in span]
@@ -208,9 +147,70 @@ def print_table(table: Table, console: Console) -> None:
         groups = groups[count:]
 
 
-def plain_text(text: str, style: str = "") -> Text:
-    """On one line, and without the characters that a terminal would obey."""
-    return Text("".join(character if character.isprintable() else " " for character in text), style)
+def _latex_escape(text: str) -> str:
+    line = unicodedata.normalize("NFC", " ".join(text.split()))
+    return "".join(_SPECIAL.get(character) or _typeset(character) for character in line)
+
+
+def _typeset(character: str) -> str:
+    """Plain pdflatex stops at a character outside its fonts, so such a one is spelt as its code point."""
+    base, *accents = list(unicodedata.normalize("NFD", character))
+    is_accented_latin = ord(character) < 0x180 and base.isascii() and accents and "\u0328" not in accents
+    if (character.isascii() and character.isprintable()) or is_accented_latin or character in "ßæÆœŒøØłŁ":
+        return character
+    return f"{{[}}U+{ord(character):04X}{{]}}"
+
+
+def _float(table: Table, body: list[str], continued: bool) -> list[str]:
+    groups, names = table.groups(), [_latex_escape(column.name) for column in table.columns]
+    header = [_line("Model", *names)]
+    if any(name for name, _ in groups):
+        header = [
+            _line("Model", *(rf"\multicolumn{{{len(span)}}}{{c}}{{{_latex_escape(name)}}}" for name, span in groups)),
+            " ".join(rf"\cmidrule(lr){{{span.start + 2}-{span.stop + 1}}}" for name, span in groups if name),
+            _line("", *names),
+        ]
+    stop = " " if table.title.endswith("?") else ". "
+    title = "" if table.title.startswith("Table") else table.title + stop
+    return [
+        r"\begin{table}[!htbp]",
+        r"\centering",
+        rf"\caption{{{'(Continued.) ' if continued else ''}{_latex_escape(title + table.full_caption)}}}",
+        *([] if continued else [rf"\label{{tab:{table.name}}}"]),
+        r"\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{l{'c' * len(names)}}}",
+        r"\toprule",
+        *header,
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}}",
+        rf"\par\smallskip{{\footnotesize {_latex_escape(' '.join(table.notes))}\par}}",
+        r"\end{table}",
+    ]
+
+
+def _line(*cells: str) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _entry(entry: Entry) -> str:
+    text = _latex_escape(entry.text.replace(" ± ", "±"))
+    text = rf"\textbf{{{text}}}" if entry.bold else text
+    return rf"{text}\,{{\scriptsize({entry.aside})}}" if entry.aside else text
+
+
+def _markdown_escape(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+
+
+def _headings(table: Table) -> list[str]:
+    return [f"{column.group} {column.name}".strip() for column in table.columns]
+
+
+def _as_text(value: object) -> object:
+    """Quote a name such as =1+1, which a spreadsheet would run as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
 def _grid(table: Table, groups: list[tuple[str, range]]) -> Grid:
@@ -219,15 +219,20 @@ def _grid(table: Table, groups: list[tuple[str, range]]) -> Grid:
     is_grouped = any(name for name, _ in groups)
     for name, span in groups:
         for index in span:
-            group = plain_text(name if index == span.start else "")
-            heading = plain_text(table.columns[index].name)
+            group = _plain_text(name if index == span.start else "")
+            heading = _plain_text(table.columns[index].name)
             grid.add_column(Text.assemble(group, "\n", heading) if is_grouped else heading, overflow="fold")
     for section in table.sections:
         if section.heading:
-            grid.add_row(plain_text(section.heading, "italic"))
+            grid.add_row(_plain_text(section.heading, "italic"))
         for row in section.rows:
             entries = (row.entries[index] for _, span in groups for index in span)
             grid.add_row(
-                plain_text(row.label), *(plain_text(entry.plain, "bold" if entry.bold else "") for entry in entries)
+                _plain_text(row.label), *(_plain_text(entry.plain, "bold" if entry.bold else "") for entry in entries)
             )
     return grid
+
+
+def _plain_text(text: str, style: str = "") -> Text:
+    """Put text on one line, without the characters that a terminal would obey."""
+    return Text("".join(character if character.isprintable() else " " for character in text), style)

@@ -13,11 +13,18 @@ from drbench.results.versions import short_version
 
 _NAMES = ("method", "backbone", "dataset", "seed", "profile", "protocol")
 _MEASURES = {"accuracy": "accuracy", "auc": "probability_auc", "score_auc": "score_auc"}
-"""A summary's measures, by their columns."""
+"""The name in a summary of each measure, by its column."""
 _RUN_COLUMNS = (
     *("run_id", *_NAMES, "epoch", "qwk", "f1", "select", "cell_id", "superseded", "synthetic", "overrides"),
     *("trained_parameters", "seconds", "peak_memory", "data_digest", "reported_images", "tune", "diverged_fits"),
     *("version", *_MEASURES, "others"),
+)
+_COMPARISON_COLUMNS = (
+    *("method", "baseline", "backbone", "profile", "protocol", "dataset", "metric"),
+    *("difference", "low", "high", "p", "verdict", "within_margin", "margin", "p_equivalence", "p_uncorrected"),
+    *("seeds", "half_width_seeds", "half_width_images", "left_out"),
+    *("tune", "overrides", "baseline_overrides", "select", "cross_fitted", "other_version", "domains"),
+    "unequal_settings",
 )
 
 
@@ -49,22 +56,12 @@ def runs_frame(runs: Iterable[Summary], rule: Rule, superseded: Collection[str] 
         for run in runs
     ]
     order = ["profile", "protocol", "tune", "dataset", "others", "backbone", "method", "overrides", "cell_id", "seed"]
-    frame = pd.DataFrame(rows, columns=_RUN_COLUMNS).astype(
-        {"reported_images": "Int64", **dict.fromkeys(_MEASURES, "float64")}
-    )
-    return frame.sort_values(order, ignore_index=True)
-
-
-_COMPARISON_COLUMNS = (
-    *("method", "baseline", "backbone", "profile", "protocol", "dataset", "metric"),
-    *("difference", "low", "high", "p", "verdict", "within_margin", "margin", "p_equivalence", "p_uncorrected"),
-    *("seeds", "half_width_seeds", "half_width_images", "left_out"),
-    *("tune", "overrides", "baseline_overrides", "select", "cross_fitted", "other_version", "domains"),
-    "unequal_settings",
-)
+    types = {"reported_images": "Int64", **dict.fromkeys(_MEASURES, "float64")}
+    return pd.DataFrame(rows, columns=_RUN_COLUMNS).astype(types).sort_values(order, ignore_index=True)
 
 
 def comparisons_frame(all_verdicts: Sequence[Verdicts]) -> pd.DataFrame:
+    """A row for each contrast and metric, on each dataset and on their average."""
     rows = [
         _row(verdicts, contrast, dataset, metric)
         for verdicts in all_verdicts
@@ -93,7 +90,7 @@ def _row(verdicts: Verdicts, contrast: Contrast, dataset: str | None, metric: st
         "p": judgement.p,
         "verdict": judgement.verdict,
         "within_margin": judgement.within_margin,
-        "margin": verdicts.margin / 100,
+        "margin": comparison.study.margin / 100,
         "p_equivalence": judgement.p_equivalence,
         "p_uncorrected": difference.p_value if difference.interval else math.nan,
         "seeds": contrast.seeds[dataset] if dataset else contrast.fewest_seeds,

@@ -31,7 +31,7 @@ class RowKey:
     backbone: str
     overrides: Overrides = ()
     version: str = ""
-    """Of the method, unless that is the current one."""
+    """The method's version, or empty for the current one."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Layout:
     """How the tables order, name and mark their rows and columns. What it does not mention follows by name."""
 
     methods: Sequence[str | None] = (None,)
-    """In their order. None stands for every other method."""
+    """The order of the rows. None stands for every method that is not named."""
     datasets: Sequence[str] = ()
     settings: Sequence[str] = ()
     """The order of the sweeps."""
     titles: Mapping[str, str] = field(default_factory=dict)
-    """For built-in methods, in place of those that the runs have."""
+    """Titles for built-in methods, which replace those that the runs have."""
     marks: Mapping[str, str] = field(default_factory=dict)
     """The signs that stand for backbones, in their order."""
     ablations: Mapping[str, str] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class CellRuns:
     """The finished runs of one cell, read under one rule for choosing the epoch."""
 
     runs: tuple[Summary, ...]
-    """In the order of their seeds."""
+    """The runs, in the order of their seeds."""
     rule: Rule
     is_other_version: bool = False
 
@@ -81,9 +81,17 @@ class CellRuns:
         return RowKey(spec.method, spec.backbone, overrides, short_version(spec) if self.is_other_version else "")
 
     @property
-    def evidence(self) -> list[Evidence]:
+    def evidence_by_seed(self) -> dict[int, Evidence]:
         """What each run's predictions show, if they were at hand when its summary was made."""
-        return [run.evidence[self.rule] for run in self.runs if run.evidence]
+        return {run.spec.seed: run.evidence[self.rule] for run in self.runs if run.evidence}
+
+    @property
+    def evidence(self) -> list[Evidence]:
+        return list(self.evidence_by_seed.values())
+
+    @property
+    def diverged_fits(self) -> int:
+        return sum(run.diverged_fits for run in self.runs)
 
     def values(self, metric: str) -> list[float]:
         return [run.chosen(metric, self.rule) for run in self.runs]
@@ -102,11 +110,11 @@ class Comparison:
     protocol: Protocol
     tune: int = 0
     cells: dict[tuple[RowKey, str], CellRuns] = field(default_factory=dict)
-    """By row and dataset."""
+    """The current cells, by row and dataset."""
     superseded: list[CellRuns] = field(default_factory=list)
     """Older versions of the cells, from before a method, its weights or the data changed."""
     outdated: list[CellRuns] = field(default_factory=list)
-    """Those of the cells whose data or weights have changed since."""
+    """The cells whose data or weights have changed since."""
     domains: dict[str, str] = field(default_factory=dict)
     """Under `dg` and `esdg`, the titles of all sources and targets by name."""
     has_sibling: bool = False
@@ -149,7 +157,7 @@ class Comparison:
 
     @cached_property
     def asked_datasets(self) -> dict[str, str]:
-        """Under `dg` and `esdg`, those of the domains that a full grid has runs of."""
+        """Under `dg` and `esdg`, the columns of a full grid: the domains, less those that are only targets."""
         may_be_gdrbench = self.protocol.pools_targets and self.domains.keys() >= set(GDRBENCH_DOMAINS)
         only_targets = set(GDRBENCH_TARGETS) - self.datasets.keys() if may_be_gdrbench else set()
         return self._as_columns({name: title for name, title in self.domains.items() if name not in only_targets})
@@ -162,7 +170,7 @@ class Comparison:
 
     @cached_property
     def retinopathy_datasets(self) -> dict[str, str]:
-        """Those of the datasets for which measures such as referable disease mean something."""
+        """The datasets for which measures such as referable disease mean something."""
         others = {name for (_, name), cell in self.cells.items() if not grades_retinopathy(cell.spec)}
         return {name: title for name, title in self.datasets.items() if name not in others}
 
@@ -197,11 +205,28 @@ class Comparison:
             for name in self.backbones
         }
 
+    @cached_property
+    def main_cells(self) -> list[CellRuns]:
+        """The cells of `rows`, one dataset after another."""
+        return [cell for name in self.datasets for cell in self.cells_on(name)]
+
+    def rows_on(self, backbone: str) -> list[RowKey]:
+        return [key for key in self.rows if key.backbone == backbone]
+
     def cells_of(self, rows: Iterable[RowKey]) -> list[CellRuns]:
         return [self.cells[key, name] for key in rows for name in self.datasets if (key, name) in self.cells]
 
     def cells_on(self, dataset: str) -> list[CellRuns]:
         return [self.cells[key, dataset] for key in self.rows if (key, dataset) in self.cells]
+
+    def datasets_of(self, cells: Iterable[CellRuns]) -> dict[str, str]:
+        """The titles, by name, of the datasets that any of these cells is on."""
+        names = {cell.spec.dataset for cell in cells}
+        return {name: title for name, title in self.datasets.items() if name in names}
+
+    def common_datasets(self, rows: Sequence[RowKey]) -> list[str]:
+        """The names of the datasets that all of these rows were run on."""
+        return [name for name in self.datasets if all((row, name) in self.cells for row in rows)]
 
     def detail(self, key: RowKey, *, with_backbone: bool = True) -> str:
         """What sets a row apart beyond its method and its mark."""
@@ -246,33 +271,34 @@ class Comparison:
                 text += f" All runs on {title} have {describe(shared)}."
         if any(spec.description.synthetic for spec in specs):
             text += " Data marked synthetic are generated images, and say nothing about real ones."
-        if self._has_stand_ins:
+        if self.has_stand_ins:
             text += " Every pretrained network is a tiny random stand-in, so this is no measurement of the methods."
         return text
 
     @property
     def data_departures(self) -> list[str]:
-        return sorted({note for cell in self.cells.values() for note in cell.spec.description.data_departures})
+        return departures_of(self.cells.values())
 
     @property
     def warning(self) -> str:
         """What a figure must say even without its caption."""
         synthetic = any(cell.spec.description.synthetic for cell in self.cells.values())
-        caveats = {"synthetic data": synthetic, "random stand-in networks": self._has_stand_ins}
+        caveats = {"synthetic data": synthetic, "random stand-in networks": self.has_stand_ins}
         return ", ".join(caveat for caveat, applies in caveats.items() if applies)
 
     @property
-    def _has_stand_ins(self) -> bool:
+    def has_stand_ins(self) -> bool:
         return self.profile in PROFILES and PROFILES[self.profile].stand_ins
 
     def _is_swept(self, key: RowKey) -> bool:
-        datasets = [name for name in self.datasets if (key, name) in self.cells]
+        datasets = self.common_datasets([key])
         swept = min((run.swept or [] for name in datasets for run in self.cells[key, name].runs), key=len)
         centre = replace(key, overrides=tuple(pair for pair in key.overrides if pair[0] not in swept))
         return centre != key and all((centre, name) in self.cells for name in datasets)
 
 
 def comparisons_of(results: Results, study: Study, layout_for: Callable[[Study, RunSpec], Layout]) -> list[Comparison]:
+    """Group the runs into cells, and the cells into comparisons, in the order of the profiles."""
     by_cell, found = defaultdict(list), results.standing
     for run in sorted(results.runs, key=lambda run: (run.spec.cell_id, run.spec.seed)):
         by_cell[run.spec.cell_id].append(run)
@@ -298,6 +324,11 @@ def comparisons_of(results: Results, study: Study, layout_for: Callable[[Study, 
         return [*PROFILES, key[0]].index(key[0]), not comparisons[key].protocol.is_papers, key
 
     return [comparisons[key] for key in sorted(comparisons, key=order)]
+
+
+def departures_of(cells: Iterable[CellRuns]) -> list[str]:
+    """The sentences that say how these cells' data differ from the published datasets."""
+    return sorted({note for cell in cells for note in cell.spec.description.data_departures})
 
 
 def _domains(spec: RunSpec) -> dict[str, str]:

@@ -2,16 +2,16 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from drbench.core.fits import DEFAULT, DESCRIPTIONS, SELECT, Rule
 from drbench.core.settings import Value, describe, show
-from drbench.report.grid import METRICS, CellRuns, Comparison, Overrides, RowKey
-from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds, with_best
+from drbench.core.spec import RunSpec
+from drbench.report.grid import METRICS, CellRuns, Comparison, Overrides, RowKey, departures_of
+from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
 
 SPREAD_NOTE = "Mean ± standard deviation over seeds; n marks fewer than three seeds, and a dash what was not run."
-
 BEST = "the best mean among two or more rows of a backbone"
 
 
@@ -22,7 +22,7 @@ class Sweep:
     key: str
     backbone: str
     held: Overrides
-    """The other overrides."""
+    """The overrides of the other settings, which all of its cells have."""
     cells: list[CellRuns]
 
     def value_of(self, cell: CellRuns) -> Value:
@@ -35,96 +35,85 @@ class Sweep:
 
 def plain_table_1(comparison: Comparison) -> Table:
     """Table 1 with the rows and columns that were run, and no others."""
-    keys, datasets = comparison.rows, comparison.datasets
-    rows = list(map(Row, map(comparison.label, keys), mean_entries(comparison, keys, datasets)))
-    cells = comparison.cells_of(keys)
-    return means_table(comparison, cells, "table1", "Table 1", "Performance comparison.", datasets, [Section("", rows)])
+    datasets, cells = comparison.datasets, comparison.main_cells
+    sections = [Section("", mean_rows(comparison, comparison.rows, datasets))]
+    return means_table(comparison, "table1", "Table 1", "Performance comparison.", datasets, sections, cells)
 
 
-def sweep_table(comparison: Comparison, sweeps: Sequence[Sweep]) -> Table:
-    cells = [cell for sweep in sweeps for cell in sweep.cells]
-    swept = {cell.spec.dataset for cell in cells}
-    datasets = {name: title for name, title in comparison.datasets.items() if name in swept}
-    sections, is_selected = [], comparison.protocol.has_validation
-    for sweep in sweeps:
+def sweep_table(comparison: Comparison) -> Table:
+    """The numbers behind Figure 2, with a section for each sweep."""
+    found, sections, has_validation = sweeps(comparison), [], comparison.protocol.has_validation
+    cells = [cell for sweep in found for cell in sweep.cells]
+    datasets = comparison.datasets_of(cells)
+    for sweep in found:
         values = {cell.row: sweep.value_of(cell) for cell in sweep.cells}
         keys = sorted(values, key=lambda key: (comparison.layout.row_order(key)[:2], sweep.values.index(values[key])))
         labels = [
             f"{comparison.label(replace(key, overrides=sweep.held))}, {sweep.key}={show(values[key])}" for key in keys
         ]
         own = replace(comparison, cells={(cell.row, cell.spec.dataset): cell for cell in sweep.cells})
-        sections.append(
-            Section("", list(map(Row, labels, mean_entries(own, keys, datasets, SELECT if is_selected else ""))))
-        )
-    bold = "the best mean on the validation images, whatever the test images show" if is_selected else BEST
+        rows = mean_rows(own, keys, datasets, SELECT if has_validation else "")
+        sections.append(Section("", [Row(label, row.entries) for label, row in zip(labels, rows, strict=True)]))
+    bold = "the best mean on the validation images, whatever the test images show" if has_validation else BEST
     if comparison.protocol.has_folds:
         bold += ". One fold's validation images are other folds' test images, so only --tune keeps the two fully apart"
-    return means_table(comparison, cells, "sweeps", "Sweeps", "The numbers behind Figure 2.", datasets, sections, bold)
+    return means_table(comparison, "sweeps", "Sweeps", "The numbers behind Figure 2.", datasets, sections, cells, bold)
 
 
-def notes_on_means(comparison: Comparison, cells: Sequence[CellRuns], bold: str = BEST) -> list[str]:
-    departures = sorted({note for cell in cells for note in cell.spec.description.data_departures})
-    return [f"Percent. {SPREAD_NOTE} Bold: {bold}.", epoch_note(comparison), *departures, *caveats(comparison)]
+def beside_default(comparison: Comparison) -> Table:
+    """In a tuned comparison, the chosen trials beside the default settings."""
+
+    def entries(cell: CellRuns) -> Iterator[Entry]:
+        for metric in METRICS:
+            runs = [run for run in cell.runs if DEFAULT + metric in run.metrics]
+            pairs = [(run.chosen(metric, cell.rule), run.chosen(DEFAULT + metric, cell.rule)) for run in runs]
+            yield mean_entry(cell, metric)
+            yield over_seeds([default for _, default in pairs])
+            yield over_seeds([tuned - default for tuned, default in pairs], signed=True)
+        yield Entry(f"{cell.diverged_fits:,}", numbers={"": cell.diverged_fits})
+
+    caption = "The chosen trials beside trial 0, the default, on the test images, in percent."
+    columns = [*Column.grid(METRICS.values(), ("Tuned", "Default", "Gain")), Column("", "Diverged fits")]
+    sections = dataset_sections(comparison, entries) if comparison.tune else []
+    notes = [SPREAD_NOTE, "A seed whose trial 0 diverged has no default.", epoch_note(comparison)]
+    return Table.of(comparison, "tuning", "Tuned beside default", caption, columns, sections, notes)
 
 
-def epoch_note(comparison: Comparison) -> str:
-    images = (
-        "the test images, which biases every method upwards"
-        if comparison.has_selection_bias
-        else "separate validation images"
+def chosen_trials(comparison: Comparison) -> Table:
+    """In a tuned comparison, how often each trial was chosen, with a section for each row."""
+    sections = []
+    for key in comparison.rows if comparison.tune else ():
+        wins: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+        for cell in comparison.cells_of([key]):
+            for trial, drawn in (each for run in cell.runs for each in run.trials):
+                wins[trial, describe(drawn) or "the defaults"][cell.spec.dataset] += 1
+        rows = []
+        for (trial, settings), counts in sorted(wins.items()):
+            times = [
+                Entry.of(counts[name], 0) if (key, name) in comparison.cells else DASH for name in comparison.datasets
+            ]
+            rows.append(Row(f"Trial {trial}", [Entry(settings), *times]))
+        sections.append(Section(comparison.label(key), rows))
+    caption = "How often each trial was chosen, over all splits and seeds."
+    columns = [Column("", "Settings"), *Column.grid(["Times chosen"], comparison.datasets.values())]
+    note = (
+        "Each split takes the trial with the best (QWK + 1)/2 + F1 on its own validation images. A trial that "
+        "would repeat another, since too little is left to draw, is not trained."
     )
-    if comparison.domains:
-        images = "the validation images of what it trained on"
-    where = "" if comparison.rule is Rule.LAST else f", chosen on {images}"
-    if comparison.protocol.has_folds:
-        return f"Each run pools the predictions of five folds. Each fold gives {DESCRIPTIONS[comparison.rule]}{where}."
-    return f"Each run gives {DESCRIPTIONS[comparison.rule]}{where}."
-
-
-def mean_entries(
-    comparison: Comparison, keys: Sequence[RowKey], datasets: Mapping[str, str], judged_on: str = ""
-) -> list[list[Entry]]:
-    """`judged_on` is the prefix of the metrics that say which is best."""
-
-    def mean(cell: CellRuns | None, metric: str) -> float | None:
-        return 100 * cell.mean(metric) if cell and all(metric in run.metrics for run in cell.runs) else None
-
-    columns = []
-    for name, metric in itertools.product(datasets, METRICS):
-        cells = [comparison.cells.get((key, name)) for key in keys]
-        entries = [mean_entry(cell, metric) if cell else DASH for cell in cells]
-        columns.append(with_best(keys, entries, [mean(cell, judged_on + metric) for cell in cells]))
-    return [[column[row] for column in columns] for row in range(len(keys))]
-
-
-def means_table(
-    comparison: Comparison,
-    cells: Sequence[CellRuns],
-    name: str,
-    title: str,
-    caption: str,
-    datasets: Mapping[str, str],
-    sections: Sequence[Section],
-    bold: str = BEST,
-) -> Table:
-    notes = notes_on_means(comparison, cells, bold)
-    columns = [Column(dataset, metric) for dataset in datasets.values() for metric in METRICS.values()]
-    conditions = comparison.conditions_of(cells)
-    return Table(
-        f"{name}-{comparison.name}", title, caption, columns, sections, notes, conditions, has_placeholders=True
-    )
+    return Table.of(comparison, "trials", "What tuning chose", caption, columns, sections, [note])
 
 
 def sweeps(comparison: Comparison) -> list[Sweep]:
+    """Find the settings of which some method has run several values, with all else the same."""
     found = []
     varied = {name for row in comparison.all_rows for name, _ in row.overrides}
     for key in sorted(varied, key=lambda name: ([*comparison.layout.settings, name].index(name), name)):
         lines = defaultdict(list)
         for row in comparison.all_rows:
             held = tuple(pair for pair in row.overrides if pair[0] != key)
-            for dataset in comparison.datasets:
-                if (cell := comparison.cells.get((row, dataset))) and key in cell.spec.settings:
-                    lines[row.backbone, held, row.method, row.version, dataset].append(cell)
+            for cell in comparison.cells_of([row]):
+                if key in cell.spec.settings:
+                    lines[row.backbone, held, row.method, row.version, cell.spec.dataset].append(cell)
         panels: dict[tuple[str, Overrides], list[CellRuns]] = defaultdict(list)
         for (backbone, held, *_), cells in lines.items():
             if len(cells) > 1:
@@ -136,100 +125,109 @@ def sweeps(comparison: Comparison) -> list[Sweep]:
     return found
 
 
+def mean_rows(
+    comparison: Comparison, keys: Sequence[RowKey], datasets: Iterable[str], judged_on: str = ""
+) -> list[Row]:
+    """Each row's mean QWK and F1 on each dataset. `judged_on` is the prefix of the metrics that say which is best."""
+
+    def entries(key: RowKey, prefix: str = "") -> Iterator[Entry]:
+        for name, metric in itertools.product(datasets, METRICS):
+            cell, stored = comparison.cells.get((key, name)), prefix + metric
+            yield mean_entry(cell, stored) if cell and all(stored in run.metrics for run in cell.runs) else DASH
+
+    judged = {key: list(entries(key, judged_on)) for key in keys} if judged_on else None
+    return rows_with_best(comparison, {key: list(entries(key)) for key in keys}, judged)
+
+
+def rows_with_best(
+    comparison: Comparison,
+    grid: Mapping[RowKey, Sequence[Entry]],
+    judged: Mapping[RowKey, Sequence[Entry]] | None = None,
+) -> list[Row]:
+    """Label the rows, and make each column's best mean on each backbone bold, to one decimal: ties are all bold.
+
+    A row that stands alone is the best of nothing. `judged` has the numbers that decide, if these are not shown.
+    """
+    rivals: dict[tuple[str, int], dict[RowKey, float]] = defaultdict(dict)
+    for key, entries in (judged or grid).items():
+        for column, entry in enumerate(entries):
+            if entry.numbers:
+                rivals[key.backbone, column][key] = round(entry.numbers[""], 1)
+
+    def marked(key: RowKey, column: int, entry: Entry) -> Entry:
+        means = rivals[key.backbone, column]
+        return replace(entry, bold=True) if len(means) > 1 and means.get(key) == max(means.values()) else entry
+
+    return [Row(comparison.label(key), [marked(key, *each) for each in enumerate(grid[key])]) for key in grid]
+
+
+def dataset_sections(
+    comparison: Comparison, entries: Callable[[CellRuns], Iterable[Entry]], shown: Sequence[CellRuns] | None = None
+) -> list[Section]:
+    """A section for each dataset, with a row for each of its cells, or for each that is among `shown`."""
+    rows = defaultdict(list)
+    for cell in comparison.main_cells if shown is None else shown:
+        rows[cell.spec.dataset].append(Row(comparison.label(cell.row), list(entries(cell))))
+    return [Section(title, rows[name]) for name, title in comparison.datasets.items()]
+
+
+def means_table(
+    comparison: Comparison,
+    kind: str,
+    title: str,
+    caption: str,
+    datasets: Mapping[str, str],
+    sections: Sequence[Section],
+    shown: Sequence[CellRuns],
+    bold: str = BEST,
+) -> Table:
+    """A table of `mean_rows`, with their columns and notes."""
+    columns, notes = Column.grid(datasets.values(), METRICS.values()), notes_on_means(comparison, shown, bold)
+    return replace(Table.of(comparison, kind, title, caption, columns, sections, notes, shown), has_placeholders=True)
+
+
+def notes_on_means(comparison: Comparison, cells: Sequence[CellRuns], bold: str = BEST) -> list[str]:
+    spread = f"Percent. {SPREAD_NOTE} Bold: {bold}."
+    return [spread, epoch_note(comparison), *departures_of(cells), *caveats(comparison)]
+
+
+def epoch_note(comparison: Comparison) -> str:
+    """Say which epoch each run gives, and on which images it is chosen."""
+    images = "separate validation images"
+    if comparison.domains:
+        images = "the validation images of what it trained on"
+    elif comparison.has_selection_bias:
+        images = "the test images, which biases every method upwards"
+    where = "" if comparison.rule is Rule.LAST else f", chosen on {images}"
+    if comparison.protocol.has_folds:
+        return f"Each run pools the predictions of five folds. Each fold gives {DESCRIPTIONS[comparison.rule]}{where}."
+    return f"Each run gives {DESCRIPTIONS[comparison.rule]}{where}."
+
+
 def caveats(comparison: Comparison) -> list[str]:
     """What a reader must know of the runs that a table leaves out, marks or shows twice."""
-    cells = comparison.cells.values()
-    sentences = {
-        "Runs with another version of the code, weights or data are left out for {}.": comparison.superseded,
-        "A row marked other version has other code than was last asked for: {}.": [
-            cell for cell in cells if cell.is_other_version
-        ],
-        "The data or weights have changed, but no newer run has finished, for {}.": comparison.outdated,
-        "A --set has undone the ablation, so that it equals the whole method, for {}.": [
-            cell for cell in cells if _has_twin(cell, comparison)
-        ],
-    }
-    return [sentence.format(_named(found)) for sentence, found in sentences.items() if found]
 
+    def naming(cells: Iterable[CellRuns], sentence: str) -> list[str]:
+        names = {f"{cell.spec.method} on {cell.spec.description.dataset_title}" for cell in cells}
+        return listing(sentence, sorted(names))
 
-def _has_twin(ablation: CellRuns, comparison: Comparison) -> bool:
-    spec = ablation.spec
-    whole = (
-        cell.spec
-        for cell in comparison.cells.values()
-        if cell.spec.method == comparison.layout.ablations.get(spec.method)
-    )
-    return any(
-        (each.backbone, each.dataset, each.settings) == (spec.backbone, spec.dataset, spec.settings) for each in whole
-    )
-
-
-def _named(cells: Iterable[CellRuns]) -> str:
-    return ", ".join(sorted({f"{cell.spec.method} on {cell.spec.description.dataset_title}" for cell in cells}))
-
-
-def beside_default(comparison: Comparison) -> Table:
-    def entries(cell: CellRuns) -> list[Entry]:
-        found, rule = [], comparison.rule
-        for metric in METRICS:
-            runs = [run for run in cell.runs if DEFAULT + metric in run.metrics]
-            gains = [run.chosen(metric, rule) - run.chosen(DEFAULT + metric, rule) for run in runs]
-            found += [
-                mean_entry(cell, metric),
-                over_seeds([run.chosen(DEFAULT + metric, rule) for run in runs]),
-                over_seeds(gains, signed=True),
-            ]
-        diverged = sum(run.diverged_fits for run in cell.runs)
-        return [*found, Entry(f"{diverged:,}", numbers={"": diverged})]
-
-    return Table(
-        f"tuning-{comparison.name}",
-        "Tuned beside default",
-        "The chosen trials beside trial 0, the default, on the test images, in percent.",
-        [
-            *(Column(metric, name) for metric in METRICS.values() for name in ("Tuned", "Default", "Gain")),
-            Column("", "Diverged fits"),
-        ],
-        dataset_sections(comparison, entries) if comparison.tune else [],
-        [SPREAD_NOTE, "A seed whose trial 0 diverged has no default.", epoch_note(comparison)],
-        comparison.conditions,
-    )
-
-
-def chosen_trials(comparison: Comparison) -> Table:
-    sections = []
-    for key in comparison.rows if comparison.tune else ():
-        wins: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
-        run_on = [name for name in comparison.datasets if (key, name) in comparison.cells]
-        for name in run_on:
-            for run in comparison.cells[key, name].runs:
-                for trial, drawn in run.trials:
-                    wins[trial, describe(drawn) or "the defaults"][name] += 1
-        rows = []
-        for (trial, settings), counts in sorted(wins.items()):
-            times = [
-                Entry(str(counts[name]), numbers={"": counts[name]}) if name in run_on else DASH
-                for name in comparison.datasets
-            ]
-            rows.append(Row(f"Trial {trial}", [Entry(settings), *times]))
-        if rows:
-            sections.append(Section(comparison.label(key), rows))
-    return Table(
-        f"trials-{comparison.name}",
-        "What tuning chose",
-        "How often each trial was chosen, over all splits and seeds.",
-        [Column("", "Settings"), *(Column("Times chosen", title) for title in comparison.datasets.values())],
-        sections,
-        [
-            "Each split takes the trial with the best (QWK + 1)/2 + F1 on its own validation images. A trial that "
-            "would repeat another, since too little is left to draw, is not trained."
-        ],
-        comparison.conditions,
-    )
-
-
-def dataset_sections(comparison: Comparison, entries: Callable[[CellRuns], Sequence[Entry]]) -> list[Section]:
+    marked = [cell for cell in comparison.cells.values() if cell.is_other_version]
+    undone = [cell for cell in comparison.cells.values() if _equals_whole_method(cell.spec, comparison)]
     return [
-        Section(title, [Row(comparison.label(cell.row), entries(cell)) for cell in comparison.cells_on(name)])
-        for name, title in comparison.datasets.items()
+        *naming(comparison.superseded, "Runs with another version of the code, weights or data are left out for {}."),
+        *naming(marked, "A row marked other version has other code than was last asked for: {}."),
+        *naming(comparison.outdated, "The data or weights have changed, but no newer run has finished, for {}."),
+        *naming(undone, "A --set has undone the ablation, so that it equals the whole method, for {}."),
     ]
+
+
+def listing(sentence: str, cases: Iterable[str], separator: str = ", ") -> list[str]:
+    """The sentence with the cases in place of its braces, or no sentence if there are no cases."""
+    listed = separator.join(cases)
+    return [sentence.format(listed)] if listed else []
+
+
+def _equals_whole_method(ablation: RunSpec, comparison: Comparison) -> bool:
+    whole = comparison.layout.ablations.get(ablation.method), ablation.backbone, ablation.dataset, ablation.settings
+    specs = (cell.spec for cell in comparison.cells.values())
+    return any((spec.method, spec.backbone, spec.dataset, spec.settings) == whole for spec in specs)

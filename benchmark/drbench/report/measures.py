@@ -1,15 +1,15 @@
 """The tables of ordinal and clinical measures, of calibration, and of what each method costs."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from scipy import special
 
-from drbench.report.grid import FULL_SEEDS, CellRuns, Comparison
+from drbench.report.grid import CellRuns, Comparison
 from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note
 from drbench.report.statistics import ALPHA
-from drbench.report.table import DASH, Column, Entry, Row, Section, Table, number, over_seeds
+from drbench.report.table import DASH, Column, Entry, Section, Table, few_seeds, number, over_seeds
 from drbench.results.measures import BINS
 from drbench.results.summary import SCREENED_GRADES, Calibration, Estimate, Screening, Summary, screening_key
 
@@ -30,6 +30,13 @@ _REFERABLE = {
     "auc": Column("Referable, percent", "AUC"),
 }
 
+_PEAKS = {
+    "Host memory, GB": ("peak_memory", 1e9, 1),
+    "GPU memory, GB": ("peak_gpu_memory", 1e9, 1),
+    "Trained, millions": ("trained_parameters", 1e6, 2),
+}
+"""The metric, its unit and its digits, for each column that shows the largest value over the seeds."""
+
 
 def ordinal_measures(comparison: Comparison) -> Table:
     retinal = comparison.retinopathy_datasets
@@ -49,15 +56,69 @@ def ordinal_measures(comparison: Comparison) -> Table:
     if retinal:
         title, caption = "Ordinal and clinical measures", "Errors by their size, and referable disease."
         notes.append("Referable is grade 2 or worse of five, and is given only for fundus photographs.")
-    return Table(
-        f"measures-{comparison.name}",
-        title,
-        caption,
-        [*columns.values()],
-        dataset_sections(comparison, entries),
-        [*notes, epoch_note(comparison)],
-        comparison.conditions,
-    )
+    notes.append(epoch_note(comparison))
+    sections = dataset_sections(comparison, entries)
+    return Table.of(comparison, "measures", title, caption, list(columns.values()), sections, notes)
+
+
+def screening(comparison: Comparison, *, by_patient: bool) -> Table:
+    """How well the score finds referable and severe disease: the AUC, and the study's operating point."""
+
+    def entries(cell: CellRuns) -> Iterator[Entry]:
+        for grade in SCREENED_GRADES:
+            found = screenings(cell, grade, by_patient=by_patient)
+            points = [point for each in found if (point := each.at(comparison.study.specificity))]
+            remark = "optimistic" if is_optimistic(found) else ""
+            yield _with_interval([each.auc for each in found])
+            yield from (_with_interval([point[n] for point in points], remark=remark) for n in (0, 1))
+
+    unit, counts, shown = "patients" if by_patient else "images", [], []
+    for name, title in comparison.retinopathy_datasets.items():
+        cells = comparison.cells_on(name)
+        shares = [
+            f"{found[0].positives:,} of {found[0].positives + found[0].negatives:,} {unit} have grade {grade} or more"
+            for grade in SCREENED_GRADES
+            if (found := [one for cell in cells for one in screenings(cell, grade, by_patient=by_patient)])
+        ]
+        if shares:
+            shown += cells
+            counts.append(f"In {title}, {' and '.join(shares)}.")
+    kind, title = "screening", "Screening by image"
+    caption = f"How well the score finds the {unit} of some grade or more, in percent."
+    if by_patient:
+        kind, title = "screening-patients", "Screening by the worse eye"
+        caption += " A patient has the highest grade and the highest score among their images."
+    groups = (f"Grade {grade} or more" for grade in SCREENED_GRADES)
+    columns = Column.grid(groups, ("AUC", "Sensitivity", "Specificity"))
+    sections = dataset_sections(comparison, entries, shown)
+    notes = [
+        _operating_point_note(sections, comparison.study.specificity),
+        _interval_note(comparison),
+        *counts,
+        "A dash marks too few cases, or a summary that lacks the measure.",
+        "The grades say nothing of macular oedema, for which a clinic also refers.",
+        epoch_note(comparison),
+    ]
+    return Table.of(comparison, kind, title, caption, columns, sections, notes, shown)
+
+
+def calibration(comparison: Comparison) -> Table:
+    def entries(cell: CellRuns) -> Iterator[Entry]:
+        yield _with_interval([each.ranked_probability_score for each in calibrations(cell)], scale=1, digits=3)
+        yield _with_interval([each.error for each in calibrations(cell)])
+
+    caption = "How far the probabilities can be believed. Lower is better."
+    columns = Column.grid([""], ("Ranked probability score", "Calibration error, points"))
+    sections = dataset_sections(comparison, entries)
+    notes = [
+        "The ranked probability score is the mean squared error of the cumulative probabilities. The calibration error "
+        f"is the mean gap between the likeliest grade's probability and how often that grade is right, in {BINS} bins. "
+        "On few images, noise alone keeps it above zero.",
+        _interval_note(comparison),
+        "A dash marks a method without probabilities, or a summary that lacks the measure.",
+        epoch_note(comparison),
+    ]
+    return Table.of(comparison, "calibration", "Calibration", caption, columns, sections, notes)
 
 
 def recall(comparison: Comparison) -> Table:
@@ -69,50 +130,34 @@ def recall(comparison: Comparison) -> Table:
             notes.append(f"Images of each grade in {title}: {', '.join(map(str, runs[0].confusion.sum(axis=1)))}.")
     caption = "The share of each true grade's images that get that grade, in percent."
     columns = [Column("", f"Grade {grade}") for grade in grades]
-    return Table(
-        f"recall-{comparison.name}", "Recall by grade", caption, columns, sections, notes, comparison.conditions
-    )
+    return Table.of(comparison, "recall", "Recall by grade", caption, columns, sections, notes)
 
 
 def cost(comparison: Comparison) -> Table:
-    def entries(cell: CellRuns) -> list[Entry]:
-        def peak(metric: str, scale: float, digits: int) -> Entry:
+    def entries(cell: CellRuns) -> Iterator[Entry]:
+        yield Entry.of(statistics.fmean(run.metrics["seconds"] for run in cell.runs), 0)
+        for metric, scale, digits in _PEAKS.values():
             values = [run.metrics[metric] / scale for run in cell.runs if metric in run.metrics]
-            return Entry(number(max(values), digits), numbers={"": max(values)}) if values else DASH
+            yield Entry.of(max(values), digits) if values else DASH
+        yield Entry("; ".join(sorted({*map(_devices, cell.runs)})))
 
-        seconds = statistics.fmean(run.metrics["seconds"] for run in cell.runs)
-        return [
-            Entry(number(seconds, 0), numbers={"": seconds}),
-            peak("peak_memory", 1e9, 1),
-            peak("peak_gpu_memory", 1e9, 1),
-            peak("trained_parameters", 1e6, 2),
-            Entry("; ".join(sorted({*map(_devices, cell.runs)}))),
-        ]
-
-    names = ("Seconds a run", "Host memory, GB", "GPU memory, GB", "Trained, millions", "Device")
-    notes = [
+    caption = "Time, memory and trained parameters."
+    columns = Column.grid([""], ("Seconds a run", *_PEAKS, "Device"))
+    note = (
         "Seconds are for training and validation, without starting up, caching and saving. Memory is the peak over "
         "seeds, and the host's includes the mapped caches. Runs that shared a device took longer."
-    ]
-    caption, sections = "Time, memory and trained parameters.", dataset_sections(comparison, entries)
-    columns = [Column("", name) for name in names]
-    return Table(f"cost-{comparison.name}", "Cost", caption, columns, sections, notes, comparison.conditions)
-
-
-def _devices(run: Summary) -> str:
-    return ", then ".join(
-        filter(None, [run.environment.get("earlier.device"), run.environment.get("device", "unknown")])
     )
-
-
-def _measured(cell: CellRuns, key: str, *, in_grades: bool = False) -> Entry:
-    values = [run.measures[key] for run in cell.evidence if key in run.measures]
-    return over_seeds(values, scale=1, digits=2) if in_grades else over_seeds(values)
+    return Table.of(comparison, "cost", "Cost", caption, columns, dataset_sections(comparison, entries), [note])
 
 
 def screenings(cell: CellRuns, from_grade: int, *, by_patient: bool) -> list[Screening]:
     key = screening_key(from_grade, by_patient=by_patient)
     return [run.screening[key] for run in cell.evidence if key in run.screening]
+
+
+def is_optimistic(found: Iterable[Screening]) -> bool:
+    """Whether the test images fixed any of the thresholds."""
+    return any(each.points and each.points.is_optimistic for each in found)
 
 
 def calibrations(cell: CellRuns) -> list[Calibration]:
@@ -131,73 +176,25 @@ def mean_estimate(estimates: Sequence[Estimate]) -> Estimate:
     return float(mean), max(0.0, float(mean - below)), min(1.0, float(mean + above))
 
 
-def screening(comparison: Comparison, specificity: int, *, by_patient: bool) -> Table:
-    def entries(cell: CellRuns) -> Iterator[Entry]:
-        for grade in SCREENED_GRADES:
-            found = screenings(cell, grade, by_patient=by_patient)
-            points = [point for each in found if (point := each.at(specificity))]
-            remark = "optimistic" if any(each.points and each.points.is_optimistic for each in found) else ""
-            yield _with_interval([each.auc for each in found])
-            yield from (_with_interval([point[n] for point in points], remark=remark) for n in (0, 1))
+def _measured(cell: CellRuns, key: str, *, in_grades: bool = False) -> Entry:
+    values = [run.measures[key] for run in cell.evidence if key in run.measures]
+    return over_seeds(values, scale=1, digits=2) if in_grades else over_seeds(values)
 
-    unit, sections, counts, shown = "patients" if by_patient else "images", [], [], []
-    for name, title in comparison.retinopathy_datasets.items():
-        cells = comparison.cells_on(name)
-        shares = [
-            f"{found[0].positives:,} of {found[0].positives + found[0].negatives:,} {unit} have grade {grade} or more"
-            for grade in SCREENED_GRADES
-            if (found := [one for cell in cells for one in screenings(cell, grade, by_patient=by_patient)])
-        ]
-        if shares:
-            sections.append(Section(title, [Row(comparison.label(cell.row), [*entries(cell)]) for cell in cells]))
-            shown += cells
-            counts.append(f"In {title}, {' and '.join(shares)}.")
-    caption = f"How well the score finds the {unit} of some grade or more, in percent."
-    if by_patient:
-        caption += " A patient has the highest grade and the highest score among their images."
-    notes = [
-        _operating_point_note(sections, specificity),
-        _interval_note(comparison),
-        *counts,
-        "A dash marks too few cases, or a summary that lacks the measure.",
-        "The grades say nothing of macular oedema, for which a clinic also refers.",
-        epoch_note(comparison),
-    ]
-    names = ("AUC", "Sensitivity", "Specificity")
-    return Table(
-        f"screening{'-patients' if by_patient else ''}-{comparison.name}",
-        "Screening by the worse eye" if by_patient else "Screening by image",
-        caption,
-        [Column(f"Grade {grade} or more", name) for grade in SCREENED_GRADES for name in names],
-        sections,
-        notes,
-        comparison.conditions_of(shown),
+
+def _with_interval(estimates: Sequence[Estimate], *, scale: float = 100, digits: int = 1, remark: str = "") -> Entry:
+    if not estimates:
+        return DASH
+    mean, low, high = (scale * each for each in mean_estimate(estimates))
+    return Entry(
+        f"{number(mean, digits)} [{number(low, digits)}, {number(high, digits)}]",
+        aside=", ".join(filter(None, [few_seeds(len(estimates)), remark])),
+        numbers={"": mean, "low": low, "high": high, "seeds": len(estimates)},
     )
 
 
-def calibration(comparison: Comparison) -> Table:
-    def row(cell: CellRuns) -> Row:
-        found = calibrations(cell)
-        score = _with_interval([each.ranked_probability_score for each in found], scale=1, digits=3)
-        return Row(comparison.label(cell.row), [score, _with_interval([each.error for each in found])])
-
-    notes = [
-        "The ranked probability score is the mean squared error of the cumulative probabilities. The calibration error "
-        f"is the mean gap between the likeliest grade's probability and how often that grade is right, in {BINS} bins. "
-        "On few images, noise alone keeps it above zero.",
-        _interval_note(comparison),
-        "A dash marks a method without probabilities, or a summary that lacks the measure.",
-        epoch_note(comparison),
-    ]
-    return Table(
-        f"calibration-{comparison.name}",
-        "Calibration",
-        "How far the probabilities can be believed. Lower is better.",
-        [Column("", "Ranked probability score"), Column("", "Calibration error, points")],
-        [Section(title, [*map(row, comparison.cells_on(name))]) for name, title in comparison.datasets.items()],
-        notes,
-        comparison.conditions,
-    )
+def _devices(run: Summary) -> str:
+    devices = [run.environment.get("earlier.device"), run.environment.get("device", "unknown")]
+    return ", then ".join(filter(None, devices))
 
 
 def _operating_point_note(sections: Sequence[Section], specificity: int) -> str:
@@ -210,18 +207,6 @@ def _operating_point_note(sections: Sequence[Section], specificity: int) -> str:
     return (
         f"The threshold is fixed for {specificity}% specificity on each split's validation images, and then applied to "
         "its test images."
-    )
-
-
-def _with_interval(estimates: Sequence[Estimate], *, scale: float = 100, digits: int = 1, remark: str = "") -> Entry:
-    if not estimates:
-        return DASH
-    mean, low, high = (scale * each for each in mean_estimate(estimates))
-    seeds = f"n={len(estimates)}" if len(estimates) < FULL_SEEDS else ""
-    return Entry(
-        f"{number(mean, digits)} [{number(low, digits)}, {number(high, digits)}]",
-        aside=", ".join(filter(None, [seeds, remark])),
-        numbers={"": mean, "low": low, "high": high, "seeds": len(estimates)},
     )
 
 

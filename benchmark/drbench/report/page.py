@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from drbench.core.catalogue import METHODS, PROFILES
+from drbench.core.catalogue import METHODS
 from drbench.core.spec import WEIGHTS, RunSpec
 from drbench.core.wording import count, in_words
 from drbench.report.chapter import Chapter
@@ -23,126 +23,13 @@ from drbench_datasets.files import digest_of
 
 _MEDIA_TYPES = {".csv": "text/csv", ".pdf": "application/pdf", ".png": "image/png"}
 
-
-def render_page(
-    chapters: Sequence[Chapter],
-    files: Mapping[str, bytes],
-    unfinished: Sequence[RunFolder],
-    warnings: Sequence[str] = (),
-) -> str:
-    """`files` are the report's other files, which the page offers for download."""
-    environment = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"data_url": _data_url, "percent": lambda value: number(100 * value), "counted": count}
-    environment.globals |= {
-        "pieces": pieces,
-        "label_width": label_width,
-        "split_to_fit": split_to_fit,
-        "PHONE": PHONE,
-        "PAPER": PAPER,
-        "anchor": _anchor,
-        "setting": setting,
-    }
-    studies, commands = redo([chapter.verdicts for chapter in chapters])
-    downloads = {**files, **{name: text.encode() for name, text in studies.items()}}
-    for table in (table for chapter in chapters for table in chapter.tables if table.has_placeholders):
-        downloads |= table_files(table.without_placeholders())
-    comparisons = [chapter.comparison for chapter in chapters]
-    return environment.get_template("page.html").render(
-        chapters=chapters,
-        unfinished=unfinished,
-        warnings=warnings,
-        downloads=downloads,
-        terms=terms(comparisons),
-        studies=studies,
-        commands=commands,
-        transfer_scores=transfer_scores,
-        is_retinopathy=all(each.retinopathy_datasets == each.datasets for each in comparisons),
-        **_provenance(chapters),
-    )
-
-
-def _data_url(content: bytes, name: str) -> str:
-    kind = _MEDIA_TYPES.get(PurePosixPath(name).suffix, "application/octet-stream")
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _anchor(cell_id: str, tested_on: str = "") -> str:
-    return f"cell-{cell_id}-on-{digest_of(tested_on)[:8]}" if tested_on else f"cell-{cell_id}"
-
-
-def _data_title(spec: RunSpec) -> str:
-    about = spec.description
-    return f"{about.dataset_title} with {in_words(about.other_titles)}" if spec.others else about.dataset_title
-
-
-def _provenance(chapters: Sequence[Chapter]) -> dict[str, Any]:
-    runs = [run for chapter in chapters for run in chapter.comparison.runs]
-    versions: dict[str, set[str]] = {}
-    for run in runs:
-        for key, value in run.environment.items():
-            name = key.removeprefix("earlier.").removeprefix("version.").replace("_", " ")
-            versions.setdefault(name, set()).add(value)
-    descriptions = [run.spec.description for run in runs]
-    notes = {note for each in descriptions for note in (*each.data_warnings, *each.data_departures)}
-    return {
-        "run_count": len(runs),
-        # Where a dataset's own split is used, the same warning goes on to say how that split is affected.
-        "data_warnings": sorted(note for note in notes if not any(n.startswith(f"{note[:-1]} and ") for n in notes)),
-        "versions": {key: sorted(values) for key, values in sorted(versions.items())},
-        "digests": sorted({(_data_title(run.spec), run.spec.data_digest) for run in runs}),
-        "weights": sorted(
-            {(run.spec.backbone, run.spec.weights[WEIGHTS]) for run in runs if WEIGHTS in run.spec.weights}
-        ),
-    }
-
-
-# In digits of DejaVu Sans, the widest of the usual system fonts.
+# Widths are in digits of DejaVu Sans, the widest of the usual system fonts.
 PHONE = 45
 PAPER = 95
 _PADDING = 1.2
 _NARROW = " .,[]()"
 _LABELS = 12, 22
 """A row name is wrapped at the first, or at up to the second where that spares breaking a word."""
-
-
-def pieces(entry: Entry) -> list[str]:
-    """A line may break only between these: before a deviation or an interval, or between words."""
-    found = re.split(r" (?=[±\[])", entry.text) if entry.numbers else entry.text.split()
-    return [*found, *f"({entry.aside})".split()] if entry.aside else found
-
-
-def _width(text: str) -> float:
-    return len(text) - sum(character in _NARROW for character in text) / 2
-
-
-def label_width(table: Table) -> int:
-    labels = ["Model", *(row.label for row in table.rows)]
-    longest_word = max(len(word) for label in labels for word in label.split())
-    return min(max(map(len, labels)), max(_LABELS[0], longest_word), _LABELS[1])
-
-
-def split_to_fit(table: Table, width: int) -> list[Table]:
-    """A group of columns stays together unless it is too wide by itself."""
-    room = width - label_width(table) - _PADDING
-    needs = [
-        _PADDING + max(map(_width, [*column.name.split(), *(p for row in table.rows for p in pieces(row.entries[n]))]))
-        for n, column in enumerate(table.columns)
-    ]
-    parts: list[list[int]] = [[]]
-    for _, span in table.groups():
-        for index in span:
-            coming = span if index == span.start else [index]
-            if parts[-1] and sum(needs[n] for n in (*parts[-1], *coming)) > room:
-                parts.append([])
-            parts[-1].append(index)
-    return [table.with_columns(part) for part in parts]
-
 
 _GENERAL = {
     "QWK": "Quadratic weighted kappa: how well the predicted grades agree with the true ones. An error counts by the "
@@ -173,8 +60,76 @@ _DOMAINS = (
 )
 
 
+def render_page(
+    chapters: Sequence[Chapter],
+    files: Mapping[str, bytes],
+    unfinished: Sequence[RunFolder],
+    warnings: Sequence[str] = (),
+) -> str:
+    """The page as HTML. `files` are the report's other files, which it offers for download."""
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"data_url": _data_url, "percent": lambda value: number(100 * value), "counted": count}
+    functions = pieces, label_width, split_to_fit, anchor, setting, transfer_scores
+    environment.globals |= {"PHONE": PHONE, "PAPER": PAPER, **{each.__name__: each for each in functions}}
+    studies, commands = redo([chapter.verdicts for chapter in chapters])
+    downloads = {**files, **{name: text.encode() for name, text in studies.items()}}
+    for table in (table for chapter in chapters for table in chapter.tables if table.has_placeholders):
+        downloads |= table_files(table.without_placeholders())
+    comparisons = [chapter.comparison for chapter in chapters]
+    return environment.get_template("page.html").render(
+        chapters=chapters,
+        unfinished=unfinished,
+        warnings=warnings,
+        downloads=downloads,
+        terms=terms(comparisons),
+        studies=studies,
+        commands=commands,
+        is_retinopathy=all(each.retinopathy_datasets == each.datasets for each in comparisons),
+        **_provenance(chapters),
+    )
+
+
+def anchor(cell_id: str, tested_on: str = "") -> str:
+    return f"cell-{cell_id}-on-{digest_of(tested_on)[:8]}" if tested_on else f"cell-{cell_id}"
+
+
+def pieces(entry: Entry) -> list[str]:
+    """Split an entry where a line may break: before a deviation or an interval, or between words."""
+    found = re.split(r" (?=[±\[])", entry.text) if entry.numbers else entry.text.split()
+    return [*found, *f"({entry.aside})".split()] if entry.aside else found
+
+
+def label_width(table: Table) -> int:
+    labels = ["Model", *(row.label for row in table.rows)]
+    longest_word = max(len(word) for label in labels for word in label.split())
+    return min(max(map(len, labels)), max(_LABELS[0], longest_word), _LABELS[1])
+
+
+def split_to_fit(table: Table, width: int) -> list[Table]:
+    """Split a table into parts that fit the width. A group of columns stays together unless it is too wide alone."""
+    room = width - label_width(table) - _PADDING
+    needs = [
+        _PADDING + max(map(_width, [*column.name.split(), *(p for row in table.rows for p in pieces(row.entries[n]))]))
+        for n, column in enumerate(table.columns)
+    ]
+    parts: list[list[int]] = [[]]
+    for _, span in table.groups():
+        for index in span:
+            coming = span if index == span.start else [index]
+            if parts[-1] and sum(needs[n] for n in (*parts[-1], *coming)) > room:
+                parts.append([])
+            parts[-1].append(index)
+    return [table.with_columns(part) for part in parts]
+
+
 def terms(comparisons: Sequence[Comparison]) -> dict[str, str]:
-    """The general terms, and those of the profiles, protocols and methods that occur."""
+    """The glossary: the general terms, and those of the profiles, protocols and methods that occur."""
     found = dict(_GENERAL)
     for comparison in comparisons:
         if comparison.has_selection_bias:
@@ -197,12 +152,47 @@ def terms(comparisons: Sequence[Comparison]) -> dict[str, str]:
 
 
 def setting(comparison: Comparison) -> str:
-    """What the profile and the protocol mean for these runs."""
+    """Say what the profile and the protocol mean for these runs."""
     return " ".join(filter(None, [_training([comparison]), comparison.protocol.explanation]))
 
 
+def _data_url(content: bytes, name: str) -> str:
+    kind = _MEDIA_TYPES.get(PurePosixPath(name).suffix, "application/octet-stream")
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _data_title(spec: RunSpec) -> str:
+    about = spec.description
+    return f"{about.dataset_title} with {in_words(about.other_titles)}" if spec.others else about.dataset_title
+
+
+def _provenance(chapters: Sequence[Chapter]) -> dict[str, Any]:
+    runs = [run for chapter in chapters for run in chapter.comparison.runs]
+    versions: dict[str, set[str]] = {}
+    for run in runs:
+        for key, value in run.environment.items():
+            name = key.removeprefix("earlier.").removeprefix("version.").replace("_", " ")
+            versions.setdefault(name, set()).add(value)
+    descriptions = [run.spec.description for run in runs]
+    notes = {note for each in descriptions for note in (*each.data_warnings, *each.data_departures)}
+    return {
+        "run_count": len(runs),
+        # Where a dataset's own split is used, the same warning goes on to say how that split is affected.
+        "data_warnings": sorted(note for note in notes if not any(n.startswith(f"{note[:-1]} and ") for n in notes)),
+        "versions": {key: sorted(values) for key, values in sorted(versions.items())},
+        "digests": sorted({(_data_title(run.spec), run.spec.data_digest) for run in runs}),
+        "weights": sorted(
+            {(run.spec.backbone, run.spec.weights[WEIGHTS]) for run in runs if WEIGHTS in run.spec.weights}
+        ),
+    }
+
+
+def _width(text: str) -> float:
+    return len(text) - sum(character in _NARROW for character in text) / 2
+
+
 def _training(comparisons: Sequence[Comparison]) -> str:
-    """Says what most runs on each backbone trained, since a backbone and a flag can change what a profile says."""
+    """Say what most runs on each backbone trained, since a backbone and a flag can change what a profile says."""
     specs = [cell.spec for each in comparisons for cell in each.cells_of(each.rows)]
     parts = []
     for backbone, title in {name: title for each in comparisons for name, title in each.backbones.items()}.items():
@@ -222,6 +212,6 @@ def _training(comparisons: Sequence[Comparison]) -> str:
     remark = (
         "Its defaults are the D-ODR paper's." if name == "paper" else "It is lighter than the D-ODR paper's recipe."
     )
-    if name in PROFILES and PROFILES[name].stand_ins:
+    if comparisons[0].has_stand_ins:
         remark = "Tiny random networks stand in for the pretrained ones, so it measures nothing."
     return f"The profile {name} trains {in_words(parts)}. {remark}"

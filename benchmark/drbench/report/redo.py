@@ -25,7 +25,7 @@ _Settings = tuple[tuple[str, tuple[str, ...]], ...]
 
 
 def redo(all_verdicts: Sequence[Verdicts]) -> tuple[dict[str, str], list[str]]:
-    """The study files by their names, and the commands."""
+    """Return the study files, by their names, and the commands that make the report again."""
     comparisons, study = [each.comparison for each in all_verdicts], all_verdicts[0].comparison.study
     if study.file:
         titles = {name: title for name, title in study.titles.items() if name in (study.named_methods or study.titles)}
@@ -45,12 +45,28 @@ def redo(all_verdicts: Sequence[Verdicts]) -> tuple[dict[str, str], list[str]]:
     return studies, commands
 
 
+def commands_for_gaps(comparison: Comparison) -> list[str]:
+    """The commands that would fill the tables' empty and short cells, without --data and --results."""
+    if comparison.study.file:
+        return ["bench run --study FILE"] if comparison.missing else []
+    used = sorted({run.spec.seed for run in comparison.runs})
+    seeds, methods = tuple(sorted([*dict.fromkeys([*used, *range(FULL_SEEDS)])][:FULL_SEEDS])), defaultdict(list)
+    for row in (row for row in expected_rows(comparison) if not row.version):
+        cells = {name: comparison.cells.get((row, name)) for name in table_datasets(comparison)}
+        if short := tuple(name for name, cell in cells.items() if cell is None or len(cell.runs) < FULL_SEEDS):
+            overrides = tuple(sorted({**comparison.shared_overrides[row.backbone], **dict(row.overrides)}.items()))
+            methods[(row.backbone, _datasets_flag(comparison, short), seeds), overrides].append(row.method)
+    return [
+        _study(comparison, grid, dict.fromkeys(names, _settings_of(overrides))).run_command()
+        for (grid, overrides), names in methods.items()
+    ]
+
+
 def _data_commands(comparisons: Sequence[Comparison]) -> list[str]:
     commands = {}
-    for comparison in (each for each in comparisons if not each.domains):
-        for cell in (cell for name in comparison.datasets for cell in comparison.cells_on(name)):
-            about, name = cell.spec.description, cell.spec.dataset
-            commands[name] = _data_command(name, about.dataset_title, about.synthetic, about.preparation)
+    for cell in (cell for each in comparisons if not each.domains for cell in each.main_cells):
+        about, name = cell.spec.description, cell.spec.dataset
+        commands[name] = _data_command(name, about.dataset_title, about.synthetic, about.preparation)
     for comparison in comparisons:
         for name, title in comparison.domains.items():
             commands.setdefault(name, _domain_command(comparison, name, title))
@@ -60,7 +76,10 @@ def _data_commands(comparisons: Sequence[Comparison]) -> list[str]:
 
 
 def _domain_command(comparison: Comparison, name: str, title: str) -> str:
-    """A run records only how its largest source was prepared, but its departures name every public one uncropped."""
+    """The command that prepares a source or a target.
+
+    A run records only how its largest source was prepared, but its departures name every public one uncropped.
+    """
     specs = [cell.spec for cell in comparison.cells.values()]
     trained = [spec for spec in specs if name in sources_of(spec.protocol, spec.dataset, spec.others)] or specs
     is_uncropped = all(spec.description.preparation == "uncropped" for spec in trained)
@@ -79,6 +98,7 @@ def _data_command(name: str, title: str, synthetic: bool, preparation: str = "")
 
 
 def _evaluations(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    """Yield the commands of `bench eval` that test the same runs on the same datasets."""
     tested_on, runs = defaultdict(list), defaultdict(list)
     for comparison in comparisons:
         for (cell, name), scores in transfer_scores(comparison).items():
@@ -91,7 +111,7 @@ def _evaluations(comparisons: Sequence[Comparison]) -> Iterator[str]:
 
 
 def _studies_of(comparison: Comparison) -> Iterator[Study]:
-    """A study is a full grid, so runs that form none need several."""
+    """Yield studies that ask for a comparison's runs. A study is a full grid, so other shapes need several."""
     for grid, asked in _grids(comparison).items():
         studies: list[dict[str, _Settings]] = []
         for method, settings in asked:  # a method stands in a study once
@@ -115,6 +135,7 @@ def _study(comparison: Comparison, grid: _Grid, methods: Mapping[str, _Settings]
 
 
 def _public(key: str, values: Iterable[str]) -> tuple[str, ...]:
+    """Replace the values that are paths with a placeholder."""
     return tuple("PATH" if key.endswith(WEIGHTS) or public_value(each) != each else each for each in values)
 
 
@@ -131,7 +152,7 @@ def _datasets_flag(comparison: Comparison, wanted: Sequence[str]) -> tuple[str, 
 
 
 def _grids(comparison: Comparison) -> dict[_Grid, list[tuple[str, _Settings]]]:
-    """By backbone, datasets and seeds: each method with its settings. The rows of a sweep come as one."""
+    """List each method with its settings, by backbone, datasets and seeds. The rows of a sweep come as one."""
     grids: dict[_Grid, list[tuple[str, _Settings]]] = defaultdict(list)
     sweeps: dict[Any, list[str]] = defaultdict(list)
     for row in (row for row in comparison.all_rows if not row.version):
@@ -145,9 +166,7 @@ def _grids(comparison: Comparison) -> dict[_Grid, list[tuple[str, _Settings]]]:
             if row in comparison.rows:
                 grids[grid].append((row.method, _settings_of(row.overrides)))
             else:
-                centres = (
-                    other for other in comparison.rows if (other.method, other.backbone) == (row.method, row.backbone)
-                )
+                centres = (other for other in comparison.rows_on(row.backbone) if other.method == row.method)
                 held = {pair for other in centres for pair in other.overrides}
                 key, value = next((pair for pair in row.overrides if pair not in held), row.overrides[0])
                 centre = replace(row, overrides=tuple(pair for pair in row.overrides if pair[0] != key))
@@ -158,20 +177,3 @@ def _grids(comparison: Comparison) -> dict[_Grid, list[tuple[str, _Settings]]]:
             values[:0] = [show(each[key]) for each in usual if key in each]
         grids[grid].append((centre.method, (*_settings_of(centre.overrides), (key, tuple(values)))))
     return grids
-
-
-def commands_for_gaps(comparison: Comparison) -> list[str]:
-    """The commands that would fill the tables' empty and short cells, without --data and --results."""
-    if comparison.study.file:
-        return ["bench run --study FILE"] if comparison.missing else []
-    used = sorted({run.spec.seed for run in comparison.runs})
-    seeds, methods = tuple(sorted([*dict.fromkeys([*used, *range(FULL_SEEDS)])][:FULL_SEEDS])), defaultdict(list)
-    for row in (row for row in expected_rows(comparison) if not row.version):
-        cells = {name: comparison.cells.get((row, name)) for name in table_datasets(comparison)}
-        if short := tuple(name for name, cell in cells.items() if cell is None or len(cell.runs) < FULL_SEEDS):
-            overrides = tuple(sorted({**comparison.shared_overrides[row.backbone], **dict(row.overrides)}.items()))
-            methods[(row.backbone, _datasets_flag(comparison, short), seeds), overrides].append(row.method)
-    return [
-        _study(comparison, grid, dict.fromkeys(names, _settings_of(overrides))).run_command()
-        for (grid, overrides), names in methods.items()
-    ]

@@ -28,7 +28,7 @@ class Difference:
         return float(np.hypot(*self.half_widths(alpha)))
 
     def half_widths(self, alpha: float = ALPHA) -> tuple[float, float]:
-        """What the seeds alone and the images alone would give. Their squares add up to that of the whole."""
+        """The half-widths from the seeds alone and from the images alone. Their squares add up to the whole's."""
         t, z = special.stdtrit(self.seed_freedom, alpha / 2), special.ndtri(alpha / 2)
         return float(abs(t) * np.sqrt(self.seed_variance)), float(abs(z) * np.sqrt(self.image_variance))
 
@@ -56,7 +56,7 @@ class Difference:
 
 
 def paired_difference(by_seed: Floats, resampled: Floats) -> Difference:
-    """From each seed's difference on the real images, and the seeds' mean difference on each resample of them."""
+    """Combine each seed's difference on the real images with the seeds' mean difference on each resample of them."""
     seeds = len(by_seed)
     seed_variance = by_seed.var(ddof=1) / seeds if seeds > 1 else 0
     return Difference(float(by_seed.mean()), float(seed_variance), seeds - 1, float(resampled.var(ddof=1)))
@@ -76,11 +76,12 @@ def average(differences: Sequence[Difference]) -> Difference:
 
 
 def average_on_shared_images(differences: Sequence[Difference], resampled: Sequence[Floats]) -> Difference:
-    """Where all were tested on the same resamples, their luck does not cancel: they are averaged within each one."""
+    """Average differences on the same resamples. Their luck does not cancel, so each resample is averaged first."""
     return replace(average(differences), image_variance=float(np.mean(resampled, axis=0).var(ddof=1)))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjust a family of p-values by Holm's step-down method."""
     order = np.argsort(p_values, kind="stable")
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from drbench.report.grid import Comparison, RowKey
+from drbench.report.grid import CellRuns, Comparison, RowKey
 from drbench.report.table import Picture
 
 # Okabe and Ito's colours for the paper's rows, and Paul Tol's for the rest; both suit colour-blind readers.
@@ -56,12 +56,11 @@ def method_colours(methods: Iterable[str]) -> dict[str, str]:
 
 
 def line_styles(comparison: Comparison, backbone: str, colours: Mapping[str, str]) -> dict[RowKey, dict[str, Any]]:
-    """For a backbone's rows. Those of one colour differ in their dashes, since there are more methods than colours."""
+    """Style the lines of a backbone's rows. There are more methods than colours, so their dashes differ too."""
     dashes = {colour: itertools.cycle(["-", "--", ":", "-."]) for colour in colours.values()}
     return {
         row: {"color": colours[row.method], "linestyle": next(dashes[colours[row.method]]), "linewidth": 1.1}
-        for row in comparison.rows
-        if row.backbone == backbone
+        for row in comparison.rows_on(backbone)
     }
 
 
@@ -87,7 +86,7 @@ def panels(rows: int, columns: int, size: tuple[float, float] = (2.7, 2.1), **op
 
 
 def add_legend(figure: Figure, lines: Mapping[str, Mapping[str, Any]]) -> int:
-    """Returns the number of its rows."""
+    """Add a legend below the panels, and return the number of its rows."""
     handles = [Line2D([], [], **style) for style in lines.values()]
     rows = math.ceil(len(lines) / max(1, int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, lines))))))
     figure.legend(handles, list(lines), loc="outside lower center", ncols=math.ceil(len(lines) / rows), frameon=False)
@@ -95,7 +94,7 @@ def add_legend(figure: Figure, lines: Mapping[str, Mapping[str, Any]]) -> int:
 
 
 def fix_margins(figure: Figure, axes: Any, legend_rows: int = 0) -> None:
-    """For panels whose labels are short. Measuring them all would take as long as drawing the figure."""
+    """Give panels with short labels fixed margins. Measuring the labels would take as long as drawing the figure."""
     figure.set_layout_engine(None)
     width, height = figure.get_figwidth(), figure.get_figheight() + 0.19 * legend_rows
     left, right, top, bottom, gap = 0.7, 0.2, 0.65, 0.55 + 0.19 * legend_rows, 0.8  # inches
@@ -111,14 +110,25 @@ def fix_margins(figure: Figure, axes: Any, legend_rows: int = 0) -> None:
     )
 
 
-def finish(figure: Figure, name: str, title: str, caption: str, warning: str = "") -> Picture:
-    png, pdf = png_of(figure, warning), io.BytesIO()
+def finish(
+    figure: Figure,
+    comparison: Comparison,
+    name: Sequence[str],
+    title: str,
+    caption: str,
+    shown: Iterable[CellRuns],
+    warning: str = "",
+) -> Picture:
+    """Save a figure with its cells' conditions. `name` is its kind, and whatever tells it from others of that kind."""
+    png, pdf = png_of(figure, ", ".join(filter(None, [comparison.warning, warning]))), io.BytesIO()
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Picture(name, title, caption, pdf.getvalue(), png, figure.get_figwidth())
+    stem = "-".join([name[0], comparison.name, *map(slug, name[1:])])
+    caption = f"{caption} {comparison.conditions_of(shown)}"
+    return Picture(stem, title, caption, pdf.getvalue(), png, figure.get_figwidth())
 
 
 def png_of(figure: Figure, warning: str) -> bytes:
-    """`warning` is drawn into the figure, since a figure travels without its caption."""
+    """Save a figure as PNG. `warning` is drawn into it, since a figure travels without its caption."""
     if warning:
         figure.suptitle(warning, color="#a33", fontsize=8)
     png = io.BytesIO()

@@ -1,11 +1,11 @@
 """A table as plain text and numbers, and a figure as its files."""
 
+import itertools
 import statistics
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from drbench.report.grid import FULL_SEEDS, CellRuns, RowKey
+from drbench.report.grid import FULL_SEEDS, CellRuns, Comparison
 
 
 @dataclass(frozen=True)
@@ -14,11 +14,15 @@ class Entry:
     bold: bool = False
     aside: str = ""
     numbers: dict[str, float] = field(default_factory=dict)
-    """For CSV, by the suffix that each adds to its column's name."""
+    """The values for CSV, by the suffix that each adds to its column's name."""
     cell_id: str = ""
-    """The runs that it is the mean of, if the list of runs shows their numbers."""
+    """The cell whose runs the page links it to. It is set only if the list of runs shows their numbers."""
     tested_on: str = ""
-    """The dataset, if they are the numbers of `bench eval`."""
+    """For a number from `bench eval`, the dataset that the runs were tested on."""
+
+    @classmethod
+    def of(cls, value: float, digits: int = 1, *, signed: bool = False) -> "Entry":
+        return cls(number(value, digits, signed=signed), numbers={"": value})
 
     @property
     def plain(self) -> str:
@@ -33,13 +37,18 @@ class Column:
     group: str
     name: str
 
+    @classmethod
+    def grid(cls, groups: Iterable[str], names: Iterable[str]) -> list["Column"]:
+        """The same columns under each of several headings."""
+        return [cls(group, name) for group, name in itertools.product(groups, names)]
+
 
 @dataclass(frozen=True)
 class Row:
     label: str
     entries: Sequence[Entry]
     name_in_paper: str = ""
-    """What the D-ODR paper calls it. Programs find the row under that name in CSV."""
+    """What a publication calls the row. Programs find it under that name in CSV."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Section:
 @dataclass(frozen=True)
 class Table:
     name: str
-    """It is also the name of its files."""
+    """The stem of the table's file names."""
     title: str
     caption: str
     columns: Sequence[Column]
@@ -61,6 +70,23 @@ class Table:
     """The backbones, profile and protocol of its numbers."""
     has_placeholders: bool = False
     """Whether it keeps the paper's rows and columns even where nothing was run."""
+
+    @classmethod
+    def of(
+        cls,
+        comparison: Comparison,
+        kind: str,
+        title: str,
+        caption: str,
+        columns: Sequence[Column],
+        sections: Iterable[Section],
+        notes: Sequence[str],
+        shown: Iterable[CellRuns] | None = None,
+    ) -> "Table":
+        """Name a table after its comparison, and drop its empty sections. `shown` are its cells, unless it has all."""
+        conditions = comparison.conditions if shown is None else comparison.conditions_of(shown)
+        filled = [section for section in sections if section.rows]
+        return cls(f"{kind}-{comparison.name}", title, caption, columns, filled, notes, conditions)
 
     @property
     def full_caption(self) -> str:
@@ -75,7 +101,7 @@ class Table:
         return all(entry is DASH for row in self.rows for entry in row.entries)
 
     def groups(self) -> list[tuple[str, range]]:
-        """Each run of columns under one heading."""
+        """The heading and the indices of each group of adjacent columns."""
         starts = [n for n, column in enumerate(self.columns) if n == 0 or column.group != self.columns[n - 1].group]
         spans = map(range, starts, [*starts[1:], len(self.columns)])
         return [(self.columns[span.start].group, span) for span in spans]
@@ -109,7 +135,7 @@ class Picture:
     png: bytes
     inches: float
     narrow_png: bytes = b""
-    """For a phone: the same panels, one above the other."""
+    """The same panels one above the other, for a phone."""
 
 
 def number(value: float, digits: int = 1, *, signed: bool = False) -> str:
@@ -125,23 +151,14 @@ def over_seeds(values: Sequence[float], *, scale: float = 100, digits: int = 1, 
     if len(values) > 1:
         numbers["sd"] = scale * statistics.stdev(values)
         text += f" ± {number(numbers['sd'], digits)}"
-    aside = f"n={len(values)}" if len(values) < FULL_SEEDS else ""
-    return Entry(text, aside=aside, numbers={**numbers, "seeds": len(values)})
-
-
-def with_best(keys: Sequence[RowKey], column: Sequence[Entry], means: Sequence[float | None]) -> list[Entry]:
-    """The best mean among the rows of each backbone is bold, to one decimal: ties are all bold.
-
-    A row that stands alone is the best of nothing.
-    """
-    rivals: dict[str, dict[int, float]] = defaultdict(dict)
-    for row, (key, mean) in enumerate(zip(keys, means, strict=True)):
-        if mean is not None:
-            rivals[key.backbone][row] = round(mean, 1)
-    best = {row for own in rivals.values() for row in own if len(own) > 1 and own[row] == max(own.values())}
-    return [replace(entry, bold=True) if row in best else entry for row, entry in enumerate(column)]
+    return Entry(text, aside=few_seeds(len(values)), numbers={**numbers, "seeds": len(values)})
 
 
 def mean_entry(cell: CellRuns, metric: str, *, scale: float = 100, digits: int = 1) -> Entry:
-    """A cell's QWK or F1, which leads to its runs."""
+    """A cell's mean QWK or F1, which the page links to its runs."""
     return replace(over_seeds(cell.values(metric), scale=scale, digits=digits), cell_id=cell.spec.cell_id)
+
+
+def few_seeds(seeds: int) -> str:
+    """The mark for a number that rests on fewer than three seeds, or else nothing."""
+    return f"n={seeds}" if seeds < FULL_SEEDS else ""

@@ -15,7 +15,6 @@ from drbench.core.fits import Rule
 from drbench.core.system import DATA
 from drbench.core.wording import Tell, count
 from drbench.errors import InputError
-from drbench.plan.study import Study
 from drbench.report.formats import to_csv
 from drbench.report.grid import Comparison
 from drbench.report.style import house_style, slug
@@ -29,10 +28,16 @@ from drbench_datasets.root import Root
 FOLDER = "worst-cases"
 SHOWN = 24
 
+_COLUMNS = 4
+_SIDE, _CAPTION, _GAP, _HEADING = 3.2, 0.55, 0.1, 0.8  # inches
+_DPI = 160  # gives each picture GDRBench's 512 pixels
+_LONGEST_NAME = 48
 
-def worst_case_files(comparisons: Sequence[Comparison], study: Study, warn: Tell) -> dict[str, bytes]:
+
+def worst_case_files(comparisons: Sequence[Comparison], warn: Tell) -> dict[str, bytes]:
     """A sheet and a list for each comparison and dataset. The images are in `--data`, or where the runs found them."""
-    files, store, data = {}, Store(study.results), study.data
+    study = comparisons[0].study
+    files, store = {}, Store(study.results)
     for comparison in comparisons:
         for dataset, title in comparison.datasets.items():
             cells = comparison.cells_on(dataset)
@@ -47,11 +52,11 @@ def worst_case_files(comparisons: Sequence[Comparison], study: Study, warn: Tell
             if not used:
                 continue
             cases = rank_cases([own for own in predicted if own])
-            roots = [data] if data else _recorded_roots([each for own in folders for each in own])
+            roots = [study.data] if study.data else _recorded_roots([each for own in folders for each in own])
             shown = cases.head(SHOWN)
             heading = f"The worst cases of {title}, over {count(used, 'run')} ({comparison.name})"
             name = f"{FOLDER}/{comparison.name}-{slug(dataset)}"
-            files[f"{name}.png"] = case_sheet(shown, _image_files(list(shown.image), roots, title), heading)
+            files[f"{name}.png"] = _case_sheet(shown, _image_files(list(shown.image), roots, title), heading)
             files[f"{name}.csv"] = to_csv(cases).encode()
     if not files:
         raise InputError(
@@ -62,7 +67,7 @@ def worst_case_files(comparisons: Sequence[Comparison], study: Study, warn: Tell
 
 
 def rank_cases(by_method: Sequence[Sequence[dict[str, np.ndarray]]]) -> pd.DataFrame:
-    """From each run's `image`, `truth`, `grade` and `score`: the images that any run gets wrong, the worst first."""
+    """List the images that any run gets wrong, the worst first. A run gives `image`, `truth`, `grade` and `score`."""
     runs = [run for own in by_method for run in own]
     truth, grades = runs[0]["truth"], np.stack([run["grade"] for run in runs])
     shares = [1 / len(own) for own in by_method for _ in own]  # a method with more seeds has no more say
@@ -108,14 +113,8 @@ def _image_files(names: Sequence[str], roots: Sequence[Path], title: str) -> lis
     )
 
 
-_COLUMNS = 4
-_SIDE, _CAPTION, _GAP, _HEADING = 3.2, 0.55, 0.1, 0.8  # inches
-_DPI = 160  # gives each picture GDRBench's 512 pixels
-_LONGEST_NAME = 48
-
-
-def case_sheet(cases: pd.DataFrame, files: Sequence[Path], heading: str) -> bytes:
-    """A PNG file. `cases` are rows of `rank_cases`."""
+def _case_sheet(cases: pd.DataFrame, files: Sequence[Path], heading: str) -> bytes:
+    """Draw rows of `rank_cases` with their images, as a PNG file."""
     width = _COLUMNS * (_SIDE + _GAP) + _GAP
     height = _HEADING + math.ceil(len(files) / _COLUMNS) * (_SIDE + _CAPTION)
     advice = "Check these labels first. Pass this sheet on only if the dataset's licence allows it."
