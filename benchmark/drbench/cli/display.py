@@ -60,10 +60,10 @@ class Terminal(Observer):
         with self._guard:
             now = time.monotonic()
             lines = []
-            for folder, (slot, reported) in active.items():
+            for folder, (slot, latest) in active.items():
                 if folder in self._ended:
                     continue
-                activity = reported or Activity("Starting", 0, 1)
+                activity = latest or Activity("Starting", 0, 1)
                 if activity.stage == TRAINING:
                     self._remaining.advance(folder, activity.done / activity.total)
                 is_cache = activity.stage not in (TRAINING, "Starting")
@@ -81,10 +81,8 @@ class Terminal(Observer):
                 )
                 lines.append(f"{description}, {activity.done / activity.total:.0%}, {left}")
             self._last_poll = now
-            overall, left = (
-                f"{len(self._ended)} of {len(self._remaining.runs)} runs",
-                _time_left(self._remaining.seconds),
-            )
+            overall = f"{len(self._ended)} of {len(self._remaining.runs)} runs"
+            left = _time_left(self._remaining.seconds)
             self.bars.update(self._overall, description=overall, completed=self._remaining.share_done, left=left)
             if self.bars.disable and now - self._last_line > _SECONDS_BETWEEN_LINES:
                 output.note(" | ".join([f"{overall}, {left}", *lines]))
@@ -110,9 +108,8 @@ class Terminal(Observer):
 
     def _stage_seconds(self, folder: RunFolder, activity: Activity, now: float) -> float | None:
         since, done = self._stage_starts.setdefault((folder, activity.stage), (now, activity.done))
-        return (
-            (now - since) * (activity.total - activity.done) / (activity.done - done) if activity.done > done else None
-        )
+        advance = activity.done - done
+        return (now - since) * (activity.total - activity.done) / advance if advance > 0 else None
 
 
 def _time_left(seconds: float | None) -> str:

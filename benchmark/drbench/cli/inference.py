@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import Data, Device, Json, Plugins, Results, expand_home
+from drbench.cli.options import Data, Device, Json, Plugins, Results, path_option
 from drbench.core.system import DATA, RESULTS, cache_folder, no_breakpoints
 from drbench.core.wording import path_for_csv
 from drbench.errors import InputError, Problems
@@ -67,9 +67,7 @@ def predict(
 def explain(
     run_id: RunId,
     paths: Photographs,
-    out: Annotated[
-        Path, typer.Option(metavar="DIR", callback=expand_home, help="Gets STEM.png and STEM.npy per image.")
-    ],
+    out: Annotated[Path, path_option("--out", "Gets STEM.png and STEM.npy per image.")],
     results: Results = RESULTS,
     no_crop: NoCrop = False,
     plugins: Plugins = None,
@@ -94,7 +92,7 @@ def explain(
 @no_breakpoints()
 def export(
     run_id: RunId,
-    out: Annotated[Path, typer.Option(metavar="FILE.onnx", callback=expand_home, help="The file to write.")],
+    out: Annotated[Path, path_option("--out", "The file to write.", "FILE.onnx")],
     results: Results = RESULTS,
     plugins: Plugins = None,
     weights: Weights = None,
@@ -201,7 +199,7 @@ def _warn_if_meaningless(model: "Predictor") -> None:
 
 
 def _print_csv(columns: Sequence[str], results: "Iterable[Graded | DataError]") -> None:
-    """Each row as it comes. If there were errors, the command then exits with status 2."""
+    """Print each row as it comes. If there were errors, the command then exits with status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape", line_buffering=True)  # a file's name need not be UTF-8
     rows, unreadable = csv.writer(sys.stdout, lineterminator="\n"), 0

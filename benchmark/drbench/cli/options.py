@@ -15,26 +15,21 @@ from drbench.plan.study import Study, read_study
 
 
 def expand_home(path: Path | None) -> Path | None:
-    """A shell leaves the tilde of `--data=~/x` alone."""
+    """Expand a tilde, which a shell leaves alone in `--data=~/x`."""
     return path and system.expand_home(path)
 
 
-Data = Annotated[
-    Path,
-    typer.Option(
-        "--data", envvar="DRBENCH_DATA", metavar="DIR", callback=expand_home, help="The datasets, in GDRBench's layout."
-    ),
-]
-Results = Annotated[
-    Path, typer.Option("--results", metavar="DIR", callback=expand_home, help="Holds the run folders and mlflow.db.")
-]
+def path_option(name: str, text: str, metavar: str = "DIR", envvar: str | None = None) -> Any:
+    return typer.Option(name, help=text, metavar=metavar, envvar=envvar, callback=expand_home)
+
+
+Data = Annotated[Path, path_option("--data", "The datasets, in GDRBench's layout.", envvar="DRBENCH_DATA")]
+Results = Annotated[Path, path_option("--results", "Holds the run folders and mlflow.db.")]
 Plugins = Annotated[list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A file with your own methods.")]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|N", help="auto is the first GPU, or else the CPU.")]
+Devices = Annotated[str, typer.Option(metavar="auto|cpu|0,1", help="auto is every GPU, or else the CPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-StudyFile = Annotated[
-    Path | None,
-    typer.Option("--study", metavar="FILE", callback=expand_home, help="A study, as a TOML file. Flags override it."),
-]
+StudyFile = Annotated[Path | None, path_option("--study", "A study, as a TOML file. Flags override it.", "FILE")]
 
 
 def study_of(context: typer.Context) -> Study:
@@ -56,7 +51,7 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """An argument's metavar has its own brackets and dots."""
+        """Show each argument by its metavar alone, which has its own brackets and dots."""
         return ["[OPTIONS]", *(str(param.metavar) for param in self.params if param.param_type_name == "argument")]
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
@@ -71,7 +66,7 @@ class Group(TyperGroup):
 
 
 def _hide_types(params: list[Any]) -> None:
-    """Of arguments and switches. Typer has no option for that."""
+    """Hide the types of arguments and switches in the help. Typer has no option for that."""
     for param in params:
         if param.param_type_name == "argument" or param.is_flag:
             param.display_type_rich = lambda ctx: None

@@ -62,7 +62,7 @@ def print_grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 @contextmanager
 def progress_bars() -> Iterator["parallel.Progress"]:
-    """A bar for each stage on a terminal, and a line for each elsewhere."""
+    """Show a bar for each stage on a terminal, and a line for each elsewhere."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     tasks: dict[str, TaskID] = {}
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False) as bars:

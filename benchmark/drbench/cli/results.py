@@ -13,7 +13,7 @@ import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import Json, Results, StudyFile, expand_home, study_of
+from drbench.cli.options import Json, Results, StudyFile, expand_home, path_option, study_of
 from drbench.core.fits import Rule
 from drbench.core.settings import describe
 from drbench.core.system import RESULTS, cache_folder, tracking_server
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from drbench.results.packs import Transfer
     from drbench.results.versions import Standing
 
-
 _MARKS = ("unpacked", "superseded", "other_version")
+REPORTS = Path("reports")
 
 
 def status(context: typer.Context, results: Results = RESULTS, study: StudyFile = None, json: Json = False) -> None:
@@ -61,11 +61,149 @@ def status(context: typer.Context, results: Results = RESULTS, study: StudyFile 
             output.say(f"{record['run_id']} is damaged: {record['damage']}", "red")
         if record["failure"]:
             output.say(f"{record['run_id']} failed: {record['failure']}\n  Log: {record['log']}", "red")
-    states = Counter(record["state"] for record in records)
-    output.say(", ".join(f"{number:,} {state}" for state, number in states.items()))
+    output.say(_tally(Counter(record["state"] for record in records)))
+
+
+def report(
+    context: typer.Context,
+    results: Results = RESULTS,
+    out: Annotated[Path, path_option("--out", "Where the files go.")] = REPORTS,
+    study: StudyFile = None,
+    methods: Annotated[str | None, typer.Option(metavar="LIST", help="Show only these, in this order.")] = None,
+    select: Annotated[
+        Rule | None,
+        typer.Option(metavar="paper|code|last", help="The rule that chooses each run's epoch; paper by default."),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="METHOD", help=f"What the others are tested against; {DEFAULT_BASELINE} by default."),
+    ] = None,
+    no_umap: Annotated[bool, typer.Option("--no-umap", help="Skip the slowest panels.")] = False,
+    margin: Annotated[
+        float | None,
+        typer.Option(
+            metavar="POINTS", help=f"Methods that surely differ by less are equivalent; {Study.margin:g} by default."
+        ),
+    ] = None,
+    specificity: Annotated[
+        int | None,
+        typer.Option(metavar="PERCENT", help=f"Fixes the operating points; {Study.specificity} by default."),
+    ] = None,
+    worst_cases: Annotated[
+        bool, typer.Option("--worst-cases", help="Also draw the images that most runs get most wrong.")
+    ] = False,
+    data: Annotated[
+        Path | None, path_option("--data", "For --worst-cases, if the data has moved.", envvar="DRBENCH_DATA")
+    ] = None,
+) -> None:
+    """Write the tables, statistics and figures of the finished runs, and one page that holds them all."""
+    show_report(study_of(context), out, umap=not no_umap, worst_cases=worst_cases)
+    if worst_cases:
+        output.say(f"The worst cases are in {out.absolute() / 'worst-cases'}. Most datasets may not be passed on.")
+
+
+def ui(
+    results: Results = RESULTS,
+    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port on 127.0.0.1.")] = 5000,
+) -> None:
+    """Browse and compare runs in MLflow."""
+    from drbench.tracking.tracker import Tracker
+    from drbench.tracking.ui import HOST, serve
+
+    store = Store(results)
+    if not tracking_server():
+        store.require_runs()
+    tracker = Tracker(store)
+    tracker.sync()
+    page = f"/#/experiments/{tracker.experiment}/runs?workflowType=machine_learning"
+    if tracker.uri.startswith(("http://", "https://")):
+        output.say(f"The runs are on the server that MLFLOW_TRACKING_URI names, at {page}")
+        return
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        raise InputError(
+            f"Port {port} cannot be used ({os.strerror(error.errno or 0)}). Give another with --port."
+        ) from None
+    output.note("MLflow is starting.")
+    announce = partial(output.say, f"MLflow is at http://{HOST}:{port}{page} (Ctrl-C stops it)")
+    raise typer.Exit(serve(tracker.uri, store.path / "artifacts", port, announce))
+
+
+def pack(
+    context: typer.Context,
+    out: Annotated[Path, path_option("--out", "The pack's folder.")],
+    study: StudyFile = None,
+    results: Results = RESULTS,
+) -> None:
+    """Write each finished run's summary as a small file, with no weights, images, patients, names or paths."""
+    from drbench.results import packs
+
+    _show_transfer(packs.pack(study_of(context), out), f"Packed into {out}")
+
+
+def unpack(
+    source: Annotated[Path, typer.Argument(metavar="DIR", callback=expand_home, help="What `bench pack` wrote.")],
+    results: Results = RESULTS,
+) -> None:
+    """Add a pack's runs to a results folder. The report then shows them, and `bench run` skips them."""
+    from drbench.results import packs
+
+    _show_transfer(packs.unpack(source, Store(results)), f"Unpacked into {results}")
+
+
+def clean(
+    run_ids: Annotated[list[str] | None, typer.Argument(metavar="[RUN_ID...]", help="Runs to remove.")] = None,
+    caches: Annotated[
+        bool, typer.Option("--caches", help="Remove the caches. They are built again when needed.")
+    ] = False,
+    superseded: Annotated[
+        bool, typer.Option("--superseded", help="Remove the runs that a later version replaced.")
+    ] = False,
+    unfinished: Annotated[
+        bool, typer.Option("--unfinished", help="Remove failed, interrupted, queued and damaged runs.")
+    ] = False,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="Remove only the weights: of the runs asked for, or of all.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
+    results: Results = RESULTS,
+) -> None:
+    """Show the disk space of runs and caches. Removes only what you ask for, after listing it."""
+    from drbench.results.cleaning import cache_items, items_to_remove, run_items
+
+    store = Store(results)
+    if not (run_ids or caches or superseded or unfinished or weights):
+        _show_sizes(f"Runs in {results}", run_items(store))
+        _show_sizes(f"Caches in {cache_folder()}", cache_items(cache_folder()))
+        output.say("Nothing was removed. `bench clean --help` says how to ask for that.")
+        return
+    kinds = {kind for kind, is_asked in {"superseded": superseded, "cache": caches}.items() if is_asked}
+    if unfinished:
+        kinds |= {State.FAILED, State.INTERRUPTED, State.QUEUED, State.DAMAGED}
+    chosen = items_to_remove(store, cache_folder(), run_ids or (), kinds, weights, output.warn)
+    states = {folder: folder.state() for folder in store.folders()}
+    busy = {folder.path for folder in in_queue(list(states))}
+    if State.RUNNING in states.values():  # its grid may come to any unfinished run
+        busy |= {folder.path for folder in states if not folder.is_done()}
+    if busy and (caches or any(path in busy for item in chosen for path in item.paths)):
+        raise InputError(f"{count(len(busy), 'run')} in {results} may still need that. Wait, or stop them first.")
+    if not chosen:
+        output.say("There is nothing of that kind to remove.")
+        return
+    _show_sizes("To remove", chosen)
+    if not yes:
+        output.note("Remove these? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            output.say("Nothing was removed. --yes removes without asking.")
+            return
+    for item in chosen:
+        item.remove()
+    output.say("Removed.")
 
 
 def run_records(store: Store, folders: list[RunFolder]) -> list[dict[str, Any]]:
+    """Describe each run's state and progress, as `bench status --json` prints it."""
     from drbench.results.reading import standing_in
 
     try:
@@ -75,6 +213,32 @@ def run_records(store: Store, folders: list[RunFolder]) -> list[dict[str, Any]]:
         queued = set()
     found = standing_in(store, store.folders())
     return [_record(folder, folder in queued, found) for folder in folders]
+
+
+def show_report(study: Study, out: Path, *, umap: bool, worst_cases: bool = False) -> None:
+    """Write the report, and print its answers, what it lacks, and where it is."""
+    with output.err.status("Writing the report"):
+        from drbench.report.build import write_report
+        from drbench.report.formats import print_chapters
+
+        written = write_report(study, out, umap=umap, worst_cases=worst_cases)
+    chapters = written.chapters
+    print_chapters(chapters, output.out)
+    for omission in dict.fromkeys(omission for chapter in chapters for omission in chapter.omissions):
+        lacking = [chapter.title for chapter in chapters if omission in chapter.omissions]
+        where = f" ({'; '.join(lacking)})" if len(lacking) < len(chapters) else ""
+        output.note(f"Not shown{where}. {omission}", "dim")
+    if commands := dict.fromkeys(command for chapter in chapters for command in chapter.gap_commands):
+        output.say("With your --data and --results, these complete the tables:")
+        output.say("\n".join(f"  {command}" for command in commands))
+    for warning in dict.fromkeys([*(each for chapter in chapters for each in chapter.warnings), *written.warnings]):
+        output.warn(warning)
+    if states := Counter(folder.state() for folder in written.unfinished):
+        output.warn(f"Unfinished runs are left out: {_tally(states)}. See `bench status`.")
+    output.say(
+        f"The report is in {out.absolute() / written.page}, beside runs.csv, comparisons.csv, "
+        "report.tex, tables/ and figures/."
+    )
 
 
 def _record(folder: RunFolder, is_queued: bool, found: "Standing") -> dict[str, Any]:
@@ -133,189 +297,19 @@ def _row(record: dict[str, Any]) -> list[object]:
     ]
 
 
-REPORTS = Path("reports")
-
-
-def report(
-    context: typer.Context,
-    results: Results = RESULTS,
-    out: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="Where the files go.")] = REPORTS,
-    study: StudyFile = None,
-    methods: Annotated[str | None, typer.Option(metavar="LIST", help="Show only these, in this order.")] = None,
-    select: Annotated[
-        Rule | None,
-        typer.Option(metavar="paper|code|last", help="The rule that chooses each run's epoch; paper by default."),
-    ] = None,
-    baseline: Annotated[
-        str | None,
-        typer.Option(metavar="METHOD", help=f"What the others are tested against; {DEFAULT_BASELINE} by default."),
-    ] = None,
-    no_umap: Annotated[bool, typer.Option("--no-umap", help="Skip the slowest panels.")] = False,
-    margin: Annotated[
-        float | None,
-        typer.Option(
-            metavar="POINTS", help=f"Methods that surely differ by less are equivalent; {Study.margin:g} by default."
-        ),
-    ] = None,
-    specificity: Annotated[
-        int | None,
-        typer.Option(metavar="PERCENT", help=f"Fixes the operating points; {Study.specificity} by default."),
-    ] = None,
-    worst_cases: Annotated[
-        bool, typer.Option("--worst-cases", help="Also draw the images that most runs get most wrong.")
-    ] = False,
-    data: Annotated[
-        Path | None,
-        typer.Option(
-            envvar="DRBENCH_DATA", metavar="DIR", callback=expand_home, help="For --worst-cases, if the data has moved."
-        ),
-    ] = None,
-) -> None:
-    """Write the tables, statistics and figures of the finished runs, and one page that holds them all."""
-    show_report(study_of(context), out, umap=not no_umap, worst_cases=worst_cases)
-    if worst_cases:
-        output.say(f"The worst cases are in {out.absolute() / 'worst-cases'}. Most datasets may not be passed on.")
-
-
-def show_report(study: Study, out: Path, *, umap: bool, worst_cases: bool = False) -> None:
-    with output.err.status("Writing the report"):
-        from drbench.report.build import write_report
-        from drbench.report.formats import print_chapters
-
-        written = write_report(study, out, umap=umap, worst_cases=worst_cases)
-    chapters = written.chapters
-    print_chapters(chapters, output.out)
-    for omission in dict.fromkeys(omission for chapter in chapters for omission in chapter.omissions):
-        lacking = [chapter.title for chapter in chapters if omission in chapter.omissions]
-        where = f" ({'; '.join(lacking)})" if len(lacking) < len(chapters) else ""
-        output.note(f"Not shown{where}. {omission}", "dim")
-    if commands := dict.fromkeys(command for chapter in chapters for command in chapter.gap_commands):
-        output.say("With your --data and --results, these complete the tables:")
-        output.say("\n".join(f"  {command}" for command in commands))
-    for warning in dict.fromkeys([*(each for chapter in chapters for each in chapter.warnings), *written.warnings]):
-        output.warn(warning)
-    if states := Counter(folder.state() for folder in written.unfinished):
-        listed = ", ".join(f"{number:,} {state}" for state, number in states.items())
-        output.warn(f"Unfinished runs are left out: {listed}. See `bench status`.")
-    output.say(
-        f"The report is in {out.absolute() / written.page}, beside runs.csv, comparisons.csv, "
-        "report.tex, tables/ and figures/."
-    )
-
-
-def ui(
-    results: Results = RESULTS,
-    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port on 127.0.0.1.")] = 5000,
-) -> None:
-    """Browse and compare runs in MLflow."""
-    from drbench.tracking.tracker import Tracker
-    from drbench.tracking.ui import HOST, serve
-
-    store = Store(results)
-    if not tracking_server():
-        store.require_runs()
-    tracker = Tracker(store)
-    tracker.sync()
-    page = f"/#/experiments/{tracker.experiment}/runs?workflowType=machine_learning"
-    if tracker.uri.startswith(("http://", "https://")):
-        output.say(f"The runs are on the server that MLFLOW_TRACKING_URI names, at {page}")
-        return
-    try:
-        socket.create_server((HOST, port)).close()
-    except OSError as error:
-        raise InputError(
-            f"Port {port} cannot be used ({os.strerror(error.errno or 0)}). Give another with --port."
-        ) from None
-    output.note("MLflow is starting.")
-    announce = partial(output.say, f"MLflow is at http://{HOST}:{port}{page} (Ctrl-C stops it)")
-    raise typer.Exit(serve(tracker.uri, store.path / "artifacts", port, announce))
-
-
-def pack(
-    context: typer.Context,
-    out: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="The pack's folder.")],
-    study: StudyFile = None,
-    results: Results = RESULTS,
-) -> None:
-    """Write each finished run's summary as a small file, with no weights, images, patients, names or paths."""
-    from drbench.results import packs
-
-    _show_transfer(packs.pack(study_of(context), out), f"Packed into {out}")
-
-
-def unpack(
-    source: Annotated[Path, typer.Argument(metavar="DIR", callback=expand_home, help="What `bench pack` wrote.")],
-    results: Results = RESULTS,
-) -> None:
-    """Add a pack's runs to a results folder. The report then shows them, and `bench run` skips them."""
-    from drbench.results import packs
-
-    _show_transfer(packs.unpack(source, Store(results)), f"Unpacked into {results}")
-
-
 def _show_transfer(done: "Transfer", what: str) -> None:
     for warning in done.warnings:
         output.warn(warning)
-    outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in done.counts.items())
-    output.say(f"{what}: {count(done.counts.total(), 'run')} ({outcomes}).")
+    output.say(f"{what}: {count(done.counts.total(), 'run')} ({_tally(done.counts)}).")
 
 
-def _switch(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
-
-
-def clean(
-    run_ids: Annotated[list[str] | None, typer.Argument(metavar="[RUN_ID...]", help="Runs to remove.")] = None,
-    caches: Annotated[bool, _switch("--caches", "Remove the caches. They are built again when needed.")] = False,
-    superseded: Annotated[bool, _switch("--superseded", "Remove the runs that a later version replaced.")] = False,
-    unfinished: Annotated[
-        bool, _switch("--unfinished", "Remove failed, interrupted, queued and damaged runs.")
-    ] = False,
-    weights: Annotated[
-        bool, _switch("--weights", "Remove only the weights: of the runs asked for, or of all.")
-    ] = False,
-    yes: Annotated[bool, _switch("--yes", "Do not ask for confirmation.")] = False,
-    results: Results = RESULTS,
-) -> None:
-    """Show the disk space of runs and caches. Removes only what you ask for, after listing it."""
-    from drbench.results.cleaning import cache_items, items_to_remove, run_items
-
-    store = Store(results)
-    if not (run_ids or caches or superseded or unfinished or weights):
-        _show(f"Runs in {results}", run_items(store))
-        _show(f"Caches in {cache_folder()}", cache_items(cache_folder()))
-        output.say("Nothing was removed. `bench clean --help` says how to ask for that.")
-        return
-    kinds = {kind for kind, is_asked in {"superseded": superseded, "cache": caches}.items() if is_asked}
-    if unfinished:
-        kinds |= {State.FAILED, State.INTERRUPTED, State.QUEUED, State.DAMAGED}
-    chosen = items_to_remove(store, cache_folder(), run_ids or (), kinds, weights, output.warn)
-    states = {folder: folder.state() for folder in store.folders()}
-    busy = {folder.path for folder in in_queue(list(states))}
-    if State.RUNNING in states.values():  # its grid may come to any unfinished run
-        busy |= {folder.path for folder in states if not folder.is_done()}
-    if busy and (caches or any(path in busy for item in chosen for path in item.paths)):
-        raise InputError(f"{count(len(busy), 'run')} in {results} may still need that. Wait, or stop them first.")
-    if not chosen:
-        output.say("There is nothing of that kind to remove.")
-        return
-    _show("To remove", chosen)
-    if not yes and not _is_confirmed():
-        output.say("Nothing was removed. --yes removes without asking.")
-        return
-    for item in chosen:
-        item.remove()
-    output.say("Removed.")
-
-
-def _is_confirmed() -> bool:
-    output.note("Remove these? [y/N]")
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
-def _show(heading: str, items: "list[Item]") -> None:
+def _show_sizes(heading: str, items: "list[Item]") -> None:
     sizes = [item.size for item in items]
     if items:
         rows = ([item.title, item.kind, decimal(size)] for item, size in zip(items, sizes, strict=True))
         output.print_grid([heading, "", "size"], rows)
     output.say(f"{heading}: {decimal(sum(sizes))} in all.")
+
+
+def _tally(counts: Counter[Any]) -> str:
+    return ", ".join(f"{number:,} {kind}" for kind, number in counts.items())

@@ -13,7 +13,7 @@ import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import Data, Json, Plugins, Results, StudyFile, expand_home, study_of
+from drbench.cli.options import Data, Devices, Json, Plugins, Results, StudyFile, path_option, study_of
 from drbench.cli.results import REPORTS, run_records, show_report
 from drbench.core.catalogue import METHODS
 from drbench.core.settings import describe, joined
@@ -79,7 +79,7 @@ def run(
     ] = None,
     plugins: Plugins = None,
     study: StudyFile = None,
-    devices: Annotated[str, typer.Option(metavar="auto|cpu|0,1", help="auto is every GPU, or else the CPU.")] = "auto",
+    devices: Devices = "auto",
     jobs_per_device: Annotated[
         int | None,
         typer.Option(
@@ -140,7 +140,7 @@ def run(
 
 def demo(
     results: Results = RESULTS / "demo",
-    out: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="The report's folder.")] = _DEMO_REPORT,
+    out: Annotated[Path, path_option("--out", "The report's folder.")] = _DEMO_REPORT,
 ) -> None:
     """Train a small grid on generated images and report on it. Downloads nothing."""
     from joblib import cpu_count
@@ -206,7 +206,7 @@ def _runner(study: Study) -> "Runner":
     return Runner(study, Terminal(), shlex.join(["bench", *sys.argv[1:]]))
 
 
-def _require_finished(folders: "list[RunFolder]") -> None:
+def _require_finished(folders: list[RunFolder]) -> None:
     if failed := sum(not folder.is_done() for folder in folders):
         output.note(f"{failed:,} of {count(len(folders), 'run')} failed. The same command retries them.", "red")
         raise typer.Exit(1)

@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import Data, Device, Json, Plugins, Results
+from drbench.cli.options import Data, Device, Devices, Json, Plugins, Results
 from drbench.core.settings import describe, split_list, values_of
 from drbench.core.system import DATA, RESULTS, cache_folder
 from drbench.core.wording import count
@@ -63,7 +63,7 @@ def _readiness(root: Root, card: Card) -> str:
 
 
 def doctor(
-    devices: Annotated[str, typer.Option(metavar="auto|cpu|0,1", help="auto is every GPU, or else the CPU.")] = "auto",
+    devices: Devices = "auto",
     data: Data = DATA,
     results: Results = RESULTS,
     plugins: Plugins = None,
@@ -72,9 +72,7 @@ def doctor(
     """Show what this machine has, and try every method on each device. Needs no data, network or MLflow."""
     from drbench.launch.devices import driver_report, make_slots, warn_of_unseen_gpus
     from drbench.tools import doctor as facts
-    from drbench.tools.doctor import examine
     from drbench.training.plugins import all_methods
-    from drbench_datasets.root import Root
 
     known: dict[str, Any] = {
         "versions": facts.versions(),
@@ -89,7 +87,7 @@ def doctor(
     slots = make_slots(devices, 1)
     warn_of_unseen_gpus(devices, slots[0], output.warn)
     output.note(f"Trying every method on {', '.join(slot.name for slot in slots)}. That takes a minute or a few.")
-    diagnoses = examine(slots, plugins or ())
+    diagnoses = facts.examine(slots, plugins or ())
     if json:
         output.print_json({**known, "devices": [asdict(each) for each in diagnoses]})
     else:
