@@ -240,15 +240,14 @@ def warnings_about(dataset: Dataset, *, with_splits: bool = True) -> list[str]:
     if not with_splits:
         dataset = replace(dataset, samples=tuple(replace(sample, split="all images") for sample in dataset.samples))
     found = audit(Scan(dataset, _entries(dataset), [], [], []))
-    duplicates = (
-        f"groups of identical images: {len(found.duplicate_groups):,}, of which {len(found.conflicting_groups):,} with "
-        "different grades"
-        + (f" and {len(found.cross_split_groups):,} on both sides of the split" if with_splits else "")
+    groups, conflicting, crossing = map(
+        len, (found.duplicate_groups, found.conflicting_groups, found.cross_split_groups)
     )
     rare = ", ".join(f"grade {each.grade} in {each.split} ({each.images})" for each in found.rare_grades[:10])
     facts = {
         f"blank images: {len(found.blank):,}": bool(found.blank),
-        duplicates: bool(found.duplicate_groups),
+        f"groups of identical images: {groups:,}, of which {conflicting:,} with different grades": bool(groups),
+        f"groups of identical images on both sides of the split: {crossing:,}": bool(crossing),
         f"validation images of patients seen in training: {len(found.cross_split_patients):,}": bool(
             found.cross_split_patients
         ),

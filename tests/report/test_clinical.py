@@ -145,7 +145,7 @@ def test_the_report_follows_the_specificity_and_marks_what_is_optimistic(store, 
     store_folds(store, "mse", without=["probabilities"])
     simulate_run(store, made_up_spec())
     flags = ("report", "--results", store.path, "--out", tmp_path, "--no-umap")
-    command(*flags, "--specificity", 80)
+    command(*flags, "--specificity", 80, figures=True)
     tables = {path.stem: path.read_text() for path in tmp_path.glob("tables/*.md")}
     assert "optimistic)" in tables["screening-paper"] and "ptimistic" not in tables["screening-paper-cv"]
     assert "screening-patients-paper" not in tables and "| MSE† | – | – |" in tables["calibration-paper-cv"]
@@ -154,6 +154,6 @@ def test_the_report_follows_the_specificity_and_marks_what_is_optimistic(store, 
     assert shown == pytest.approx(found["patients_3"].at(80)[0]) and "80% specificity" in table.caption[0]
     figures = {path.stem.removesuffix("-vit-b16") for path in tmp_path.glob("figures/r*.pdf")}
     assert figures == {"roc-paper", "roc-paper-cv", "roc-patients-paper-cv", "reliability-paper-cv"}
-    assert "a whole percent from 70 to 99, not 100" in command(*flags, "--specificity", 100, status=2)
+    assert "from 70 to 99, not 100" in command(*flags, "--specificity", 100, status=2)
     (study := tmp_path / "study.toml").write_text('datasets = "aptos"\n[report]\nspecificity = 9')
     assert "not 9." in command(*flags, "--study", study, status=2)

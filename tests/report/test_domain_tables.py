@@ -193,9 +193,12 @@ def test_the_study_and_the_commands_of_a_partial_grid_ask_for_its_domains(
     assert (spec.dataset, tuple(spec.others)) in [(run.dataset, run.others) for run in planned]
 
 
-def test_only_the_uncropped_domain_is_prepared_without_the_crop(store, tmp_path):
+@pytest.mark.parametrize("stored_format", [2, 3])
+def test_only_the_uncropped_domain_is_prepared_without_the_crop(store, stored_format):
     aptos = replace(dataset_of([(0, "train", None, "x")]), card=replace(CARDS["aptos"], preparation="uncropped"))
-    simulate(store, "mse", "dg", "ddr", preparation="uncropped", data_departures=departures_of(aptos))
+    about = {"uncropped": ["aptos"]} if stored_format == 3 else {"data_departures": departures_of(aptos)}
+    file = simulate(store, "mse", "dg", "ddr", preparation="uncropped", **about).spec_file
+    file.write_text(file.read_text().replace('"format": 3', f'"format": {stored_format}'))
     _, commands = redo(judge(Study(results=store.path))[1])
     assert [each.split()[3] for each in commands if "--no-crop" in each] == ["aptos"]
 

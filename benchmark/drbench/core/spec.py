@@ -102,6 +102,8 @@ class Description:
     preparation: str = ""
     """As on the dataset's card. With `suffixes`, it says how to make a photograph like the training images."""
     suffixes: list[str] = field(default_factory=list)
+    uncropped: list[str] = field(default_factory=list)
+    """Those of its datasets whose images were kept whole."""
     splits: int = 1
     """How many the protocol makes."""
     preset_backbone: str | None = None
@@ -174,6 +176,12 @@ class RunSpec:
     def domains(self) -> tuple[str, ...]:
         """What the columns of one table of `dg` or `esdg` have in common. Empty under other protocols."""
         return tuple(sorted([self.dataset, *self.others])) if self.others else ()
+
+    @property
+    def dataset_titles(self) -> dict[str, str]:
+        """The titles of its own dataset and of the others, by name."""
+        titles = self.description.dataset_title, *self.description.other_titles
+        return dict(zip((self.dataset, *self.others), titles, strict=True))
 
     @property
     def fit_count(self) -> int:

@@ -201,6 +201,7 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         preparation=data.main_source.card.preparation,
         bit_depth=data.main_source.card.bit_depth,
         fundus=all(part.card.fundus for part in parts_of(data.dataset)),
+        uncropped=[part.card.name for part in parts_of(data.dataset) if part.card.preparation == "uncropped"],
         suffixes=data.main_source.suffixes,
         splits=protocol_of(run.protocol).split_count,
         preset_backbone=variant.method.preset.backbone,

@@ -174,7 +174,7 @@ def optimism(comparison: Comparison) -> Table:
             yield from (over_seeds([gain[n] for gain in gains], signed=True) for n in (0, 1))
 
     caption = (
-        "The epoch is chosen on half of the validation images. This is how many points better it looks there than on "
+        "The epoch is chosen on half of the test images. This is how many points better it looks there than on "
         f"the other half, averaged over {HALVINGS} random halvings in both directions."
     )
     columns = Column.grid(comparison.datasets.values(), METRICS.values())

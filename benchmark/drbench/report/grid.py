@@ -307,7 +307,12 @@ def comparisons_of(results: Results, study: Study, layout_for: Callable[[Study, 
         cell, spec = CellRuns(tuple(own), study.select, cell_id in found.other_version), own[0].spec
         if (key := table_of(spec)) not in comparisons:
             scale = spec.profile, protocol_of(spec.protocol), spec.tune
-            comparisons[key] = Comparison(study, layout_for(study, spec), *scale, domains=_domains(spec))
+            comparisons[key] = Comparison(
+                study,
+                layout_for(study, spec),
+                *scale,
+                domains={name: spec.dataset_titles[name] for name in spec.domains},
+            )
         if cell_id in found.superseded:
             comparisons[key].superseded.append(cell)
         else:
@@ -329,9 +334,3 @@ def comparisons_of(results: Results, study: Study, layout_for: Callable[[Study, 
 def departures_of(cells: Iterable[CellRuns]) -> list[str]:
     """The sentences that say how these cells' data differ from the published datasets."""
     return sorted({note for cell in cells for note in cell.spec.description.data_departures})
-
-
-def _domains(spec: RunSpec) -> dict[str, str]:
-    about = spec.description
-    titles = dict(zip((spec.dataset, *spec.others), (about.dataset_title, *about.other_titles), strict=False))
-    return {name: titles.get(name, name) for name in spec.domains}

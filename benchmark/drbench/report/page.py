@@ -177,8 +177,7 @@ def _provenance(chapters: Sequence[Chapter]) -> dict[str, Any]:
     notes = {note for each in descriptions for note in (*each.data_warnings, *each.data_departures)}
     return {
         "run_count": len(runs),
-        # Where a dataset's own split is used, the same warning goes on to say how that split is affected.
-        "data_warnings": sorted(note for note in notes if not any(n.startswith(f"{note[:-1]} and ") for n in notes)),
+        "data_warnings": sorted(notes),
         "versions": {key: sorted(values) for key, values in sorted(versions.items())},
         "digests": sorted({(_data_title(run.spec), run.spec.data_digest) for run in runs}),
         "weights": sorted(

@@ -12,13 +12,7 @@ from drbench.core.spec import RunSpec
 from drbench.plan.cells import dataset_names
 from drbench.plan.study import Study
 from drbench.report.grid import FULL_SEEDS, METRICS, CellRuns, Comparison, Layout, RowKey, departures_of
-from drbench.report.means import (
-    SPREAD_NOTE,
-    dataset_sections,
-    epoch_note,
-    mean_rows,
-    means_table,
-)
+from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note, mean_rows, means_table
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, number, over_seeds
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 

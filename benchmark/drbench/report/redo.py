@@ -15,7 +15,7 @@ from drbench.report.grid import FULL_SEEDS, Comparison, Overrides
 from drbench.report.paper import expected_rows, table_datasets
 from drbench.report.verdicts import Verdicts
 from drbench_datasets.cards import CARDS
-from drbench_datasets.protocols import GDRBENCH, GDRBENCH_DOMAINS, sources_of
+from drbench_datasets.protocols import GDRBENCH, GDRBENCH_DOMAINS
 
 _ID_PREFIX = 8
 _Grid = tuple[str, tuple[str, ...], tuple[int, ...]]
@@ -64,32 +64,18 @@ def commands_for_gaps(comparison: Comparison) -> list[str]:
 
 def _data_commands(comparisons: Sequence[Comparison]) -> list[str]:
     commands = {}
-    for cell in (cell for each in comparisons if not each.domains for cell in each.main_cells):
-        about, name = cell.spec.description, cell.spec.dataset
-        commands[name] = _data_command(name, about.dataset_title, about.synthetic, about.preparation)
-    for comparison in comparisons:
-        for name, title in comparison.domains.items():
-            commands.setdefault(name, _domain_command(comparison, name, title))
-        for name, each in current_evaluations(comparison).items():
-            commands.setdefault(name, _data_command(name, each.title, each.synthetic))
+    specs = [cell.spec for each in comparisons for cell in each.cells_of(each.rows)]
+    uncropped = {name for spec in specs for name in spec.description.uncropped}
+    for spec in sorted(specs, key=lambda spec: bool(spec.others)):  # a run on one dataset knows most about it
+        for name, title in spec.dataset_titles.items():
+            commands.setdefault(name, _data_command(name, title, spec.description.synthetic, name in uncropped))
+    for name, each in (pair for comparison in comparisons for pair in current_evaluations(comparison).items()):
+        commands.setdefault(name, _data_command(name, each.title, each.synthetic))
     return list(commands.values())
 
 
-def _domain_command(comparison: Comparison, name: str, title: str) -> str:
-    """The command that prepares a source or a target.
-
-    A run records only how its largest source was prepared, but its departures name every public one uncropped.
-    """
-    specs = [cell.spec for cell in comparison.cells.values()]
-    trained = [spec for spec in specs if name in sources_of(spec.protocol, spec.dataset, spec.others)] or specs
-    is_uncropped = all(spec.description.preparation == "uncropped" for spec in trained)
-    if name in CARDS:
-        is_uncropped = any(note.startswith(f"{title} is used without") for note in comparison.data_departures)
-    return _data_command(name, title, specs[0].description.synthetic, "uncropped" if is_uncropped else "")
-
-
-def _data_command(name: str, title: str, synthetic: bool, preparation: str = "") -> str:
-    no_crop = " --no-crop" if preparation == "uncropped" else ""
+def _data_command(name: str, title: str, synthetic: bool, is_uncropped: bool = False) -> str:
+    no_crop = " --no-crop" if is_uncropped else ""
     if synthetic:
         return f"bench data generate {name}" if name in CARDS else "bench demo  # then add --data results/demo/data"
     if name in CARDS:

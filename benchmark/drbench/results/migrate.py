@@ -5,6 +5,7 @@ they are on disk. Functions here take and give what JSON holds, and their caller
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ import numpy as np
 from drbench.core.fits import Epoch, Rule, chosen_epoch
 from drbench.core.sources import name_digest
 from drbench.core.spec import SHARED_KEYS, RunSpec, grades_retinopathy
-from drbench_datasets.cards import presumed_fundus
+from drbench_datasets.cards import CARDS, presumed_fundus
 
 FORMAT = 3
 SUMMARY_FORMAT = 2
@@ -141,7 +142,33 @@ def _spec(stored: dict[str, Any]) -> dict[str, Any]:
     if about.get("fundus") is None:
         about["fundus"] = presumed_fundus(stored["dataset"], about["synthetic"], about.get("preparation", ""))
     own = [key for key in about["settings"] if key not in SHARED_KEYS or key in stored["config"]]
-    return {**stored, "description": {**about, "own_settings": own}}
+    about |= {"own_settings": own, "uncropped": _uncropped(stored)}
+    about["data_warnings"] = [each for note in about.get("data_warnings", ()) for each in _separate_warnings(note)]
+    return {**stored, "description": about}
+
+
+def _uncropped(spec: dict[str, Any]) -> list[str]:
+    """A run recorded how its largest source was prepared, and had a note for each uncropped public dataset."""
+    from drbench_datasets.protocols import sources_of
+
+    about, others = spec["description"], spec.get("others", [])
+    sources = sources_of(spec["protocol"], spec["dataset"], others) if about.get("preparation") == "uncropped" else []
+    notes = about.get("data_departures", ())
+    noted = [name for name, card in CARDS.items() if f"{card.title} is used without GDRBench's crop." in notes]
+    return [
+        name
+        for name in (spec["dataset"], *others)
+        if name in noted or (name in sources and not (others and name in CARDS))
+    ]
+
+
+def _separate_warnings(note: str) -> list[str]:
+    """One sentence told of identical images and of those across the split, which a page then showed twice."""
+    if not (
+        parts := re.fullmatch(r"(.*groups of identical images)(:.*) and ([0-9,]+)( on both sides of the split)\.", note)
+    ):
+        return [note]
+    return [f"{parts[1]}{parts[2]}.", *([f"{parts[1]}{parts[4]}: {parts[3]}."] if parts[3] != "0" else [])]
 
 
 def _field(file: Path, key: str = "") -> Any:

@@ -235,6 +235,8 @@ class Summary:
                 raise ValueError(f"{key} is {value:g}, and must be from {low:g} to {high:g}")
         if self.run_id != spec.run_id or not re.fullmatch(r"[\w-]+", spec.profile + spec.protocol):  # they name files
             raise ValueError("its id, profile or protocol is not that of a run")
+        if len(spec.others) != len(spec.description.other_titles):
+            raise ValueError("its datasets and their titles differ in number")
         if not self.curves["epoch"] or any(len(self.curves[key]) != len(self.curves["epoch"]) for key in CURVES):
             raise ValueError("its curves differ in length")
 
