@@ -26,7 +26,7 @@ def test_one_off_costs_are_spread_over_the_epochs_of_a_run():
 def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
     """On one batch without flips or dropout, where the order of the images cannot matter."""
     trial = make_trial(replace(CASES[case], cpu_images=8), "cpu", tmp_path, stand_ins=True)
-    trial = replace(trial, recipe=replace(trial.recipe, dropout=0))
+    trial = replace(trial, assembly=trial.assembly.for_trial({"dropout": 0.0}))
     monkeypatch.setattr(speed_cases.transforms, "RandomHorizontalFlip", torch.nn.Identity)
     monkeypatch.setattr(speed_cases, "_MAX_WORKERS", 1)
     monkeypatch.setattr(

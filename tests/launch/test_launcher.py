@@ -9,7 +9,7 @@ from drbench.core.system import CACHING_THREADS
 from drbench.errors import InputError
 from drbench.launch import devices
 from drbench.launch.costs import Workload
-from drbench.launch.devices import frozen_slots, make_slots
+from drbench.launch.devices import make_slots
 from drbench.launch.launcher import Launcher, Task
 from drbench.launch.progress import Remaining
 from drbench.results.folder import State
@@ -103,7 +103,7 @@ def test_no_slot_idles_while_a_run_could_start(tmp_path):
 def test_a_frozen_grid_caches_with_every_core_and_then_trains_a_run_on_each(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "cpu_count", lambda: 3)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    slots, cache = frozen_slots("cpu"), tmp_path / "cache"
+    slots, cache = make_slots("cpu", frozen=True), tmp_path / "cache"
     assert [(slot.threads, slot.environment()[CACHING_THREADS]) for slot in slots] == [(1, "3")] * 3
     folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(3)]
     launcher = Launcher(slots, [sys.executable, "-c", HELD])

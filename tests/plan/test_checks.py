@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from drbench.core.backbones import BACKBONES
 from drbench.core.spec import Recipe
 from drbench.errors import InputError
-from drbench.launch.costs import Workload, caches_to_write, estimate
+from drbench.launch.costs import Workload, estimate
 from drbench.launch.devices import make_slots
 from drbench.plan.runs import PlannedRun
 from drbench.training.assembly import build_backbone
@@ -20,8 +20,7 @@ from support import plan
 
 
 def to_write(runs, places):
-    workload = Workload(runs)
-    return caches_to_write([workload.caches_on(run, CPU) for run in runs], places.cache)
+    return Workload(runs).caches_to_write([CPU], places.cache)
 
 
 def size_of(paths):

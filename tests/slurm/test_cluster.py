@@ -92,4 +92,4 @@ def test_wrong_options_are_named_together(tmp_path):
     assert len(refusal.value.problems) == 6
     with pytest.raises(InputError, match=r"no partition 'gpu'.*main, urgent"):
         connect(Study(partition="gpu"))
-    assert not connect(Study()).uses_gpus
+    assert connect(Study()).slot.gpu is None

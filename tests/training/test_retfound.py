@@ -13,7 +13,7 @@ from drbench.core.backbones import BACKBONES
 from drbench.core.spec import Recipe
 from drbench.errors import InputError
 from drbench.training.assembly import build_backbone, outline_backbone
-from drbench.training.checkpoints import read_checkpoint
+from drbench.training.checkpoints import open_checkpoint
 from support import bench
 
 
@@ -54,10 +54,11 @@ def test_a_full_size_checkpoint_fits_its_own_architecture_only(tmp_path, name):
     for other in ("retfound", "retfound-mae", "vit-b16"):
         model = outline_backbone(BACKBONES[other], Recipe()).model
         if other == name:
-            assert read_checkpoint(BACKBONES[other], tmp_path / "w.pth", model).keys() == model.state_dict().keys()
+            tensors = open_checkpoint(BACKBONES[other], tmp_path / "w.pth", model).tensors
+            assert tensors.keys() == model.state_dict().keys()
         else:
             with pytest.raises(InputError, match=f"not fit {other}"):
-                read_checkpoint(BACKBONES[other], tmp_path / "w.pth", model)
+                open_checkpoint(BACKBONES[other], tmp_path / "w.pth", model)
 
 
 def test_dinov2_takes_the_teacher_and_resizes_positions_without_antialiasing(tmp_path):

@@ -70,7 +70,7 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Show what this machine has, and try every method on each device. Needs no data, network or MLflow."""
-    from drbench.launch.devices import driver_report, make_slots, warn_of_unseen_gpus
+    from drbench.launch.devices import driver_report, make_slots
     from drbench.tools import doctor as facts
     from drbench.training.plugins import all_methods
 
@@ -84,8 +84,7 @@ def doctor(
     if not json:
         _show_facts(known)
     all_methods(plugins or ())
-    slots = make_slots(devices, 1)
-    warn_of_unseen_gpus(devices, slots[0], output.warn)
+    slots = make_slots(devices, warn=output.warn)
     output.note(f"Trying every method on {', '.join(slot.name for slot in slots)}. That takes a minute or a few.")
     diagnoses = facts.examine(slots, plugins or ())
     if json:

@@ -5,17 +5,19 @@ from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from drbench.core.fits import Evaluation
 from drbench.core.spec import WEIGHTS, RunSpec
 from drbench.core.wording import count
 from drbench.errors import InputError
-from drbench.inference.model import TrainedModel
+from drbench.inference.model import Reader, TrainedModel
 from drbench.metrics import macro_f1, qwk
+from drbench.training.trainer import image_keys
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import Dataset, departures_of, load_dataset
 from drbench_datasets.errors import DataError
-from drbench_datasets.images import Warn, no_warnings
+from drbench_datasets.images import FULL_DEPTH, Warn, no_warnings
 from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.protocols import data_digest, make_splits, sources_of, tested_images
 from drbench_datasets.root import Root
@@ -103,16 +105,20 @@ def _tests(model: TrainedModel, dataset: Dataset, digest: str) -> list[tuple[Tra
     return [(model, tested_images(dataset, spec.protocol))]
 
 
+@torch.no_grad()
 def _grades(model: TrainedModel, dataset: Dataset, images: list[int], cache: Path) -> Iterator[int]:
-    """From the caches if they exist. Building them would cost ten times as much as these images alone."""
-    samples, compute = [dataset.samples[index] for index in images], model.grader.compute
+    """Grade the images, from the caches if those exist. Building them would cost ten times as much as reading these."""
+    samples, recipe, compute = [dataset.samples[index] for index in images], model.spec.recipe, model.grader.compute
     caches = model.assembly.caches(dataset, model.spec.weights.get(WEIGHTS, ""), compute.dtype, cache)
     if caches.to_write():
-        for result in model.stream_stored(sample.path for sample in samples):
+        as_in_training = Reader("uncropped", (), FULL_DEPTH, recipe.preprocess, recipe.image_size)
+        for result in model.grade_files((sample.path for sample in samples), [as_in_training], no_warnings):
             if isinstance(result, DataError):
                 raise result
             yield result.grade
         return
-    feed, size = caches.open(model.grader.backbone, compute, resident=False), model.spec.recipe.batch_size
-    for number, hidden in enumerate(feed.batches(np.array(images), np.zeros(len(images), bool), size)):
-        yield from model.grade_hidden(hidden, [each.sha256 for each in samples[number * size : (number + 1) * size]])[0]
+    feed = caches.open(model.grader.backbone, compute, resident=False)
+    batches = feed.batches(np.array(images), np.zeros(len(images), bool), recipe.batch_size)
+    keys = torch.from_numpy(image_keys(sample.sha256 for sample in samples)).split(recipe.batch_size)
+    for hidden, batch_keys in zip(batches, keys, strict=True):
+        yield from model.network.from_hidden(hidden, batch_keys).grade.tolist()

@@ -32,7 +32,7 @@ from drbench.training.trainer import image_keys
 from drbench_datasets.caches import remembered_sha256
 from drbench_datasets.crop import as_prepared, network_input
 from drbench_datasets.errors import DataError, abridged
-from drbench_datasets.images import FULL_DEPTH, Pixels, Warn, find_photographs, no_warnings
+from drbench_datasets.images import Pixels, Warn, find_photographs
 from drbench_datasets.parallel import on_all_cores
 from drbench_methods import Method, Prediction
 
@@ -52,11 +52,6 @@ class Reader:
         about, recipe = spec.description, spec.recipe
         preparation = about.preparation if crop else "uncropped"
         return cls(preparation, tuple(about.suffixes), about.bit_depth, recipe.preprocess, recipe.image_size)
-
-    @classmethod
-    def of_stored(cls, spec: RunSpec) -> "Reader":
-        """For a dataset's own files, which are read just as training reads them."""
-        return cls("uncropped", (), FULL_DEPTH, spec.recipe.preprocess, spec.recipe.image_size)
 
 
 @dataclass(frozen=True)
@@ -184,13 +179,9 @@ class Predictor:
         `warn` hears of image files that are skipped, and of pictures that are blank or that the crop damages.
         """
         found = find_photographs(map(expand_home, paths), warn)
-        return self._grade(found, [Reader.of_photographs(run.spec, crop) for run in self.runs], warn)
+        return self.grade_files(found, [Reader.of_photographs(run.spec, crop) for run in self.runs], warn)
 
-    def stream_stored(self, paths: Iterable[Path]) -> Iterator[Graded | DataError]:
-        """A dataset's own files, which are read just as training reads them."""
-        return self._grade(iter(paths), [Reader.of_stored(run.spec) for run in self.runs], no_warnings)
-
-    def _grade(
+    def grade_files(
         self, found: Iterator[Path | DataError], readers: Sequence[Reader], warn: Warn
     ) -> Iterator[Graded | DataError]:
         read, size = partial(read_photograph, readers=readers), CHUNK_ROWS[self.runs[0].network.compute.device.type]
@@ -228,12 +219,6 @@ class TrainedModel(Predictor):
     def run_on(self, pictures: Sequence[Picture]) -> Prediction:
         pixels = torch.from_numpy(np.stack([each.pixels for each in pictures])).to(self.network.compute.device)
         return self.network(pixels, torch.from_numpy(image_keys(each.sha256 for each in pictures)))
-
-    @torch.no_grad()
-    def grade_hidden(self, hidden: Hidden, digests: Sequence[str]) -> tuple[list[int], list[float]]:
-        """The graders' lower median grade and mean score, from what a cache holds and the files' SHA-256."""
-        prediction = self.network.from_hidden(hidden, torch.from_numpy(image_keys(digests)))
-        return prediction.grade.tolist(), prediction.score.tolist()
 
 
 class Ensemble(Predictor):

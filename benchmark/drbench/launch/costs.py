@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-import torch
 from rich.filesize import decimal
 
 from drbench.core.spec import WEIGHTS
@@ -15,6 +14,7 @@ from drbench.launch.launcher import Task
 from drbench.plan.checks import ReadyRun
 from drbench.plan.models import assembly_of, method_of, outline_of, trained_size
 from drbench.plan.runs import PlannedRun, Variant
+from drbench.results.folder import RunFolder
 from drbench.training.caches import Caches, cached_views, hidden_columns
 from drbench.training.grader import feature_shapes, task_for
 from drbench.training.speedups import frozen_flops, training_flops
@@ -25,68 +25,57 @@ from drbench_datasets.root import Root
 
 
 class Workload:
+    """The unfinished runs of a grid, with the arithmetic and the caches that each needs."""
+
     def __init__(self, runs: Sequence[ReadyRun]) -> None:
-        self._flops: dict[object, int] = {}
         self._caches: dict[object, Caches] = {}
-        self.costs = {run.folder: self._cost(run) for run in runs}
+        flops_per_image = cache(_flops_per_image)
+        self.costs: dict[RunFolder, int] = {}
+        """Each run's floating-point operations, roughly."""
+        for run in runs:
+            images = len(run.dataset.samples) * run.spec.recipe.epochs * run.spec.fit_count
+            self.costs[run.folder] = images * flops_per_image(run.variant, run.dataset.card.num_grades)
         self.runs = sorted(runs, key=lambda run: -self.costs[run.folder])
-        """The longest first, so that none is left to finish alone."""
+        """The longest run comes first, so that none is left to finish alone."""
 
     def tasks(self) -> list[Task]:
         return [Task(run.folder, partial(self._missing_caches, run)) for run in self.runs]
 
     def caches_on(self, run: ReadyRun, slot: Slot) -> Caches:
-        return self.caches(run, slot.dtype(run.spec.recipe.precision))
-
-    def caches(self, run: ReadyRun, dtype: torch.dtype) -> Caches:
-        variant, digest = run.variant, run.spec.weights.get(WEIGHTS, "")
-        outline = outline_of(variant)
-        key = (
-            run.spec.dataset,
-            *run.spec.others,
-            outline,
-            digest,
-            variant.recipe.preprocess,
-            variant.recipe.augment,
-            dtype,
-        )
+        """The caches that the run reads in that slot. Runs that share them get the same object."""
+        variant, recipe, digest = run.variant, run.variant.recipe, run.spec.weights.get(WEIGHTS, "")
+        dtype = slot.dtype(recipe.precision)
+        key = run.spec.dataset, *run.spec.others, outline_of(variant), digest, recipe.preprocess, recipe.augment, dtype
         if key not in self._caches:
             self._caches[key] = assembly_of(variant).caches(run.dataset, digest, dtype, Path(run.job.cache))
         return self._caches[key]
 
+    def caches_to_write(self, slots: Iterable[Slot], folder: Path) -> list[ArrayCache]:
+        """The caches that are still missing. Raises `InputError` if they would not fit into `folder`."""
+        plans = (self.caches_on(run, slot) for slot in set(slots) for run in self.runs)
+        needed = {cache.folder: cache for plan in plans for cache in plan.to_write()}
+        size, free = sum(cache.bytes_to_write() for cache in needed.values()), shutil.disk_usage(folder).free
+        if size > free:
+            raise InputError(
+                f"The caches need {decimal(size)} in {folder}, which has {decimal(free)} free. "
+                "Free some space, run fewer datasets at once, or point DRBENCH_CACHE at a larger disk."
+            )
+        return list(needed.values())
+
     def _missing_caches(self, run: ReadyRun, slot: Slot) -> set[Path]:
         return {cache.folder for cache in self.caches_on(run, slot).to_write()}
 
-    def _cost(self, run: ReadyRun) -> float:
-        """In floating-point operations, roughly."""
-        variant, recipe, outline = run.variant, run.spec.recipe, outline_of(run.variant)
-        if outline not in self._flops:
-            self._flops[outline] = training_flops(outline, recipe.image_size)
-        if variant not in self._flops:
-            self._flops[variant] = _head_flops(variant, run.dataset.card.num_grades)
-        images = len(run.dataset.samples) * recipe.epochs * run.spec.fit_count
-        frozen = frozen_flops(outline, recipe.image_size) if recipe.augment == "strong" else 0
-        return (frozen + self._flops[outline] + self._flops[variant]) * images
 
-
-def _head_flops(variant: Variant, num_grades: int) -> int:
-    """For an image and an epoch. Every protocol predicts about one image in five, at a third of a training pass."""
-    _, num_tokens, _ = feature_shapes(outline_of(variant), variant.recipe.image_size)
+def _flops_per_image(variant: Variant, num_grades: int) -> int:
+    """The arithmetic that one image costs in one epoch, in the backbone and above it."""
+    outline, size = outline_of(variant), variant.recipe.image_size
+    frozen = frozen_flops(outline, size) if variant.recipe.augment == "strong" else 0
+    _, num_tokens, _ = feature_shapes(outline, size)
     method = method_of(variant, num_grades, files=None)
+    # Every protocol predicts about one image in five, at a third of a training pass.
     passes = 3 * method.loss_passes + method.predict_passes / FOLDS
-    return round(2 * passes * trained_size(variant, num_grades)[1] * max(1, num_tokens))
-
-
-def caches_to_write(plans: Iterable[Caches], folder: Path) -> list[ArrayCache]:
-    """Raises `InputError` if they would not fit."""
-    needed = {cache.folder: cache for plan in plans for cache in plan.to_write()}
-    size, free = sum(cache.bytes_to_write() for cache in needed.values()), shutil.disk_usage(folder).free
-    if size > free:
-        raise InputError(
-            f"The caches need {decimal(size)} in {folder}, which has {decimal(free)} free. "
-            "Free some space, run fewer datasets at once, or point DRBENCH_CACHE at a larger disk."
-        )
-    return list(needed.values())
+    head = round(2 * passes * trained_size(variant, num_grades)[1] * max(1, num_tokens))
+    return frozen + training_flops(outline, size) + head
 
 
 def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: bool) -> tuple[int, int]:

@@ -6,7 +6,8 @@ A GPU is tried in a process of its own, so that the scheduler never holds one or
 import json
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from joblib import cpu_count
 
 from drbench.core.settings import split_list
 from drbench.core.system import CACHING_THREADS, module_command, run_child
+from drbench.core.wording import Tell
 from drbench.errors import InputError
 
 if TYPE_CHECKING:
@@ -81,22 +83,32 @@ class Slot:
 
 
 def make_slots(
-    devices: str, jobs_per_device: int, gpu_count: int | None = None, *, flag: str = "--devices"
+    devices: str,
+    jobs_per_device: int | None = None,
+    gpu_count: int | None = None,
+    *,
+    frozen: bool = False,
+    warn: Tell | None = None,
+    flag: str = "--devices",
 ) -> list[Slot]:
-    """`devices` is `auto`, `cpu` or GPU numbers. Every device gets its first run before any gets a second."""
+    """The slots on `auto`, `cpu` or GPU numbers. Every device gets its first run before any gets a second.
+
+    Runs on a wholly `frozen` backbone get a CPU slot for each core, since their fits gain nothing from more, and are
+    lent every core for their caches. `warn` is told if `auto` finds no GPU although the driver knows one.
+    """
     import torch  # a Slurm job uses slots too, and need not wait for this
 
-    gpus = _gpus(devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count, flag)
-    threads = max(1, cpu_count() // (len(gpus) * jobs_per_device))
-    return [Slot(gpu, threads) for _ in range(jobs_per_device) for gpu in gpus]
-
-
-def frozen_slots(devices: str, jobs_per_device: int | None = None) -> list[Slot]:
-    """For runs on a wholly frozen backbone. On a CPU their caches gain from every core, and their fits from none."""
-    if (slots := make_slots(devices, jobs_per_device or 1))[0].gpu is not None:
-        return slots
-    slots = make_slots(devices, jobs_per_device or min(cpu_count(), _MAX_FROZEN_JOBS))
-    return [replace(slot, caching_threads=cpu_count()) for slot in slots]
+    devices, count = devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count
+    if devices == "auto" and not count and warn:
+        _warn_of_unseen_gpus(warn)
+    gpus: Sequence[int | None] = [None] if devices == "cpu" else gpu_numbers(devices, flag) or range(count) or [None]
+    if absent := [gpu for gpu in gpus if gpu is not None and gpu >= count]:
+        seen = f"the visible GPUs are numbered 0 to {count - 1}" if count else "PyTorch sees no GPU here"
+        raise InputError(f"There is no GPU {absent[0]}: {seen}. Use {flag} auto; `bench doctor` says more.")
+    lends_cores = frozen and gpus[0] is None
+    jobs = jobs_per_device or (min(cpu_count(), _MAX_FROZEN_JOBS) if lends_cores else 1)
+    threads = max(1, cpu_count() // (len(gpus) * jobs))
+    return [Slot(gpu, threads, cpu_count() if lends_cores else 0) for _ in range(jobs) for gpu in gpus]
 
 
 def gpu_numbers(devices: str, flag: str = "--devices") -> list[int]:
@@ -107,16 +119,6 @@ def gpu_numbers(devices: str, flag: str = "--devices") -> list[int]:
     if not numbers or not all(number.isdecimal() for number in numbers):
         raise InputError(f"{flag} takes auto, cpu or GPU numbers such as 0,1, not '{devices}'.")
     return list(dict.fromkeys(map(int, numbers)))
-
-
-def _gpus(devices: str, count: int, flag: str) -> list[int | None]:
-    if devices == "cpu" or (devices == "auto" and not count):
-        return [None]
-    numbers = gpu_numbers(devices, flag) or range(count)
-    if absent := [number for number in numbers if number >= count]:
-        seen = f"the visible GPUs are numbered 0 to {count - 1}" if count else "PyTorch sees no GPU here"
-        raise InputError(f"There is no GPU {absent[0]}: {seen}. Use {flag} auto; `bench doctor` says more.")
-    return list(numbers)
 
 
 _PROBE = module_command("drbench.training.device")
@@ -140,23 +142,18 @@ def try_gpus(slots: Sequence[Slot]) -> dict[str, Finding]:
         return dict(zip(gpus, pool.map(_try, gpus.values()), strict=True))
 
 
-def problems_of(findings: dict[str, Finding]) -> list[str]:
-    """A sentence for each cause, with the GPUs that it concerns."""
-    names: dict[str, list[str]] = {}
-    for name, finding in findings.items():
-        if finding.problem:
-            names.setdefault(finding.problem, []).append(name)
-    return [f"{', '.join(gpus)} cannot be used. {problem}" for problem, gpus in names.items()]
-
-
-def usable(slots: Sequence[Slot], warn: Callable[[str], None]) -> list[Slot]:
-    """Those whose device works, each with its number type. Raises `InputError` if none does."""
+def usable(slots: Sequence[Slot], warn: Tell) -> list[Slot]:
+    """The slots whose device works, each with its number type. Raises `InputError` if none does."""
     if not (findings := try_gpus(slots)):
         return list(slots)
+    gpus_with = defaultdict(list)
+    for name, finding in findings.items():
+        gpus_with[finding.problem].append(name)
+    problems = [f"{', '.join(gpus)} cannot be used. {problem}" for problem, gpus in gpus_with.items() if problem]
     working = [replace(slot, half=found.number_type) for slot in slots if not (found := findings[slot.name]).problem]
     if not working:
-        raise InputError(*(f"{problem} To do without a GPU, ask for the CPU." for problem in problems_of(findings)))
-    for problem in problems_of(findings):
+        raise InputError(*(f"{problem} To do without a GPU, ask for the CPU." for problem in problems))
+    for problem in problems:
         warn(f"{problem} The others take its runs.")
     return working
 
@@ -174,16 +171,14 @@ def driver_report() -> list[str]:
     return lines[:1] if done.returncode else [line.replace(", ", ", driver ", 1) for line in lines]
 
 
-def first_slot(devices: str, warn: Callable[[str], None], flag: str = "--device") -> Slot:
-    """For work on one device. It is not tried here."""
-    slot = make_slots(devices, 1, flag=flag)[0]
-    warn_of_unseen_gpus(devices, slot, warn)
-    return slot
+def first_slot(devices: str, warn: Tell, flag: str = "--device") -> Slot:
+    """The slot for work on one device, which is not tried here."""
+    return make_slots(devices, warn=warn, flag=flag)[0]
 
 
-def slot_to_plan_for(devices: str, warn: Callable[[str], None]) -> Slot:
+def slot_to_plan_for(devices: str, warn: Tell) -> Slot:
     """A plan may be made for another machine, so this one's faults are only warnings."""
-    slots = make_slots("cpu" if devices.strip().lower() == "cpu" else "auto", 1)
+    slots = make_slots("cpu" if devices.strip().lower() == "cpu" else "auto")
     try:
         return usable(slots, warn)[0]
     except InputError as error:
@@ -192,26 +187,20 @@ def slot_to_plan_for(devices: str, warn: Callable[[str], None]) -> Slot:
         return slots[0]
 
 
-def warn_of_unseen_gpus(devices: str, slot: Slot, warn: Callable[[str], None]) -> None:
-    if devices.strip().lower() == "auto" and slot.gpu is None and (surprise := unseen_gpus()):
-        warn(surprise)
-
-
-def unseen_gpus() -> str | None:
-    """Where PyTorch sees no GPU: why that may be a surprise."""
+def _warn_of_unseen_gpus(warn: Tell) -> None:
     import torch
 
     from drbench.training.device import install_advice
 
     if not (cards := driver_report()):
-        return None
+        return
     if hidden := [f"{name}={os.environ[name]!r}" for name in VISIBLE_DEVICES if name in os.environ]:
         remedy = f"{hidden[0]} may hide it"
     elif torch.version.cuda:
         remedy = "Have the driver repaired"
     else:
         remedy = f"This PyTorch is a build without CUDA: {install_advice('cu130')}"
-    return f"PyTorch sees no GPU, so the CPU is used, although nvidia-smi says: {cards[0].rstrip('.')}. {remedy}."
+    warn(f"PyTorch sees no GPU, so the CPU is used, although nvidia-smi says: {cards[0].rstrip('.')}. {remedy}.")
 
 
 def _try(slot: Slot) -> Finding:

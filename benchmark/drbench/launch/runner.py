@@ -3,7 +3,7 @@
 import logging
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +13,10 @@ from rich.filesize import decimal
 
 from drbench.core.system import no_breakpoints
 from drbench.core.wording import count
-from drbench.launch.devices import Slot, first_slot, frozen_slots, gpu_numbers, make_slots, usable, warn_of_unseen_gpus
+from drbench.launch.devices import Slot, first_slot, gpu_numbers, make_slots, usable
 from drbench.launch.launcher import Outcome
 from drbench.launch.progress import Observer, Remaining, execute
-from drbench.launch.slurm import Cluster, checked_options, connect
+from drbench.launch.slurm import checked_options, connect
 from drbench.plan.checks import Places, ReadyRun, check, warnings_for
 from drbench.plan.runs import PlannedRun, plan_runs
 from drbench.plan.study import Study
@@ -26,8 +26,8 @@ from drbench_datasets.dataset import leaks
 from drbench_datasets.protocols import parts_of, protocol_of
 
 if TYPE_CHECKING:
+    from drbench.launch.costs import Workload
     from drbench.tracking.tracker import Mirror
-    from drbench.training.caches import Caches
 
 
 class Runner:
@@ -48,14 +48,11 @@ class Runner:
         ready = check(planned, self.places, self.study, is_dry=True)
         for run in planned:
             variant, folder = run.variant, ready[run].folder if run in ready else None
-            record = {
+            records[run] = {
                 "method": variant.name,
                 "backbone": variant.backbone.name,
                 "dataset": run.dataset,
                 "seed": run.seed,
-            }
-            records[run] = {
-                **record,
                 "settings": variant.settings,
                 **({"others": list(run.others)} if run.others else {}),
                 "run_id": folder and folder.run_id,
@@ -83,19 +80,16 @@ class Runner:
     @no_breakpoints()
     def run(self) -> list[RunFolder]:
         """Here it returns when every run has finished or failed, and on Slurm when they are submitted."""
-        if self.study.executor == "slurm":
-            cluster = connect(self.study)
-            return self._submit(self._plan(), cluster)
-        planned, devices, jobs = self._plan(), self.study.devices, self.study.jobs_per_device
-        is_frozen = all(run.variant.recipe.trainable_blocks == "none" for run in planned)
-        slots = frozen_slots(devices, jobs) if is_frozen else make_slots(devices, jobs or 1)
-        warn_of_unseen_gpus(devices, slots[0], self._observer.warn)
-        return self._train(planned, slots)
+        runs = self._submit() if self.study.executor == "slurm" else self._train()
+        return [run.folder for run in runs]
 
     def _plan(self) -> list[PlannedRun]:
         return plan_runs(self.study, self.places.root, self._observer.note, self._observer.warn)
 
-    def _train(self, planned: list[PlannedRun], slots: list[Slot]) -> list[RunFolder]:
+    def _train(self) -> list[ReadyRun]:
+        planned, study = self._plan(), self.study
+        is_frozen = all(run.variant.recipe.trainable_blocks == "none" for run in planned)
+        slots = make_slots(study.devices, study.jobs_per_device, frozen=is_frozen, warn=self._observer.warn)
         runs, pending = self._check(planned)
         slots = usable(slots, self._observer.warn) if pending else slots
         self._announce(runs, pending, ", ".join(dict.fromkeys(slot.name for slot in slots)))
@@ -104,7 +98,7 @@ class Runner:
             from drbench.launch.costs import Workload  # imports timm, which a finished grid need not wait for
 
             workload = Workload(pending)
-            self._announce_caches(workload.caches_on(run, slot) for run in pending for slot in set(slots))
+            self._announce_caches(workload, slots)
             for run in pending:
                 run.enqueue()
         self._note_requests(runs)
@@ -113,16 +107,17 @@ class Runner:
             with self._observer.training(Remaining(sizes, len(slots))):
                 execute(workload.tasks(), slots, self._observer, mirror.sync)
         mirror.sync(asked={run.folder.run_id for run in runs})
-        return [run.folder for run in runs]
+        return runs
 
-    def _submit(self, planned: list[PlannedRun], cluster: Cluster) -> list[RunFolder]:
+    def _submit(self) -> list[ReadyRun]:
         from drbench.launch.costs import Workload
-        from drbench.launch.slurm_jobs import expected_caches, submit
+        from drbench.launch.slurm_jobs import submit
 
-        runs, pending = self._check(planned)
-        self._announce(runs, pending, f"Slurm, on {'GPUs' if cluster.uses_gpus else 'CPUs'}")
+        cluster = connect(self.study)
+        runs, pending = self._check(self._plan())
+        self._announce(runs, pending, f"Slurm, on {'CPUs' if cluster.slot.gpu is None else 'GPUs'}")
         workload, note = Workload(pending), self._observer.note
-        self._announce_caches(expected_caches(workload, run, cluster) for run in pending)
+        self._announce_caches(workload, [cluster.slot])  # their sizes, since only the node knows their keys
         submitted, job_ids = submit(workload, cluster, self.places.store)
         self._note_requests(runs)
         if waiting := len(pending) - submitted:
@@ -135,7 +130,7 @@ class Runner:
         if not pending:  # jobs never write to MLflow, so repeating the command does it for them
             self._mirror().sync(asked={run.folder.run_id for run in runs})
         note("You can log out. `bench status` shows the progress, and `bench report` what has finished.")
-        return [run.folder for run in runs]
+        return runs
 
     def _mirror(self) -> "Mirror":
         from drbench.tracking.tracker import Mirror  # importing MLflow takes seconds, and a dry run does without
@@ -167,10 +162,8 @@ class Runner:
         todo = f"{len(pending):,} to train on {where}" if pending else "nothing to train"
         self._observer.note(f"{count(len(runs), 'run')}: {len(runs) - len(pending):,} finished earlier, {todo}.")
 
-    def _announce_caches(self, plans: "Iterable[Caches]") -> None:
-        from drbench.launch.costs import caches_to_write
-
-        for array in caches_to_write(plans, self.places.cache):
+    def _announce_caches(self, workload: "Workload", slots: list[Slot]) -> None:
+        for array in workload.caches_to_write(slots, self.places.cache):
             self._observer.note(f"Caching {array.title} will take {decimal(array.nbytes)} in {array.folder.parent}.")
 
     def _note_requests(self, runs: list[ReadyRun]) -> None:

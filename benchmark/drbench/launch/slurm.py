@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from drbench.errors import InputError, Problems
+from drbench.launch.devices import Slot
 from drbench.plan.study import Study
 from drbench.results.folder import RunFolder
 from drbench_datasets.files import write_json
@@ -64,13 +65,13 @@ def _ask(program: str, *options: str) -> list[str]:
     return done.stdout.splitlines()
 
 
-_OURS = ("array", "dependency", "error", "job-name", "no-requeue", "output", "signal", "time")
+_RESERVED_OPTIONS = ("array", "dependency", "error", "job-name", "no-requeue", "output", "signal", "time")
 
 
 @dataclass(frozen=True)
 class Cluster:
-    uses_gpus: bool
-    cpus: int
+    slot: Slot
+    """The device and the cores of each job."""
     parameters: dict[str, Any]
     """The parameters that submitit gives every job."""
 
@@ -87,7 +88,7 @@ def checked_options(study: Study) -> tuple[int, dict[str, Any]]:
         problems.add(f"--memory takes a whole number and a unit, such as 32G, not '{study.memory}'.")
     further = {key.lstrip("-"): value or True for key, _, value in (each.partition("=") for each in study.sbatch)}
     for key in further:
-        if key in _OURS or not re.fullmatch(r"[a-z][a-z-]+", key):
+        if key in _RESERVED_OPTIONS or not re.fullmatch(r"[a-z][a-z-]+", key):
             problems.add(f"--sbatch takes one of sbatch's long options, such as qos=high, but not '{key}'.")
     # Each becomes a line of a shell script.
     if not all(text.isprintable() for text in (study.partition or "", study.account or "", *study.sbatch)):
@@ -95,7 +96,6 @@ def checked_options(study: Study) -> tuple[int, dict[str, Any]]:
     with problems.collect():
         minutes = parse_minutes(study.time)
     problems.raise_any()
-
     return minutes, further
 
 
@@ -125,7 +125,7 @@ def connect(study: Study) -> Cluster:
         "wckey": None,  # submitit's default is refused where a cluster checks them
         "additional_parameters": {"requeue": True, **further},
     }
-    return Cluster(uses_gpus, study.cpus, parameters)
+    return Cluster(Slot(0 if uses_gpus else None, study.cpus), parameters)
 
 
 def parse_minutes(text: str) -> int:

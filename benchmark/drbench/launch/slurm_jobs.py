@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 from submitit import SlurmExecutor
@@ -15,14 +16,15 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.helpers import Checkpointable
 
 from drbench.errors import InputError
-from drbench.launch.costs import Workload
 from drbench.launch.devices import Slot
 from drbench.launch.launcher import Launcher, Task
 from drbench.launch.slurm import Cluster, SlurmJob, in_queue
-from drbench.plan.checks import ReadyRun
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
-from drbench.training.caches import Caches
+
+if TYPE_CHECKING:  # these import torch, which only a job's worker should wait for
+    from drbench.launch.costs import Workload
+    from drbench.plan.checks import ReadyRun
 
 logger = logging.getLogger(__name__)
 
@@ -61,16 +63,7 @@ MAX_ARRAY_SIZE = 1000  # Slurm's default limit
 MAX_TIMEOUTS = 100
 
 
-def expected_caches(workload: Workload, run: ReadyRun, cluster: Cluster) -> Caches:
-    """For their size alone: only the node knows its number type, and so the caches' keys."""
-    return workload.caches_on(run, _slot_of(cluster))
-
-
-def _slot_of(cluster: Cluster) -> Slot:
-    return Slot(0 if cluster.uses_gpus else None, cluster.cpus)
-
-
-def submit(workload: Workload, cluster: Cluster, store: Store) -> tuple[int, list[str]]:
+def submit(workload: "Workload", cluster: Cluster, store: Store) -> tuple[int, list[str]]:
     """Submit the runs that are neither finished nor queued. Returns their number and the jobs, the caches' first."""
     with FileLock(store.path / ".slurm.lock"):
         live = in_queue([run.folder for run in workload.runs])
@@ -84,13 +77,12 @@ def submit(workload: Workload, cluster: Cluster, store: Store) -> tuple[int, lis
             raise InputError(f"Slurm refused the job ({said}). Correct the options for Slurm.") from None
 
 
-def _submit(runs: Sequence[ReadyRun], workload: Workload, cluster: Cluster, store: Store) -> list[str]:
-    name, slot = f"drbench-{uuid.uuid4().hex[:6]}", _slot_of(cluster)
+def _submit(runs: Sequence["ReadyRun"], workload: "Workload", cluster: Cluster, store: Store) -> list[str]:
+    name, slot = f"drbench-{uuid.uuid4().hex[:6]}", cluster.slot
     executor = SlurmExecutor(store.path / "slurm", MAX_TIMEOUTS, python=shlex.join([sys.executable, "-P"]))
     executor.update_parameters(job_name=name, **cluster.parameters)
     builders = {
-        (id(expected_caches(workload, run, cluster)), run.spec.recipe.precision): run.folder.path.absolute()
-        for run in runs
+        (id(workload.caches_on(run, slot)), run.spec.recipe.precision): run.folder.path.absolute() for run in runs
     }
     job_ids = [executor.submit(BuildCaches(), list(builders.values()), slot).job_id]
     for start in range(0, len(runs), MAX_ARRAY_SIZE):

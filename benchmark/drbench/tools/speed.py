@@ -53,7 +53,7 @@ def compare_cases(
                 raise InputError(
                     f"The case {name} died, probably for lack of memory. Leave it out of --cases."
                 ) from None
-            images, recipe = len(trial.dataset.indices("train")), trial.recipe
+            images, recipe = len(trial.dataset.indices("train")), trial.assembly.recipe
             about = {"case": name, "stand_ins": stand_ins, "images": images, "batch_size": recipe.batch_size}
             if is_frozen:  # a round is a whole run
                 images = recipe.epochs * sum(len(split.train) for split in make_splits(trial.dataset, "cv", 0))

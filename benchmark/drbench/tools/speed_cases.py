@@ -20,25 +20,24 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
-from drbench.core.backbones import BACKBONES, BackboneCard
+from drbench.core.backbones import BACKBONES, IMAGENET
 from drbench.core.catalogue import PROFILES
 from drbench.core.fits import merit
 from drbench.core.settings import Value
 from drbench.core.spec import Description, Recipe, RunSpec
 from drbench.core.system import exit_with_parent
-from drbench.launch.devices import frozen_slots
+from drbench.launch.devices import make_slots
 from drbench.metrics import macro_f1, qwk
 from drbench.plan.runs import resolve
 from drbench.results.folder import Job
 from drbench.results.store import Store
 from drbench.training.assembly import Assembly
-from drbench.training.backbones import Backbone
-from drbench.training.caches import IMAGENET_MEAN, IMAGENET_STD, PrefixFeed, place_rows
+from drbench.training.caches import PrefixFeed, place_rows
 from drbench.training.device import Compute, peak_memory
 from drbench.training.fitting import Fitter
-from drbench.training.grader import feature_shapes
+from drbench.training.grader import count_trained, feature_shapes
 from drbench.training.run import activity_writer
-from drbench.training.speedups import compile_if_worthwhile, quicken_backward
+from drbench.training.speedups import Compiler, is_worthwhile, quicken_backward
 from drbench.training.trainer import MAX_GRADIENT_NORM, Optimiser, Trainer
 from drbench_datasets.caches import Array
 from drbench_datasets.cards import GRADE_FOLDERS, Card, Entry
@@ -49,7 +48,7 @@ from drbench_datasets.parallel import on_all_cores
 from drbench_datasets.prepare import draw_fundus
 from drbench_datasets.protocols import FOLDS, Split, make_splits
 from drbench_datasets.root import Root
-from drbench_methods import Features, Method
+from drbench_methods import Features
 from drbench_methods.registry import registry
 
 _CPU_BATCH_SIZE = 8
@@ -75,24 +74,16 @@ CASES = {
 
 @dataclass(frozen=True)
 class Trial:
-    """All that the two sides share."""
+    """The model and the inputs that the two sides share."""
 
-    kind: type[Method]
-    network: BackboneCard
-    recipe: Recipe
+    assembly: Assembly
     dataset: Dataset
     device: str
     cache: Path
 
     @property
-    def assembly(self) -> Assembly:
-        return Assembly(self.kind, self.kind.Config(), self.network, self.recipe, self.dataset.card.num_grades)
-
-    def backbone(self) -> Backbone:
-        return self.assembly.backbone(pretrained=False)
-
-    def outline(self) -> Backbone:
-        return self.assembly.outline
+    def compute(self) -> Compute:
+        return Compute.on(self.device, self.assembly.recipe.precision)
 
 
 def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False) -> Trial:
@@ -107,8 +98,9 @@ def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False
         if device == "cpu":
             flags["batch_size"] = _CPU_BATCH_SIZE
     variant = resolve(registry()[case.method], BACKBONES[case.backbone], profile, flags)
-    network = replace(variant.network, repository=None)
-    return Trial(variant.method.method, network, variant.recipe, dataset, device, folder / "cache" / case.backbone)
+    kind, network = variant.method.method, replace(variant.network, repository=None)
+    assembly = Assembly(kind, kind.Config(), network, variant.recipe, dataset.card.num_grades)
+    return Trial(assembly, dataset, device, folder / "cache" / case.backbone)
 
 
 def _without_files(count: int) -> Dataset:
@@ -142,7 +134,7 @@ def _photographs(count: int, folder: Path) -> Dataset:
 _MAX_WORKERS = 8
 
 
-class Files(torch.utils.data.Dataset[tuple[Tensor, int]]):
+class _Files(torch.utils.data.Dataset[tuple[Tensor, int]]):
     def __init__(self, samples: Sequence[Sample], recipe: Recipe) -> None:
         self._samples = samples
         self._preprocess = recipe.preprocess
@@ -151,7 +143,7 @@ class Files(torch.utils.data.Dataset[tuple[Tensor, int]]):
                 transforms.Resize((recipe.image_size, recipe.image_size)),
                 transforms.RandomHorizontalFlip(),
                 transforms.ToTensor(),
-                transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+                transforms.Normalize(IMAGENET[:3], IMAGENET[3:]),
             ]
         )
 
@@ -168,15 +160,15 @@ class Files(torch.utils.data.Dataset[tuple[Tensor, int]]):
 
 class PlainLoop:
     def __init__(self, trial: Trial) -> None:
-        recipe = trial.recipe
-        self.compute = Compute.on(trial.device, recipe.precision)
-        built = trial.assembly.grader(trial.backbone(), self.compute).train()
+        recipe = trial.assembly.recipe
+        self.compute = trial.compute
+        built = trial.assembly.grader(trial.assembly.backbone(), self.compute).train()
         self._network = built.backbone.model  # timm's own model, with the same parts frozen
         self._method = built.method
         self.model = nn.ModuleList([self._network, self._method])
         self._dropout = nn.Dropout(recipe.dropout)
         self._loader = DataLoader(
-            Files([sample for sample in trial.dataset.samples if sample.split == "train"], recipe),
+            _Files([sample for sample in trial.dataset.samples if sample.split == "train"], recipe),
             recipe.batch_size,
             shuffle=True,
             num_workers=min(cpu_count(), _MAX_WORKERS),
@@ -210,21 +202,21 @@ Side = tuple[Callable[[int], object], Setup]
 
 def our_side(trial: Trial) -> Side:
     """The very parts that a run is made of."""
-    recipe, outline, train = trial.recipe, trial.outline(), np.array(trial.dataset.indices("train"))
-    compute = Compute.on(trial.device, recipe.precision)
-    grader = trial.assembly.grader(trial.backbone(), compute)
+    assembly, compute, train = trial.assembly, trial.compute, np.array(trial.dataset.indices("train"))
+    recipe, grader = assembly.recipe, assembly.grader(assembly.backbone(), compute)
     quicken_backward(grader.backbone, compute)
-    compiled = compile_if_worthwhile(grader.backbone, outline, recipe, len(train), compute)
-    caches = trial.assembly.caches(trial.dataset, "", compute.dtype, trial.cache)
+    is_long = is_worthwhile(assembly.outline, recipe, len(train), compute)
+    compiled = is_long and Compiler().attach(grader.backbone, recipe.batch_size)
+    caches = assembly.caches(trial.dataset, "", compute.dtype, trial.cache)
     started = _clock(compute)
     feed = caches.open(grader.backbone, compute)
-    setup = Setup(compute.device_name, compute.dtype_name, _trained(grader), _clock(compute) - started, compiled)
+    setup = Setup(compute.device_name, compute.dtype_name, count_trained(grader), _clock(compute) - started, compiled)
     return Trainer(grader, feed, trial.dataset, train, recipe, seed=0).train_epoch, setup
 
 
 def plain_side(trial: Trial) -> Side:
     loop = PlainLoop(trial)
-    return loop.train_epoch, Setup(loop.compute.device_name, loop.compute.dtype_name, _trained(loop.model))
+    return loop.train_epoch, Setup(loop.compute.device_name, loop.compute.dtype_name, count_trained(loop.model))
 
 
 def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -> None:
@@ -232,7 +224,7 @@ def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
     if parent := multiprocessing.parent_process():
         exit_with_parent(parent.sentinel)
-    compute = Compute.on(trial.device, trial.recipe.precision)
+    compute = trial.compute
     train_epoch, setup = make(trial)
     connection.send(setup)
     while epoch := connection.recv():
@@ -240,10 +232,6 @@ def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -
         train_epoch(epoch)
         seconds, peaks = _clock(compute) - started, peak_memory(compute)
         connection.send((seconds, peaks.get("peak_gpu_memory", peaks["peak_memory"])))
-
-
-def _trained(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def _clock(compute: Compute) -> float:
@@ -259,9 +247,9 @@ def our_fits(trial: Trial) -> Side:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", filename=trial.cache / "log.txt")
     np.save(trial.cache / "features.npy", _features(trial))
     rows = place_rows([np.load(trial.cache / "features.npy", mmap_mode="r")], compute, resident=True)
-    backbone, splits = trial.backbone().to(compute.device), make_splits(dataset, "cv", 0)
+    backbone, splits = assembly.backbone().to(compute.device), make_splits(dataset, "cv", 0)
     about = Description("", "", "", dataset.card.num_grades, True, {}, {}, splits=FOLDS)
-    spec = RunSpec("", "", "", 0, "frozen", "cv", trial.recipe, {}, "", {}, "", about)
+    spec = RunSpec("", "", "", 0, "frozen", "cv", assembly.recipe, {}, "", {}, "", about)
 
     def run(number: int) -> None:
         folder = Store(trial.cache).folder(str(number))
@@ -270,31 +258,32 @@ def our_fits(trial: Trial) -> Side:
         feed, progress = PrefixFeed(rows, len(dataset.samples)), activity_writer(folder)
         Fitter(folder, assembly, compute, backbone, dataset, feed, progress=progress).finish_run(splits)
 
-    return run, Setup(compute.device_name, compute.dtype_name, assembly.grader(backbone, compute).trained_size())
+    return run, Setup(compute.device_name, compute.dtype_name, count_trained(assembly.grader(backbone, compute)))
 
 
 def bare_fits(trial: Trial) -> Side:
     compute, splits = _as_in_a_worker(trial), make_splits(trial.dataset, "cv", 0)
     views = torch.from_numpy(_features(trial)).to(compute.device).unflatten(0, (2, -1))
     grades = torch.tensor([sample.grade for sample in trial.dataset.samples], device=compute.device)
-    size = sum(parameter.numel() for parameter in _bare_model(trial, views).parameters())
 
     def run(number: int) -> None:
         for split in splits:
             bare_fit(trial, views, grades, split)
 
-    return run, Setup(compute.device_name, compute.dtype_name, size)
+    return run, Setup(compute.device_name, compute.dtype_name, count_trained(_bare_model(trial, views)))
 
 
 def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tensor:
     """The test images' scores. It writes nothing, and predicts those images only once, with the best epoch."""
-    recipe, device = trial.recipe, views.device
-    train, select, test = (torch.tensor(part, device=device) for part in (split.train, split.validation, split.test))
+    recipe, device = trial.assembly.recipe, views.device
+    train, validation, test = (
+        torch.tensor(part, device=device) for part in (split.train, split.validation, split.test)
+    )
     views = (views - views[0, train].mean(dim=0)) / views[0, train].std(dim=0)
     model, steps = _bare_model(trial, views), recipe.epochs * math.ceil(len(train) / recipe.batch_size)
     optimiser = torch.optim.AdamW(model.parameters(), recipe.lr, weight_decay=recipe.weight_decay, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
-    best, best_state, truth = -math.inf, {}, grades[select].cpu()
+    best, best_state, truth = -math.inf, {}, grades[validation].cpu()
     for _ in range(recipe.epochs):
         model.train()
         for batch in train[torch.randperm(len(train), device=device)].split(recipe.batch_size):
@@ -305,7 +294,7 @@ def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tenso
             optimiser.step()
             schedule.step()
         with torch.no_grad():
-            predicted = model.eval()(views[0, select]).round().clamp(0, trial.dataset.card.num_grades - 1).cpu()
+            predicted = model.eval()(views[0, validation]).round().clamp(0, trial.dataset.card.num_grades - 1).cpu()
         if (score := float(merit(qwk(truth, predicted), macro_f1(truth, predicted)))) > best:
             best, best_state = score, copy.deepcopy(model.state_dict())
     model.load_state_dict(best_state)
@@ -315,18 +304,18 @@ def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tenso
 
 def _as_in_a_worker(trial: Trial) -> Compute:
     if trial.device == "cpu":
-        torch.set_num_threads(frozen_slots("cpu")[0].threads)
-    return Compute.on(trial.device, trial.recipe.precision)
+        torch.set_num_threads(make_slots("cpu", frozen=True)[0].threads)
+    return trial.compute
 
 
 def _bare_model(trial: Trial, views: Tensor) -> nn.Module:
-    width, dropout = trial.recipe.neck, trial.recipe.dropout
+    width, dropout = trial.assembly.recipe.neck, trial.assembly.recipe.dropout
     layers = nn.Linear(views.shape[-1], width), nn.GELU(), nn.Dropout(dropout), nn.Linear(width, 1), nn.Flatten(0)
     return nn.Sequential(*layers).to(views.device)
 
 
 def _features(trial: Trial) -> Array:
     """Noise with the grade in it, for both views of each image."""
-    dim, rng = feature_shapes(trial.outline(), trial.recipe.image_size)[0], np.random.default_rng(0)
+    dim, rng = feature_shapes(trial.assembly.outline, trial.assembly.recipe.image_size)[0], np.random.default_rng(0)
     grades = np.tile([sample.grade for sample in trial.dataset.samples], 2)
     return (rng.normal(size=(len(grades), dim)) + 0.1 * grades[:, None] * rng.normal(size=dim)).astype(np.float32)

@@ -21,7 +21,7 @@ from drbench.core.spec import WEIGHTS, Recipe, RunSpec
 from drbench.errors import InputError
 from drbench.training.backbones import Backbone, FrozenBackbone, StagedBackbone, VitBackbone, adapt, draw_updates
 from drbench.training.caches import Caches
-from drbench.training.checkpoints import read_checkpoint
+from drbench.training.checkpoints import open_checkpoint
 from drbench.training.device import Compute, seed_generators
 from drbench.training.grader import Grader, Neck, feature_shapes, task_for
 from drbench.training.plugins import all_methods
@@ -77,7 +77,7 @@ class Assembly:
     def outline(self) -> Backbone:
         """The backbone's shapes, without values. Assemblies that have the same shapes share it."""
         shape = Recipe(**{key: getattr(self.recipe, key) for key in SHAPING_KEYS})
-        return _outline(self.card, shape, self.kind.needs_tokens)
+        return _shared_outline(self.card, shape, needs_tokens=self.kind.needs_tokens)
 
     def backbone(self, *, pretrained: bool = True) -> Backbone:
         """Without `pretrained`, it has random weights, for timing or to be replaced by trained ones."""
@@ -121,18 +121,13 @@ class Assembly:
         return replace(first, further=tuple(further))
 
 
-@cache
-def _outline(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
-    return outline_backbone(card, recipe, needs_tokens=needs_tokens)
-
-
 def build_backbone(card: BackboneCard, recipe: Recipe, weights: Path | None, *, needs_tokens: bool = False) -> Backbone:
     """With the tensors of the file `weights`, or with fixed random ones for a card that has no pretrained weights."""
     if weights is None and card.repository:
         raise ValueError(f"{card.name} is pretrained, so it needs its weights")
     backbone = _assemble(card, recipe, needs_tokens)
     if weights:
-        backbone.model.load_state_dict(read_checkpoint(card, weights, backbone.model))
+        backbone.model.load_state_dict(open_checkpoint(card, weights, backbone.model).tensors)
     else:
         _randomise(backbone.model)
     return _adapted(backbone, card, recipe)
@@ -142,6 +137,9 @@ def outline_backbone(card: BackboneCard, recipe: Recipe, *, needs_tokens: bool =
     """A backbone with shapes but no values, which costs no memory."""
     with torch.device("meta"):
         return _adapted(_assemble(card, recipe, needs_tokens), card, recipe)
+
+
+_shared_outline = cache(outline_backbone)
 
 
 def _adapted(backbone: Backbone, card: BackboneCard, recipe: Recipe) -> Backbone:

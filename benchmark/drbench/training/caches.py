@@ -43,7 +43,6 @@ class Stacked:
         return found
 
 
-IMAGENET_MEAN, IMAGENET_STD = IMAGENET[:3], IMAGENET[3:]
 DIHEDRAL_VIEWS = 8
 
 Indices = NDArray[np.int64]

@@ -46,23 +46,23 @@ _SPARE = re.compile(
 )
 
 
-def in_timm_layout(tensors: Tensors, layout: str, model: Any) -> Tensors:
+def _in_timm_layout(tensors: Tensors, layout: str, model: Any) -> Tensors:
     if isinstance(model, VisionTransformer):
         tensors = _from_transformers(tensors) if "embeddings.cls_token" in tensors else _renamed(tensors, _FROM_CHUNKS)
     if layout == "mae" and not any(key.startswith("fc_norm.") for key in tensors):
         # Before fine-tuning, the mean of the patch tokens has no norm. Its new one starts as the identity.
         width = model.num_features
         tensors = {**tensors, "fc_norm.weight": torch.ones(width), "fc_norm.bias": torch.zeros(width)}
-    return _with_resized_positions(tensors, model) if layout in ("dinov2", "mae") else adapted_by_timm(tensors, model)
+    return _with_resized_positions(tensors, model) if layout in ("dinov2", "mae") else _adapted_by_timm(tensors, model)
 
 
-def adapted_by_timm(stored: dict[str, Any], model: Any) -> Tensors:
+def _adapted_by_timm(stored: dict[str, Any], model: Any) -> Tensors:
     """The model's module knows its older key names, and resizes position tables."""
     adapt = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
     return adapt(dict(stored), model) if adapt else stored
 
 
-def is_spare(key: str, layout: str, model: Any) -> bool:
+def _is_spare(key: str, layout: str, model: Any) -> bool:
     """Whether a tensor that `model` lacks is a head's, or served only in pretraining."""
     classifiers = model.pretrained_cfg.get("classifier") or ()
     names = [classifiers] if isinstance(classifiers, str) else list(classifiers)
@@ -130,11 +130,6 @@ class Checkpoint:
         return shared + key.removeprefix(shared).partition(".")[0]
 
 
-def read_checkpoint(card: BackboneCard, path: Path, model: Any) -> Tensors:
-    """Exactly the tensors that `model` has, in their shapes. Anything else is an `InputError`."""
-    return open_checkpoint(card, path, model).tensors
-
-
 def open_checkpoint(card: BackboneCard, path: Path, model: Any) -> Checkpoint:
     """A wrapper's keys count as a prefix, like the `module.` of DataParallel."""
     stored, flat = _read(path)
@@ -150,15 +145,14 @@ def open_checkpoint(card: BackboneCard, path: Path, model: Any) -> Checkpoint:
     copies = [each for each in readings if len(each.faults["missing"]) < half]
     if failure and not copies:
         raise InputError(f"{path} does not fit {card.name} ({type(failure).__name__}: {failure}). {remedy}")
-    chosen = _choose(copies, stored, card, path, model) if copies else min(readings, key=_misfit)
+    if copies:
+        chosen = _choose(copies, stored, card, path, model)
+    else:
+        chosen = min(readings, key=lambda each: (len(each.faults["missing"]), len(each.prefix)))
     if found := [f"{len(keys)} {fault}, such as {keys[0]}" for fault, keys in chosen.faults.items() if keys]:
         where = f" under '{chosen.prefix}'" if chosen.prefix else ""
         raise InputError(f"The tensors{where} in {path} do not fit {card.name}: {'; '.join(found)}. {remedy}")
     return chosen
-
-
-def _misfit(reading: Checkpoint) -> tuple[int, int]:
-    return len(reading.faults["missing"]), len(reading.prefix)
 
 
 def _under(prefix: str, flat: Tensors, card: BackboneCard, model: Any) -> Checkpoint:
@@ -166,15 +160,15 @@ def _under(prefix: str, flat: Tensors, card: BackboneCard, model: Any) -> Checkp
     expected = model.state_dict()
     tensors = {
         key: tensor
-        for key, tensor in in_timm_layout(own, card.layout, model).items()
-        if key in expected or not is_spare(key, card.layout, model)
+        for key, tensor in _in_timm_layout(own, card.layout, model).items()
+        if key in expected or not _is_spare(key, card.layout, model)
     }
     used = set(map(id, tensors.values()))
     dropped = [
         key
         for key, tensor in flat.items()
         if id(tensor) not in used
-        and (not key.startswith(prefix) or is_spare(key.removeprefix(prefix), card.layout, model))
+        and (not key.startswith(prefix) or _is_spare(key.removeprefix(prefix), card.layout, model))
     ]
     faults = {
         "missing": [key for key in expected if key not in tensors and not key.endswith("num_batches_tracked")],
@@ -194,7 +188,7 @@ def _choose(copies: list[Checkpoint], stored: Any, card: BackboneCard, path: Pat
     timms_choice: set[int] = set()
     if len(distinct) > 1 and card.layout == "timm":
         with suppress(*_MISFITS):
-            timms_choice = {id(tensor) for tensor in adapted_by_timm(stored, model).values()}
+            timms_choice = {id(tensor) for tensor in _adapted_by_timm(stored, model).values()}
 
     def rank(copy: Checkpoint) -> list[bool]:
         parts = copy.prefix.split(".")

@@ -31,7 +31,8 @@ from drbench.training.augmentation import StrongAugmentation
 from drbench.training.backbones import Backbone
 from drbench.training.caches import Feed
 from drbench.training.device import Compute, Shortage, is_out_of_memory, peak_memory, recompute_activations
-from drbench.training.saving import CompletedFits, FitSaver, Kept
+from drbench.training.grader import count_trained
+from drbench.training.saving import CompletedFits, FitOutput, FitSaver
 from drbench.training.speedups import Compiler, is_worthwhile, quicken_backward
 from drbench.training.trainer import Diverged, Trainer
 from drbench.training.tuning import draw_trials
@@ -74,7 +75,7 @@ class Fitter:
                 cause = next(fit.divergence for fit in completed.fits if fit.split == number)
                 completed.forget(number)  # so that the next command tries again
                 raise Diverged(f"all {len(trials)} trials diverged on split {number}; in trial 0, {cause}")
-        write_result(folder, completed, self.dataset, splits)
+        _write_result(folder, completed, self.dataset, splits)
         costs = {
             "seconds": sum(fit.seconds for fit in completed.fits),
             "trained_parameters": chosen_fits(completed.fits)[0].trained_parameters,
@@ -102,7 +103,7 @@ class Fitter:
             logger.warning("%s diverged: %s", name, error)
             divergence = str(error)
         seconds = sum(epoch.seconds for epoch in saver.history)
-        size, counts = trainer.grader.trained_size(), list(trainer.grader.method.task.grade_counts)
+        size, counts = count_trained(trainer.grader), list(trainer.grader.method.task.grade_counts)
         completed.add(Fit(number, trial, dict(drawn), score, seconds, size, divergence, counts), saver)
 
     def _trainer(self, split: Split, drawn: Mapping[str, Value]) -> Trainer:
@@ -116,7 +117,7 @@ class Fitter:
         elif self._compiles(fits * len(split.train)):
             self.compiler.attach(grader.backbone, assembly.recipe.batch_size)
         folder.note_environment(
-            {"trained_parameters": grader.trained_size(), "activation_checkpointing": self.shortage is not None}
+            {"trained_parameters": count_trained(grader), "activation_checkpointing": self.shortage is not None}
         )
         train = np.array(split.train)
         return Trainer(grader, self.feed, self.dataset, train, assembly.recipe, assembly.seed, self.augmentation)
@@ -129,7 +130,7 @@ class Fitter:
         return not job.deterministic and is_worthwhile(assembly.outline, assembly.recipe, images, self.compute)
 
     def _train(self, trainer: Trainer, saver: FitSaver, split: Split, earlier_fits: int) -> None:
-        epochs, parts = self.assembly.recipe.epochs, predicted_images(split)
+        epochs, parts = self.assembly.recipe.epochs, _predicted_images(split)
         steps, fits = epochs * trainer.steps_per_epoch, self.folder.spec.fit_count
 
         def show_step() -> None:
@@ -162,35 +163,35 @@ class Fitter:
         self.folder.note_environment({"compiled": self.compiler.was_used and not failure, **failure})
 
 
-def predicted_images(split: Split) -> dict[str, Array]:
+def _predicted_images(split: Split) -> dict[str, Array]:
     """The images that a fit predicts after each epoch, by the prefix of their results."""
     return {prefix: np.array(images) for prefix, images in {"": split.test, SELECT: split.validation}.items() if images}
 
 
-def write_result(folder: RunFolder, completed: CompletedFits, dataset: Dataset, splits: Sequence[Split]) -> None:
+def _write_result(folder: RunFolder, completed: CompletedFits, dataset: Dataset, splits: Sequence[Split]) -> None:
     """All of a finished run's files but `result.json`."""
-    pool = _Pool(dataset, splits)
-    chosen = [completed.kept(fit) for fit in chosen_fits(completed.fits).values()]
+    joined = _JoinedSplits(dataset, splits)
+    chosen = [completed.output(fit) for fit in chosen_fits(completed.fits).values()]
     defaults = [fit for fit in sorted(completed.fits, key=lambda fit: fit.split) if fit.trial == 0]
     versions = {"": chosen}
     if folder.spec.tune and not any(fit.divergence for fit in defaults):
-        versions[DEFAULT] = [completed.kept(fit) for fit in defaults]
+        versions[DEFAULT] = [completed.output(fit) for fit in defaults]
 
-    arrays = pool.facts()
+    arrays = joined.facts()
     for version, fits in versions.items():
-        arrays |= {version + name: array for name, array in pool.predictions(fits).items()}
+        arrays |= {version + name: array for name, array in joined.predictions(fits).items()}
     save_arrays(folder.predictions_file, arrays)
-    save_arrays(folder.features_file, np.concatenate([fit.features for fit in chosen])[pool.orders[""]])
-    folder.write_history(pool.history(chosen))
-    folder.write_chosen({rule: pool.chosen(versions, rule) for rule in Rule})
+    save_arrays(folder.features_file, np.concatenate([fit.features for fit in chosen])[joined.orders[""]])
+    folder.write_history(joined.history(chosen))
+    folder.write_chosen({rule: joined.chosen(versions, rule) for rule in Rule})
     completed.move_weights()
 
 
-class _Pool:
+class _JoinedSplits:
     def __init__(self, dataset: Dataset, splits: Sequence[Split]) -> None:
         self._dataset = dataset
         self._grades = np.array([sample.grade for sample in dataset.samples])
-        self._parts = [predicted_images(split) for split in splits]
+        self._parts = [_predicted_images(split) for split in splits]
         self._images = {prefix: np.concatenate([each[prefix] for each in self._parts]) for prefix in self._parts[0]}
         # The dataset's own order, so that a row is the same image in the runs of all seeds.
         self.orders = {prefix: images.argsort(kind="stable") for prefix, images in self._images.items()}
@@ -204,10 +205,10 @@ class _Pool:
             "patient": np.array([sample.patient or "" for sample in samples]),
             "truth": self._grades,
         }
-        reported, ranges, groups = np.sort(self._images[""]), ranges_of(self._dataset), list[int]()
+        tested, ranges, groups = np.sort(self._images[""]), ranges_of(self._dataset), list[int]()
         for images in ranges.values():  # each dataset alone, so that its groups are the same in every run
             first = max(groups, default=-1) + 1
-            groups += [first + each for each in group_numbers([samples[n] for n in reported.tolist() if n in images])]
+            groups += [first + each for each in group_numbers([samples[n] for n in tested.tolist() if n in images])]
         columns["group"] = np.array(groups)
         if len(ranges) > 1:
             facts["dataset"] = np.repeat(list(ranges), [len(images) for images in ranges.values()])
@@ -218,14 +219,14 @@ class _Pool:
                 columns[f"{prefix}split"] = np.arange(len(sizes), dtype=np.int16).repeat(sizes)[order]
         return columns
 
-    def predictions(self, fits: Sequence[Kept]) -> dict[str, Array]:
+    def predictions(self, fits: Sequence[FitOutput]) -> dict[str, Array]:
         names = [name for name in fits[0].predictions if all(name in fit.predictions for fit in fits)]
-        joined = {name: np.concatenate([fit.predictions[name] for fit in fits], axis=1) for name in names}
+        arrays = {name: np.concatenate([fit.predictions[name] for fit in fits], axis=1) for name in names}
         return {
-            name: array[:, self.orders[SELECT if name.startswith(SELECT) else ""]] for name, array in joined.items()
+            name: array[:, self.orders[SELECT if name.startswith(SELECT) else ""]] for name, array in arrays.items()
         }
 
-    def history(self, fits: Sequence[Kept]) -> list[Epoch]:
+    def history(self, fits: Sequence[FitOutput]) -> list[Epoch]:
         """Each epoch as if all splits had stopped at it."""
         if len(fits) == 1:
             return fits[0].history
@@ -241,7 +242,7 @@ class _Pool:
             )
         return pooled
 
-    def chosen(self, versions: Mapping[str, Sequence[Kept]], rule: Rule) -> Chosen:
+    def chosen(self, versions: Mapping[str, Sequence[FitOutput]], rule: Rule) -> Chosen:
         """Each split at the epoch that its own validation images choose."""
         epochs = {key: [chosen_epoch(fit.history, rule).epoch for fit in fits] for key, fits in versions.items()}
         metrics = {
@@ -251,7 +252,7 @@ class _Pool:
         }
         return Chosen(epochs[""], metrics)
 
-    def _metrics(self, fits: Sequence[Kept], epochs: Sequence[int]) -> dict[str, float]:
+    def _metrics(self, fits: Sequence[FitOutput], epochs: Sequence[int]) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for prefix, images in self._images.items():
             grades = [fit.predictions[f"{prefix}grade"][epoch - 1] for fit, epoch in zip(fits, epochs, strict=True)]

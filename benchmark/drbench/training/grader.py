@@ -136,6 +136,11 @@ def task_for(outline: Backbone, recipe: Recipe, num_grades: int) -> Task:
     return replace(task, frozen_backbone=blocks in (0, "none"), raw_features=blocks != "none")
 
 
+def count_trained(model: nn.Module) -> int:
+    """The number of values in the parameters that train."""
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
 class Grader(nn.Module):
     def __init__(
         self,
@@ -184,9 +189,6 @@ class Grader(nn.Module):
 
     def trained_parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
-
-    def trained_size(self) -> int:
-        return sum(parameter.numel() for parameter in self.trained_parameters())
 
     def is_finite(self) -> bool:
         return all(parameter.isfinite().all() for parameter in self.trained_parameters())

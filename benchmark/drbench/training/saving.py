@@ -194,7 +194,7 @@ def _copied(state: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Kept:
+class FitOutput:
     history: list[Epoch]
     predictions: Mapping[str, Array]
     """With a row for each epoch."""
@@ -243,12 +243,12 @@ class CompletedFits:
         self.fits = [fit for fit in self.fits if fit.split != split]
         self._folder.write_fits(self.fits)
 
-    def kept(self, fit: Fit) -> Kept:
+    def output(self, fit: Fit) -> FitOutput:
         """Of a split's chosen trial, or of its trial 0."""
         with np.load(self._file(fit, "npz")) as stored:
             arrays = dict(stored)
         history, features = json.loads(arrays.pop("history").item()), arrays.pop("features")
-        return Kept([Epoch(**row) for row in history], arrays, features)
+        return FitOutput([Epoch(**row) for row in history], arrays, features)
 
     def move_weights(self) -> None:
         """To where a finished run has them."""
@@ -267,7 +267,7 @@ class CompletedFits:
     def _is_whole(self, split: int) -> bool:
         try:
             for fit in self._worth_keeping(split):
-                self.kept(fit)
+                self.output(fit)
             if self._keep_weights and (chosen := chosen_fits(self.fits).get(split)):
                 weights = self._file(chosen, "safetensors")
                 safe_open(weights if weights.exists() else self._folder.weights_files[split], "numpy")

@@ -25,6 +25,7 @@ _WORTHWHILE_FLOPS = 1e16  # see docs/machines.md
 _BACKEND = "inductor"
 
 
+@cache
 def training_flops(outline: Backbone, image_size: int) -> int:
     """The arithmetic of the trained part for one image. The backward pass costs twice the forward pass."""
     with torch.no_grad():
@@ -45,11 +46,6 @@ def is_worthwhile(outline: Backbone, recipe: Recipe, images: int, compute: Compu
     if recipe.lora:  # each adapted layer has a class of its own, so the blocks could not share a graph
         return False
     return compute.is_gpu and training_flops(outline, recipe.image_size) * images * recipe.epochs >= _WORTHWHILE_FLOPS
-
-
-def compile_if_worthwhile(backbone: Backbone, outline: Backbone, recipe: Recipe, images: int, compute: Compute) -> bool:
-    """Whether it will be tried."""
-    return is_worthwhile(outline, recipe, images, compute) and Compiler().attach(backbone, recipe.batch_size)
 
 
 class Compiler:
