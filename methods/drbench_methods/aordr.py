@@ -19,159 +19,7 @@ from drbench_methods.numerics import full_precision, require_at_least
 
 _EPSILON = 1e-6
 
-
-def _linear(inputs: int, outputs: int, *, std: float | None = None) -> nn.Linear:
-    """Xavier-uniform, unless `std` is given. The bias starts at zero."""
-    layer = nn.Linear(inputs, outputs)
-    if std is None:
-        nn.init.xavier_uniform_(layer.weight)
-    else:
-        nn.init.normal_(layer.weight, std=std)
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
-class _Block(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width, _EPSILON)
-        self.shift, self.scale, self.gate = (_linear(width, width, std=0) for _ in range(3))
-        self.mlp_1, self.mlp_2 = (_linear(width, width) for _ in range(2))
-
-    def forward(self, state: Tensor, guide: Tensor) -> Tensor:
-        modulated = self.norm(state) * (1 + self.scale(guide)) + self.shift(guide)
-        return state + self.gate(guide) * self.mlp_2(F.silu(self.mlp_1(modulated)))
-
-
-class Denoiser(nn.Module):
-    def __init__(self, condition_dim: int, width: int = 1024, blocks: int = 3, time_features: int = 256) -> None:
-        super().__init__()
-        self.time_1, self.time_2 = _linear(time_features, width, std=0.02), _linear(width, width, std=0.02)
-        self.cond = _linear(condition_dim, width)
-        self.input = _linear(1, width)
-        self.blocks = nn.ModuleList(_Block(width) for _ in range(blocks))
-        self.final_shift, self.final_scale = (_linear(width, width, std=0) for _ in range(2))
-        self.output = _linear(width, 2, std=0)
-
-    def forward(self, noisy: Tensor, time: Tensor, condition: Tensor) -> Tensor:
-        """[B], [B] or [1], [B, D] → [B, 2]: the estimate, and the `v` that sets the variance."""
-        dtype, half = self.output.weight.dtype, self.time_1.in_features // 2
-        angles = time[:, None] * 10000 ** (-torch.arange(half, dtype=dtype, device=time.device) / half)
-        when = self.time_2(F.silu(self.time_1(torch.cat([angles.cos(), angles.sin()], dim=1))))
-        guide = F.silu(when + self.cond(condition))
-        # The two scalar ends stay in float32: the likelihood resolves 1/255, and bfloat16 near 1 does not.
-        state = full_precision(self.input.forward)(noisy[:, None].to(dtype))
-        for block in self.blocks:
-            state = block(state, guide)
-        state = F.layer_norm(state, state.shape[1:], eps=_EPSILON) * (1 + self.final_scale(guide)) + self.final_shift(
-            guide
-        )
-        return full_precision(self.output.forward)(state)
-
-
 TRAINING_TIMES = 1000
-
-
-class Diffusion(nn.Module):
-    """The training schedule or, with fewer `steps`, the schedule that keeps that many of its times for sampling."""
-
-    times: Tensor
-    beta: Tensor
-    alpha_bar: Tensor
-    clean_weight: Tensor
-    noisy_weight: Tensor
-    log_posterior_variance: Tensor
-
-    def __init__(self, steps: int = TRAINING_TIMES) -> None:
-        super().__init__()
-        level = (
-            torch.cos((torch.linspace(0, 1, TRAINING_TIMES + 1, dtype=torch.float64) + 0.008) / 1.008 * math.pi / 2)
-            ** 2
-        )
-        times = torch.tensor([round(step * (TRAINING_TIMES - 1) / (steps - 1)) for step in range(steps)])
-        alpha_bar = (level[1:] / level[:-1]).clamp(min=0.001).cumprod(dim=0)[times]
-        before = F.pad(alpha_bar[:-1], (1, 0), value=1)
-        beta = 1 - alpha_bar / before
-        variance = beta * (1 - before) / (1 - alpha_bar)
-        tables = {
-            "times": times,
-            "beta": beta,
-            "alpha_bar": alpha_bar,
-            "clean_weight": beta * before.sqrt() / (1 - alpha_bar),
-            "noisy_weight": (1 - before) * (1 - beta).sqrt() / (1 - alpha_bar),
-            "log_posterior_variance": torch.cat([variance[1:2], variance[1:]]).log(),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, table, persistent=False)
-
-    def add_noise(self, clean: Tensor, step: Tensor, noise: Tensor) -> Tensor:
-        return self.alpha_bar[step].sqrt() * clean + (1 - self.alpha_bar[step]).sqrt() * noise
-
-    def losses(self, clean: Tensor, noisy: Tensor, step: Tensor, estimate: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's squared error, which trains the estimate, and variational bound in bits, which trains `v`."""
-        mean = self._posterior_mean(estimate.detach(), noisy, step)
-        log_variance, true_log_variance = self._log_variance(v, step), self.log_posterior_variance[step]
-        # Each branch sees only its own rows' variances, or an overflow in the other would spoil the gradient.
-        later, first = (log_variance.where(rows, true_log_variance) for rows in (step > 0, step == 0))
-        miss = self._posterior_mean(clean, noisy, step) - mean
-        kl = 0.5 * (later - true_log_variance - 1 + (true_log_variance - later).exp() + miss**2 * (-later).exp())
-        upper, lower = (_normal_cdf((clean - mean + edge) * (-first / 2).exp()) for edge in (1 / 255, -1 / 255))
-        likelihood = torch.where(clean > 0.5, 1, upper) - lower
-        return (clean - estimate) ** 2, kl.where(step > 0, -likelihood.clamp(min=1e-12).log()) / math.log(2)
-
-    def sample(
-        self, denoise: Callable[[Tensor, Tensor], Tensor], start: Tensor, noise: Tensor, *, clip_variance: bool = True
-    ) -> Tensor:
-        """`denoise` maps values [B] and a time [1] to [B, 2]. `noise` is [steps, B]; its first row has no effect."""
-        values = start
-        for step in reversed(range(len(self.times))):
-            estimate, v = denoise(values, self.times[step, None]).double().unbind(dim=1)
-            values = self._posterior_mean(estimate, values, step)
-            if step:
-                values = (
-                    values + (self._log_variance(v.clamp(-1, 1) if clip_variance else v, step) / 2).exp() * noise[step]
-                )
-        return values
-
-    def _posterior_mean(self, clean: Tensor, noisy: Tensor, step: Tensor | int) -> Tensor:
-        return self.clean_weight[step] * clean + self.noisy_weight[step] * noisy
-
-    def _log_variance(self, v: Tensor, step: Tensor | int) -> Tensor:
-        return (1 + v) / 2 * self.beta[step].log() + (1 - v) / 2 * self.log_posterior_variance[step]
-
-
-def _normal_cdf(z: Tensor) -> Tensor:
-    z = z.clamp(-20, 20)  # the tanh is exactly ±1 out there, and the cube could overflow
-    return 0.5 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
-
-
-def encode_bits(grades: Tensor, num_grades: int = 5) -> Tensor:
-    """[B] → [B, K − 1]: bit j says whether the grade is above j."""
-    return (grades[:, None] > torch.arange(num_grades - 1, device=grades.device)).double()
-
-
-def decode_bits(samples: Tensor) -> Prediction:
-    """[B, K − 1] sampled values → the number of set bits. A value that is not finite counts as 0."""
-    finite = samples.isfinite()
-    score = samples.where(finite, 0).clamp(0, 1).sum(dim=1)
-    return Prediction(_bit(samples).sum(dim=1), score, counts={"non_finite_samples": (~finite).sum()})
-
-
-def _bit(values: Tensor) -> Tensor:
-    return ((values > 0.5) & values.isfinite()).long()
-
-
-class Fusion(nn.Module):
-    """The next bit's condition, from an image's previous condition and its own previous bit."""
-
-    def __init__(self, dim: int, bits: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(dim, dim)
-        self.bit_embedding = nn.Embedding(2, dim)
-        self.step_embedding = nn.Embedding(bits, dim)
-
-    def forward(self, condition: Tensor, bit: Tensor, step: int) -> Tensor:
-        return self.linear(condition) * (1 + self.bit_embedding(bit) + self.step_embedding.weight[step])
 
 
 class AorDr(Method):
@@ -244,3 +92,159 @@ class AorDr(Method):
         shape = (self.task.num_grades - 1, 1 + self.config.sampling_steps)
         draws = [np.random.default_rng([self.task.seed, key]).standard_normal(shape) for key in keys.tolist()]
         return torch.from_numpy(np.stack(draws, axis=-1))
+
+
+def encode_bits(grades: Tensor, num_grades: int = 5) -> Tensor:
+    """[B] → [B, K − 1]: bit j says whether the grade is above j."""
+    return (grades[:, None] > torch.arange(num_grades - 1, device=grades.device)).double()
+
+
+def decode_bits(samples: Tensor) -> Prediction:
+    """[B, K − 1] sampled values → the number of set bits. A value that is not finite counts as 0."""
+    finite = samples.isfinite()
+    score = samples.where(finite, 0).clamp(0, 1).sum(dim=1)
+    return Prediction(_bit(samples).sum(dim=1), score, counts={"non_finite_samples": (~finite).sum()})
+
+
+class Fusion(nn.Module):
+    """The next bit's condition, from an image's previous condition and its own previous bit."""
+
+    def __init__(self, dim: int, bits: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(dim, dim)
+        self.bit_embedding = nn.Embedding(2, dim)
+        self.step_embedding = nn.Embedding(bits, dim)
+
+    def forward(self, condition: Tensor, bit: Tensor, step: int) -> Tensor:
+        return self.linear(condition) * (1 + self.bit_embedding(bit) + self.step_embedding.weight[step])
+
+
+class Denoiser(nn.Module):
+    """The network that estimates a clean bit from a noisy one, a time and a condition."""
+
+    def __init__(self, condition_dim: int, width: int = 1024, blocks: int = 3, time_features: int = 256) -> None:
+        super().__init__()
+        self.time_1, self.time_2 = _linear(time_features, width, std=0.02), _linear(width, width, std=0.02)
+        self.cond = _linear(condition_dim, width)
+        self.input = _linear(1, width)
+        self.blocks = nn.ModuleList(_Block(width) for _ in range(blocks))
+        self.final_shift, self.final_scale = (_linear(width, width, std=0) for _ in range(2))
+        self.output = _linear(width, 2, std=0)
+
+    def forward(self, noisy: Tensor, time: Tensor, condition: Tensor) -> Tensor:
+        """[B], [B] or [1], [B, D] → [B, 2]: the estimate, and the `v` that sets the variance."""
+        dtype, half = self.output.weight.dtype, self.time_1.in_features // 2
+        angles = time[:, None] * 10000 ** (-torch.arange(half, dtype=dtype, device=time.device) / half)
+        when = self.time_2(F.silu(self.time_1(torch.cat([angles.cos(), angles.sin()], dim=1))))
+        guide = F.silu(when + self.cond(condition))
+        # The two scalar ends stay in float32: the likelihood resolves 1/255, and bfloat16 near 1 does not.
+        state = full_precision(self.input.forward)(noisy[:, None].to(dtype))
+        for block in self.blocks:
+            state = block(state, guide)
+        state = F.layer_norm(state, state.shape[1:], eps=_EPSILON) * (1 + self.final_scale(guide)) + self.final_shift(
+            guide
+        )
+        return full_precision(self.output.forward)(state)
+
+
+class Diffusion(nn.Module):
+    """Gaussian diffusion of one scalar, with a cosine schedule and a learned variance. All of it is in float64.
+
+    It is the training schedule or, with fewer `steps`, the schedule that keeps that many of its times for sampling.
+    """
+
+    times: Tensor
+    beta: Tensor
+    alpha_bar: Tensor
+    clean_weight: Tensor
+    noisy_weight: Tensor
+    log_posterior_variance: Tensor
+
+    def __init__(self, steps: int = TRAINING_TIMES) -> None:
+        super().__init__()
+        level = (
+            torch.cos((torch.linspace(0, 1, TRAINING_TIMES + 1, dtype=torch.float64) + 0.008) / 1.008 * math.pi / 2)
+            ** 2
+        )
+        times = torch.tensor([round(step * (TRAINING_TIMES - 1) / (steps - 1)) for step in range(steps)])
+        alpha_bar = (level[1:] / level[:-1]).clamp(min=0.001).cumprod(dim=0)[times]
+        before = F.pad(alpha_bar[:-1], (1, 0), value=1)
+        beta = 1 - alpha_bar / before
+        variance = beta * (1 - before) / (1 - alpha_bar)
+        tables = {
+            "times": times,
+            "beta": beta,
+            "alpha_bar": alpha_bar,
+            "clean_weight": beta * before.sqrt() / (1 - alpha_bar),
+            "noisy_weight": (1 - before) * (1 - beta).sqrt() / (1 - alpha_bar),
+            "log_posterior_variance": torch.cat([variance[1:2], variance[1:]]).log(),
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def add_noise(self, clean: Tensor, step: Tensor, noise: Tensor) -> Tensor:
+        return self.alpha_bar[step].sqrt() * clean + (1 - self.alpha_bar[step]).sqrt() * noise
+
+    def losses(self, clean: Tensor, noisy: Tensor, step: Tensor, estimate: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's squared error, which trains the estimate, and variational bound in bits, which trains `v`."""
+        mean = self._posterior_mean(estimate.detach(), noisy, step)
+        log_variance, true_log_variance = self._log_variance(v, step), self.log_posterior_variance[step]
+        # Each branch sees only its own rows' variances, or an overflow in the other would spoil the gradient.
+        later, first = (log_variance.where(rows, true_log_variance) for rows in (step > 0, step == 0))
+        miss = self._posterior_mean(clean, noisy, step) - mean
+        kl = 0.5 * (later - true_log_variance - 1 + (true_log_variance - later).exp() + miss**2 * (-later).exp())
+        upper, lower = (_normal_cdf((clean - mean + edge) * (-first / 2).exp()) for edge in (1 / 255, -1 / 255))
+        likelihood = torch.where(clean > 0.5, 1, upper) - lower
+        return (clean - estimate) ** 2, kl.where(step > 0, -likelihood.clamp(min=1e-12).log()) / math.log(2)
+
+    def sample(
+        self, denoise: Callable[[Tensor, Tensor], Tensor], start: Tensor, noise: Tensor, *, clip_variance: bool = True
+    ) -> Tensor:
+        """`denoise` maps values [B] and a time [1] to [B, 2]. `noise` is [steps, B]; its first row has no effect."""
+        values = start
+        for step in reversed(range(len(self.times))):
+            estimate, v = denoise(values, self.times[step, None]).double().unbind(dim=1)
+            values = self._posterior_mean(estimate, values, step)
+            if step:
+                values = (
+                    values + (self._log_variance(v.clamp(-1, 1) if clip_variance else v, step) / 2).exp() * noise[step]
+                )
+        return values
+
+    def _posterior_mean(self, clean: Tensor, noisy: Tensor, step: Tensor | int) -> Tensor:
+        return self.clean_weight[step] * clean + self.noisy_weight[step] * noisy
+
+    def _log_variance(self, v: Tensor, step: Tensor | int) -> Tensor:
+        return (1 + v) / 2 * self.beta[step].log() + (1 - v) / 2 * self.log_posterior_variance[step]
+
+
+def _linear(inputs: int, outputs: int, *, std: float | None = None) -> nn.Linear:
+    """A linear layer that is Xavier-uniform, unless `std` is given. The bias starts at zero."""
+    layer = nn.Linear(inputs, outputs)
+    if std is None:
+        nn.init.xavier_uniform_(layer.weight)
+    else:
+        nn.init.normal_(layer.weight, std=std)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width, _EPSILON)
+        self.shift, self.scale, self.gate = (_linear(width, width, std=0) for _ in range(3))
+        self.mlp_1, self.mlp_2 = (_linear(width, width) for _ in range(2))
+
+    def forward(self, state: Tensor, guide: Tensor) -> Tensor:
+        modulated = self.norm(state) * (1 + self.scale(guide)) + self.shift(guide)
+        return state + self.gate(guide) * self.mlp_2(F.silu(self.mlp_1(modulated)))
+
+
+def _normal_cdf(z: Tensor) -> Tensor:
+    z = z.clamp(-20, 20)  # the tanh is exactly ±1 out there, and the cube could overflow
+    return 0.5 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
+
+
+def _bit(values: Tensor) -> Tensor:
+    return ((values > 0.5) & values.isfinite()).long()

@@ -24,81 +24,6 @@ CODE_TREES: dict[str, Partitions] = {
 }
 _START_TOKEN = 14
 
-
-def balanced_tree(num_grades: int) -> Partitions:
-    """Each node gives the lower half of its grades, rounded down, to its left child. For five, the paper's tree."""
-    depths = [[list(range(num_grades))]]
-    while len(depths[-1]) < num_grades:
-        depths.append(
-            [half for node in depths[-1] for half in (node[: len(node) // 2], node[len(node) // 2 :]) if half]
-        )
-    return depths[1:]
-
-
-class LabelTree(nn.Module):
-    node_ids: Tensor
-    """[steps, K]: the id of the node that holds each grade at each depth."""
-
-    def __init__(self, partitions: Partitions) -> None:
-        super().__init__()
-        ids = iter(range(sum(map(len, partitions))))
-        rows = [[each for node in nodes for each in [next(ids)] * len(node)] for nodes in partitions]
-        self.register_buffer("node_ids", torch.tensor(rows), persistent=False)
-        self.steps = len(partitions)
-        self.start_token = max(_START_TOKEN, sum(map(len, partitions[:-1])))
-
-    def input_tokens(self, grades: Tensor) -> Tensor:
-        """[B, steps]: the start token, then the true path without its leaf."""
-        return F.pad(self.node_ids[:-1, grades].T, (1, 0), value=self.start_token)
-
-    def targets(self, grades: Tensor) -> Tensor:
-        """[steps, B, K]: the grades that share the true grade's node."""
-        return self.node_ids[:, grades, None] == self.node_ids[:, None]
-
-    def descend(self, step: int, node: Tensor, logits: Tensor) -> Tensor:
-        """From the grades of the current nodes, as a mask [B, K], to those of the child with the higher mean."""
-        ids = self.node_ids[step]
-        left = node & (ids == ids[lowest_grade(node)][:, None])
-        right = node & ~left
-        wide = logits.double().sigmoid()
-        left_mean, right_mean = ((wide * child).sum(dim=1) / child.sum(dim=1).clamp(min=1) for child in (left, right))
-        return torch.where((right_mean > left_mean)[:, None], right, left)
-
-
-def lowest_grade(node: Tensor) -> Tensor:
-    return node.int().argmax(dim=1)
-
-
-@full_precision
-def ord2seq_loss(logits: Tensor, targets: Tensor, *, alpha: float = 0.3) -> Tensor:
-    """[steps, B, K] twice → scalar. Grades that the true path has already ruled out are damped by `alpha`."""
-    terms = F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
-    if alpha < 1:
-        still_open = torch.cat([torch.ones_like(targets[:1]), targets[:-1]])
-        terms = terms.where(still_open, -torch.log1p(-alpha * logits.sigmoid()))
-    return terms.mean(dim=(1, 2)).sum()
-
-
-class FewQueryAttention(nn.MultiheadAttention):
-    """The same function as its parent, without projecting every token to a key and a value.
-
-    The key's projection is applied to the queries instead, and the value's to the attended sums.
-    """
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-        """Batch first, and without masks."""
-        (batch, count, width), heads = query.shape, self.num_heads
-        w_query, w_key, w_value = self.in_proj_weight.chunk(3)
-        b_query, _key_bias_cancels, b_value = self.in_proj_bias.chunk(3)
-        queries = F.linear(query, w_query, b_query).view(batch, count, heads, -1) * self.head_dim**-0.5
-        probes = torch.einsum("bqhe,hed->bqhd", queries, w_key.view(heads, -1, width)).flatten(1, 2)
-        weights = F.dropout((probes @ key.mT).softmax(dim=-1), self.dropout, self.training)
-        mixed = (weights @ value).view(batch, count, heads, width)
-        kept = weights.sum(dim=-1).view(batch, count, heads, 1)  # not 1 after dropout
-        values = torch.einsum("bqhd,hed->bqhe", mixed, w_value.view(heads, -1, width)) + kept * b_value.view(heads, -1)
-        return self.out_proj(values.flatten(2)), None
-
-
 _HEADS = 8
 
 
@@ -177,3 +102,80 @@ class Ord2Seq(Method):
             logits = self.logits(self.tree.input_tokens(lowest_grade(node))[:, : step + 1], memory)[-1]
             node = self.tree.descend(step, node, logits)
         return Prediction(lowest_grade(node), expected_grade(logits.float().softmax(dim=1)))
+
+
+@full_precision
+def ord2seq_loss(logits: Tensor, targets: Tensor, *, alpha: float = 0.3) -> Tensor:
+    """[steps, B, K] twice → scalar. Grades that the true path has already ruled out are damped by `alpha`."""
+    terms = F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
+    if alpha < 1:
+        still_open = torch.cat([torch.ones_like(targets[:1]), targets[:-1]])
+        terms = terms.where(still_open, -torch.log1p(-alpha * logits.sigmoid()))
+    return terms.mean(dim=(1, 2)).sum()
+
+
+class LabelTree(nn.Module):
+    """The binary tree whose leaves are the grades, and the targets and decisions along it."""
+
+    node_ids: Tensor
+    """[steps, K]: the id of the node that holds each grade at each depth."""
+
+    def __init__(self, partitions: Partitions) -> None:
+        super().__init__()
+        ids = iter(range(sum(map(len, partitions))))
+        rows = [[each for node in nodes for each in [next(ids)] * len(node)] for nodes in partitions]
+        self.register_buffer("node_ids", torch.tensor(rows), persistent=False)
+        self.steps = len(partitions)
+        self.start_token = max(_START_TOKEN, sum(map(len, partitions[:-1])))
+
+    def input_tokens(self, grades: Tensor) -> Tensor:
+        """[B, steps]: the start token, then the true path without its leaf."""
+        return F.pad(self.node_ids[:-1, grades].T, (1, 0), value=self.start_token)
+
+    def targets(self, grades: Tensor) -> Tensor:
+        """[steps, B, K]: the grades that share the true grade's node."""
+        return self.node_ids[:, grades, None] == self.node_ids[:, None]
+
+    def descend(self, step: int, node: Tensor, logits: Tensor) -> Tensor:
+        """From the grades of the current nodes, as a mask [B, K], to those of the child with the higher mean."""
+        ids = self.node_ids[step]
+        left = node & (ids == ids[lowest_grade(node)][:, None])
+        right = node & ~left
+        wide = logits.double().sigmoid()
+        left_mean, right_mean = ((wide * child).sum(dim=1) / child.sum(dim=1).clamp(min=1) for child in (left, right))
+        return torch.where((right_mean > left_mean)[:, None], right, left)
+
+
+def balanced_tree(num_grades: int) -> Partitions:
+    """Each node gives the lower half of its grades, rounded down, to its left child. For five, the paper's tree."""
+    depths = [[list(range(num_grades))]]
+    while len(depths[-1]) < num_grades:
+        depths.append(
+            [half for node in depths[-1] for half in (node[: len(node) // 2], node[len(node) // 2 :]) if half]
+        )
+    return depths[1:]
+
+
+def lowest_grade(node: Tensor) -> Tensor:
+    return node.int().argmax(dim=1)
+
+
+class FewQueryAttention(nn.MultiheadAttention):
+    """Cross-attention for a few queries and many tokens, which projects no token to a key or a value.
+
+    It computes the same function as its parent. The key's projection is applied to the queries instead, and the value's
+    to the attended sums.
+    """
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+        """Attend with the batch first, and without masks."""
+        (batch, count, width), heads = query.shape, self.num_heads
+        w_query, w_key, w_value = self.in_proj_weight.chunk(3)
+        b_query, _key_bias_cancels, b_value = self.in_proj_bias.chunk(3)
+        queries = F.linear(query, w_query, b_query).view(batch, count, heads, -1) * self.head_dim**-0.5
+        probes = torch.einsum("bqhe,hed->bqhd", queries, w_key.view(heads, -1, width)).flatten(1, 2)
+        weights = F.dropout((probes @ key.mT).softmax(dim=-1), self.dropout, self.training)
+        mixed = (weights @ value).view(batch, count, heads, width)
+        kept = weights.sum(dim=-1).view(batch, count, heads, 1)  # not 1 after dropout
+        values = torch.einsum("bqhd,hed->bqhe", mixed, w_value.view(heads, -1, width)) + kept * b_value.view(heads, -1)
+        return self.out_proj(values.flatten(2)), None
