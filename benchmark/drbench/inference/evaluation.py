@@ -59,7 +59,7 @@ def evaluate(
     seen: Set[str] = frozenset(),
     warn: Warn = no_warnings,
 ) -> Evaluation:
-    """On the images that a run of the model's protocol would report, without the pictures in `seen`."""
+    """Score a model on the dataset's test images under its protocol, without the pictures in `seen`."""
     card, digest = dataset.card, data_digest(dataset, model.spec.protocol)
     if model.spec.others:
         tests = [(model, _unseen_images(model.spec, dataset, seen, warn))]
@@ -92,7 +92,7 @@ def _unseen_images(spec: RunSpec, dataset: Dataset, seen: Set[str], warn: Warn) 
 
 
 def _tests(model: TrainedModel, dataset: Dataset, digest: str) -> list[tuple[TrainedModel, list[int]]]:
-    """On a cross-validated run's own data, an image is graded only by the model that never saw it."""
+    """Pair models with the images that they grade. On a run's own folds, that is the one model that never saw them."""
     spec = model.spec
     if len(model.graders) > 1 and digest == spec.data_digest:
         pairs = zip(model.graders, make_splits(dataset, spec.protocol, spec.seed), strict=True)

@@ -33,9 +33,14 @@ _DARK = 20  # up to this level a pixel is outside the disc
 _BASELINE_BLUR = 8 / 224
 _SMOOTHING = 4 / 224
 
+_COLOUR = np.array([0, 220, 220])  # no fundus has cyan in it
+_MOST_OPACITY = 0.6
+_DETAIL_GAIN = 4
+_FULL_TINT = 0.998  # the quantile of a map's magnitudes that gets it
+
 
 def needs_float32(device: str) -> bool:
-    """Where mixed precision is float16, a single pixel's gradient would underflow."""
+    """Whether the device's mixed precision is float16, in which a single pixel's gradient would underflow."""
     require_device(device)
     return Compute.on(device).dtype == torch.float16
 
@@ -54,48 +59,8 @@ def require_explainable(model: TrainedModel) -> None:
         raise _refusal(model, "its score has no gradient, as when it is a vote of neighbours") from error
 
 
-def attribute(model: TrainedModel, picture: Picture) -> Map:
-    key = torch.from_numpy(image_keys([picture.sha256]))
-
-    def score(pixels: Tensor) -> Tensor:
-        return model.network(pixels, key.expand(len(pixels))).score
-
-    sharp = picture.pixels.astype(np.float32)
-    ends = (torch.from_numpy(each)[None].to(model.network.compute.device) for each in (sharp, baseline_of(sharp)))
-    shares = IntegratedGradients(score).attribute(
-        *ends, n_steps=_STEPS, method="riemann_middle", internal_batch_size=_STEPS_AT_ONCE
-    )
-    return smoothed(shares[0].sum(dim=-1).float().cpu().numpy())
-
-
-def baseline_of(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Blurred within the disc alone. A blurred rim would be the largest change, and draw the map to itself."""
-    inside = pixels.max(axis=-1) > _DARK
-    weights = _blurred(inside.astype(np.float32), _BASELINE_BLUR).clip(min=1e-6)[..., None]
-    return np.where(inside[..., None], _blurred(pixels * inside[..., None], _BASELINE_BLUR) / weights, pixels)
-
-
-def smoothed(shares: Map) -> Map:
-    return _blurred(shares, _SMOOTHING)
-
-
-def _refusal(model: TrainedModel, reason: str) -> InputError:
-    who = f"The run {model.spec.run_id} of {model.spec.method}"
-    return InputError(f"{who} cannot be explained: {reason}. Explain a run of another method.")
-
-
-def _blurred(values: NDArray[np.float32], share: float) -> NDArray[np.float32]:
-    return np.asarray(cv2.GaussianBlur(values, (0, 0), share * len(values), borderType=cv2.BORDER_REFLECT), np.float32)
-
-
-_COLOUR = np.array([0, 220, 220])  # no fundus has cyan in it
-_MOST_OPACITY = 0.6
-_DETAIL_GAIN = 4
-_FULL_TINT = 0.998  # the quantile of a map's magnitudes that gets it
-
-
 def photographs_to_explain(paths: Iterable[Path], out: Path, warn: Warn) -> list[Path | DataError]:
-    """Raises `InputError` if an overlay would replace another, or a picture that is no overlay."""
+    """Find the photographs. Raises `InputError` if an overlay would replace another, or some other picture."""
     found = find_photographs(map(expand_home, paths), warn)
     once = list({each.resolve() if isinstance(each, Path) else each: each for each in found}.values())
     files, by_stem = [each for each in once if isinstance(each, Path)], defaultdict(list)
@@ -117,14 +82,10 @@ def photographs_to_explain(paths: Iterable[Path], out: Path, warn: Warn) -> list
     return once
 
 
-def overlay_file(photograph: Path, out: Path) -> Path:
-    return out / f"{photograph.stem}.png"
-
-
 def explain(
     model: TrainedModel, photographs: Sequence[Path | DataError], out: Path, crop: bool, warn: Warn
 ) -> Iterator[Graded | DataError]:
-    """Yields each photograph's grade once its two files are written."""
+    """Write each photograph's map and overlay, and then yield its grade."""
     seen = Reader.of_photographs(model.spec, crop)
     shown = replace(seen, size=max(seen.size, CROP_SIDE))
     for path in photographs:
@@ -144,11 +105,54 @@ def explain(
         yield from graded_rows([photograph.path], model.run_on([photograph.pictures[seen]]))
 
 
+def attribute(model: TrainedModel, picture: Picture) -> Map:
+    """Map where a picture's fine detail raised a run's score.
+
+    These are integrated gradients (Sundararajan, Taly and Yan, ICML 2017), from a blurred copy of the picture to the
+    picture. Lesions are fine detail, so the copy is the same eye with less of them.
+    """
+    key = torch.from_numpy(image_keys([picture.sha256]))
+
+    def score(pixels: Tensor) -> Tensor:
+        return model.network(pixels, key.expand(len(pixels))).score
+
+    sharp = picture.pixels.astype(np.float32)
+    ends = (torch.from_numpy(each)[None].to(model.network.compute.device) for each in (sharp, baseline_of(sharp)))
+    shares = IntegratedGradients(score).attribute(
+        *ends, n_steps=_STEPS, method="riemann_middle", internal_batch_size=_STEPS_AT_ONCE
+    )
+    return smoothed(shares[0].sum(dim=-1).float().cpu().numpy())
+
+
+def baseline_of(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Blur a picture within the disc alone. A blurred rim would be the largest change, and draw the map to itself."""
+    inside = pixels.max(axis=-1) > _DARK
+    weights = _blurred(inside.astype(np.float32), _BASELINE_BLUR).clip(min=1e-6)[..., None]
+    return np.where(inside[..., None], _blurred(pixels * inside[..., None], _BASELINE_BLUR) / weights, pixels)
+
+
+def smoothed(shares: Map) -> Map:
+    return _blurred(shares, _SMOOTHING)
+
+
 def overlay(pixels: Pixels, shares: Map) -> Pixels:
-    """Cyan where the score was raised. The tint carries the picture's detail, so as not to hide the lesion below."""
+    """Tint cyan where the score was raised. The tint carries the picture's detail, so as not to hide a lesion."""
     raised = cv2.resize(shares, pixels.shape[1::-1], interpolation=cv2.INTER_CUBIC).clip(min=0)
     full = max(float(np.quantile(np.abs(shares), _FULL_TINT)), 1e-12)
     opacity = _MOST_OPACITY * (raised / full).clip(max=1)[..., None]
     green = pixels[..., 1].astype(np.float32)
     tint = _COLOUR + _DETAIL_GAIN * (green - cv2.GaussianBlur(green, (0, 0), len(green) / 64))[..., None]
     return np.rint(pixels + opacity * (tint - pixels)).clip(0, 255).astype(np.uint8)
+
+
+def overlay_file(photograph: Path, out: Path) -> Path:
+    return out / f"{photograph.stem}.png"
+
+
+def _refusal(model: TrainedModel, reason: str) -> InputError:
+    who = f"The run {model.spec.run_id} of {model.spec.method}"
+    return InputError(f"{who} cannot be explained: {reason}. Explain a run of another method.")
+
+
+def _blurred(values: NDArray[np.float32], share: float) -> NDArray[np.float32]:
+    return np.asarray(cv2.GaussianBlur(values, (0, 0), share * len(values), borderType=cv2.BORDER_REFLECT), np.float32)

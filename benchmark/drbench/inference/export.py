@@ -39,7 +39,7 @@ _CROPS = {
 
 
 def require_exportable(spec: RunSpec) -> None:
-    """What can be told before the model is loaded."""
+    """Refuse an export for the reasons that are known before the model is loaded."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("`bench export` needs the onnx extra: pip install '.[onnx]' in drbench's folder.")
     if (step := spec.recipe.preprocess) != "none":
@@ -47,7 +47,7 @@ def require_exportable(spec: RunSpec) -> None:
 
 
 def export(model: TrainedModel, file: Path) -> list[str]:
-    """`model` is in float32 on the CPU. Returns the outputs' names. Nothing is written if it is refused."""
+    """Write a model that is in float32 on the CPU, and return its outputs' names. A refusal writes nothing."""
     spec, graph = model.spec, _Graph(model.network).eval()
     require_exportable(spec)
     if (size := sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers()))) > _MOST_BYTES:
@@ -87,7 +87,7 @@ class _Graph(nn.Module):
         self.network = network
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        with Rewrites() if torch.compiler.is_exporting() else nullcontext():
+        with _Rewrites() if torch.compiler.is_exporting() else nullcontext():
             prediction = self.network(image, torch.zeros(image.shape[0], dtype=torch.int64))
         numbers = (each.float() for each in (prediction.score, prediction.probabilities) if each is not None)
         return prediction.grade.long(), *numbers
@@ -149,7 +149,7 @@ def _labelled(proto: "onnx.ModelProto", spec: RunSpec) -> "onnx.ModelProto":
 
 
 def _largest_gap(content: bytes, images: Tensor, expected: dict[str, Tensor]) -> float:
-    """In batches of other sizes than the traced one."""
+    """How far onnxruntime's outputs are from PyTorch's, in batches of other sizes than the traced one."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -165,7 +165,7 @@ def _largest_gap(content: bytes, images: Tensor, expected: dict[str, Tensor]) ->
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter reports on its own workings, and prints the whole graph when it fails."""
+    """Silence the exporter, which reports on its own workings, and prints the whole graph when it fails."""
     earlier = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -217,6 +217,8 @@ _REWRITES: dict[Callable[..., Any], Callable[..., Tensor]] = {
 }
 
 
-class Rewrites(TorchFunctionMode):
+class _Rewrites(TorchFunctionMode):
+    """Replaces the operations that PyTorch's exporter or onnxruntime lacks by those that they have."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _REWRITES.get(func, func)(*args, **kwargs or {})

@@ -58,7 +58,7 @@ class Reader:
 class Picture:
     pixels: Pixels
     sha256: str
-    """Of the file that a dataset would hold."""
+    """The digest of the file that a dataset would hold."""
 
 
 @dataclass(frozen=True)
@@ -68,22 +68,18 @@ class Photograph:
     warnings: list[str]
 
 
-def read_photograph(path: Path | DataError, readers: Sequence[Reader]) -> Photograph | DataError:
-    """Readers that crop alike share one crop."""
-    if isinstance(path, DataError):
-        return path
-    doubts: list[str] = []
-    prepared, pictures = cache(as_prepared), {}
-    for reader in dict.fromkeys(readers):
-        try:
-            pixels, sha256 = prepared(path, reader.preparation, reader.suffixes, reader.bit_depth, doubts.append)
-        except DataError as error:
-            return error
-        pictures[reader] = Picture(network_input(pixels, reader.preprocess, reader.size), sha256)
-    return Photograph(path, pictures, list(dict.fromkeys(doubts)))
+@dataclass(frozen=True)
+class Graded:
+    path: Path
+    grade: int
+    score: float
+    probabilities: tuple[float, ...] | None = None
+    """The probability of each grade, if every run's method gives them."""
 
 
 class Network(nn.Module):
+    """A run as one plain module from pixels to a prediction. `predict`, `explain` and `export` all use it."""
+
     mean: Tensor
     deviation: Tensor
 
@@ -108,38 +104,18 @@ class Network(nn.Module):
         return combine([grader.predict(grader.features(hidden, keys)) for grader in self.graders])
 
 
-def combine(predictions: Sequence[Prediction]) -> Prediction:
-    """The lower median grade, the mean score and, if all have them, the mean probabilities."""
-    if len(predictions) == 1:
-        return predictions[0]
-    grade = torch.stack([each.grade for each in predictions]).sort(dim=0).values[(len(predictions) - 1) // 2]
-    probabilities = [each.probabilities for each in predictions if each.probabilities is not None]
-    score = _mean([each.score for each in predictions])
-    return Prediction(grade, score, _mean(probabilities) if len(probabilities) == len(predictions) else None)
-
-
-def _mean(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack([each.double() for each in tensors]).mean(dim=0)  # a plugin's may be whole numbers
-
-
-@dataclass(frozen=True)
-class Graded:
-    path: Path
-    grade: int
-    score: float
-    probabilities: tuple[float, ...] | None = None
-    """Of each grade, if every run's method gives them."""
-
-
 class Predictor:
-    """Grades photographs with its runs, each of which counts once, however many models it has."""
+    """Grades photographs with its runs, each of which counts once, however many models it has.
+
+    It is a research tool, and not for diagnosis.
+    """
 
     @property
     def runs(self) -> Sequence["TrainedModel"]:
         raise NotImplementedError
 
     def columns(self, probabilities: bool = False) -> list[str]:
-        """Of `predict`. Raises `InputError` if probabilities are asked of a method that has none."""
+        """The columns of `predict`. Raises `InputError` if probabilities are asked of a method that has none."""
         if not probabilities:
             return ["path", "grade", "score"]
         if lacking := [run.spec for run in self.runs if not run.has_probabilities]:
@@ -174,7 +150,7 @@ class Predictor:
     def stream(
         self, paths: Iterable[str | PathLike[str]], *, crop: bool = True, warn: Warn = warnings.warn
     ) -> Iterator[Graded | DataError]:
-        """One batch is in memory at a time. Without `crop`, the images are taken as already cropped.
+        """Grade photographs with one batch in memory at a time. Without `crop`, they are taken as already cropped.
 
         `warn` hears of image files that are skipped, and of pictures that are blank or that the crop damages.
         """
@@ -184,6 +160,7 @@ class Predictor:
     def grade_files(
         self, found: Iterator[Path | DataError], readers: Sequence[Reader], warn: Warn
     ) -> Iterator[Graded | DataError]:
+        """Grade files in batches, with one reader for each run."""
         read, size = partial(read_photograph, readers=readers), CHUNK_ROWS[self.runs[0].network.compute.device.type]
         while batch := list(on_all_cores(read, list(itertools.islice(found, size)))):
             yield from (each for each in batch if isinstance(each, DataError))
@@ -196,6 +173,8 @@ class Predictor:
 
 
 class TrainedModel(Predictor):
+    """The model of one finished run."""
+
     def __init__(self, spec: RunSpec, assembly: Assembly, graders: Sequence[Grader]) -> None:
         """There is a grader for each split of the run."""
         self.spec = spec
@@ -210,7 +189,7 @@ class TrainedModel(Predictor):
 
     @cached_property
     def has_probabilities(self) -> bool:
-        """A method does not declare them, so it is shown a black picture."""
+        """Whether the method gives probabilities. It does not declare that, so it is shown a black picture."""
         size = self.spec.recipe.image_size
         with generators_restored():  # a plugin may sample, and its scores must not depend on this question
             return self.run_on([Picture(np.zeros((size, size, 3), np.uint8), "0")]).probabilities is not None
@@ -232,12 +211,6 @@ class Ensemble(Predictor):
         return self._runs
 
 
-def graded_rows(paths: Sequence[Path], prediction: Prediction) -> Iterator[Graded]:
-    given = prediction.probabilities
-    probabilities = [None] * len(paths) if given is None else [*map(tuple, given.tolist())]
-    return map(Graded, paths, prediction.grade.tolist(), prediction.score.tolist(), probabilities)
-
-
 def load_models(
     store: Store,
     prefixes: Sequence[str],
@@ -246,7 +219,7 @@ def load_models(
     weights: Sequence[Path],
     float32: bool = False,
 ) -> TrainedModel | Ensemble:
-    """A run that is named twice counts once."""
+    """Load runs by prefixes of their ids, as one model. A run that is named twice counts once."""
     problems, folders, models = Problems(), {}, []
     for prefix in prefixes:
         with problems.collect():
@@ -265,7 +238,10 @@ def load_models(
 def load_model(
     folder: RunFolder, device: str, plugins: Sequence[Path], weights: Sequence[Path], float32: bool = False
 ) -> TrainedModel:
-    """`weights` are pretrained files, or folders of them, that are no longer where the run found them."""
+    """Rebuild a finished run's model from its folder and the pretrained files.
+
+    `weights` are such files, or folders of them, that are no longer where the run found them.
+    """
     spec, who = folder.spec, f"The run {folder.run_id}"
     if not folder.is_done():
         raise InputError(f"{who} is {folder.state()}. Finish it with `bench run` first.")
@@ -297,6 +273,41 @@ def load_model(
             trial.grader(own, compute, tensors) for trial, own, tensors in zip(trials, backbones, trained, strict=True)
         ]
     return TrainedModel(spec, assembly, graders)
+
+
+def read_photograph(path: Path | DataError, readers: Sequence[Reader]) -> Photograph | DataError:
+    """Read a file as each of the readers sees it. Readers that crop alike share one crop."""
+    if isinstance(path, DataError):
+        return path
+    doubts: list[str] = []
+    prepared, pictures = cache(as_prepared), {}
+    for reader in dict.fromkeys(readers):
+        try:
+            pixels, sha256 = prepared(path, reader.preparation, reader.suffixes, reader.bit_depth, doubts.append)
+        except DataError as error:
+            return error
+        pictures[reader] = Picture(network_input(pixels, reader.preprocess, reader.size), sha256)
+    return Photograph(path, pictures, list(dict.fromkeys(doubts)))
+
+
+def combine(predictions: Sequence[Prediction]) -> Prediction:
+    """Join predictions into the lower median grade, the mean score and, if all have them, the mean probabilities."""
+    if len(predictions) == 1:
+        return predictions[0]
+    grade = torch.stack([each.grade for each in predictions]).sort(dim=0).values[(len(predictions) - 1) // 2]
+    probabilities = [each.probabilities for each in predictions if each.probabilities is not None]
+    score = _mean([each.score for each in predictions])
+    return Prediction(grade, score, _mean(probabilities) if len(probabilities) == len(predictions) else None)
+
+
+def graded_rows(paths: Sequence[Path], prediction: Prediction) -> Iterator[Graded]:
+    given = prediction.probabilities
+    probabilities = [None] * len(paths) if given is None else [*map(tuple, given.tolist())]
+    return map(Graded, paths, prediction.grade.tolist(), prediction.score.tolist(), probabilities)
+
+
+def _mean(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([each.double() for each in tensors]).mean(dim=0)  # a plugin's may be whole numbers
 
 
 def _require_one_scale(specs: Sequence[RunSpec]) -> None:

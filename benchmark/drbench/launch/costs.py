@@ -66,20 +66,8 @@ class Workload:
         return {cache.folder for cache in self.caches_on(run, slot).to_write()}
 
 
-def _flops_per_image(variant: Variant, num_grades: int) -> int:
-    """The arithmetic that one image costs in one epoch, in the backbone and above it."""
-    outline, size = outline_of(variant), variant.recipe.image_size
-    frozen = frozen_flops(outline, size) if variant.recipe.augment == "strong" else 0
-    _, num_tokens, _ = feature_shapes(outline, size)
-    method = method_of(variant, num_grades, files=None)
-    # Every protocol predicts about one image in five, at a third of a training pass.
-    passes = 3 * method.loss_passes + method.predict_passes / FOLDS
-    head = round(2 * passes * trained_size(variant, num_grades)[1] * max(1, num_tokens))
-    return frozen + training_flops(outline, size) + head
-
-
 def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: bool) -> tuple[int, int]:
-    """The bytes of the caches and of the results, from the split lists, or from the cards where there are none."""
+    """The bytes that the caches and the results will take, by the split lists, or else by the datasets' cards."""
     counts = cache(lambda name: _counts(root, name))
     sizes: dict[Variant, tuple[int, int, int]] = {}
     problems = Problems()
@@ -114,6 +102,18 @@ def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: b
     return sum(caches.values()), results
 
 
+def _flops_per_image(variant: Variant, num_grades: int) -> int:
+    """The arithmetic that one image costs in one epoch, in the backbone and above it."""
+    outline, size = outline_of(variant), variant.recipe.image_size
+    frozen = frozen_flops(outline, size) if variant.recipe.augment == "strong" else 0
+    _, num_tokens, _ = feature_shapes(outline, size)
+    method = method_of(variant, num_grades, files=None)
+    # Every protocol predicts about one image in five, at a third of a training pass.
+    passes = 3 * method.loss_passes + method.predict_passes / FOLDS
+    head = round(2 * passes * trained_size(variant, num_grades)[1] * max(1, num_tokens))
+    return frozen + training_flops(outline, size) + head
+
+
 def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int]:
     """The number of trained parameters, the pooled feature's length, and a cached view's bytes."""
     outline, recipe = outline_of(variant), variant.recipe
@@ -124,7 +124,7 @@ def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int
 
 
 def _counts(root: Root, name: str) -> tuple[int, int]:
-    """Training images, and all others."""
+    """The number of a dataset's training images, and of all its others."""
     counts = {split: sum(by_grade) for split, by_grade in root.card(name).counts.items()}
     counts |= {
         split: sum(map(bool, map(str.strip, read_table_text(path).split("\n"))))

@@ -1,6 +1,6 @@
 """The slots that runs take turns in, and the trial of each GPU before a grid starts.
 
-A GPU is tried in a process of its own, so that the scheduler never holds one or trips on one.
+A GPU is tried in a process of its own, so that the launcher never holds one or trips on one.
 """
 
 import json
@@ -22,7 +22,6 @@ from drbench.errors import InputError
 if TYPE_CHECKING:
     import torch
 
-
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 """Under ROCm the second overrides the first. Both count within ROCR_VISIBLE_DEVICES, which is thus left alone."""
 
@@ -32,9 +31,14 @@ _KEEP_FREED_MEMORY = {
 }
 _MAX_FROZEN_JOBS = 8  # each takes most of a gigabyte
 
+_PROBE = module_command("drbench.training.device")
+_SECONDS_FOR_AN_ANSWER = 180  # importing torch from a cold network disk can take minutes
+
 
 @dataclass(frozen=True)
 class Slot:
+    """A place for one run at a time: a device, and a share of the cores."""
+
     gpu: int | None
     """Its number among the GPUs that this process sees; None for the CPU."""
     threads: int
@@ -49,16 +53,16 @@ class Slot:
 
     @property
     def device(self) -> str:
-        """As the worker sees it."""
+        """The device's name in the worker, which sees no other GPU."""
         return "cpu" if self.gpu is None else "cuda"
 
     @property
     def own_device(self) -> str:
-        """As this process sees it."""
+        """The device's name in this process."""
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 
     def dtype(self, precision: str) -> "torch.dtype":
-        """Without touching the GPU."""
+        """The number type that a run of this precision gets here, found without touching the GPU."""
         import torch
 
         from drbench.training.device import Compute
@@ -80,6 +84,18 @@ class Slot:
             return ""
         inherited = split_list(os.environ.get(variable, ""))
         return inherited[self.gpu] if self.gpu < len(inherited) else str(self.gpu)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What trying a GPU has shown. `problem` is empty if it works."""
+
+    problem: str = ""
+    name: str = ""
+    number_type: str = ""
+    free: int = 0
+    total: int = 0
+    """`free` and `total` are bytes of memory."""
 
 
 def make_slots(
@@ -111,35 +127,30 @@ def make_slots(
     return [Slot(gpu, threads, cpu_count() if lends_cores else 0) for _ in range(jobs) for gpu in gpus]
 
 
+def first_slot(devices: str, warn: Tell, flag: str = "--device") -> Slot:
+    """The slot for work on one device, which is not tried here."""
+    return make_slots(devices, warn=warn, flag=flag)[0]
+
+
+def slot_to_plan_for(devices: str, warn: Tell) -> Slot:
+    """The slot that a dry run assumes. The plan may be for another machine, so this one's faults are only warnings."""
+    slots = make_slots("cpu" if devices.strip().lower() == "cpu" else "auto")
+    try:
+        return usable(slots, warn)[0]
+    except InputError as error:
+        for problem in error.problems:
+            warn(problem)
+        return slots[0]
+
+
 def gpu_numbers(devices: str, flag: str = "--devices") -> list[int]:
-    """Those that `devices` names: none for auto and cpu."""
+    """The GPUs that `devices` names by number, which is none for auto and cpu."""
     if devices.strip().lower() in ("auto", "cpu"):
         return []
     numbers = split_list(devices)
     if not numbers or not all(number.isdecimal() for number in numbers):
         raise InputError(f"{flag} takes auto, cpu or GPU numbers such as 0,1, not '{devices}'.")
     return list(dict.fromkeys(map(int, numbers)))
-
-
-_PROBE = module_command("drbench.training.device")
-_SECONDS_FOR_AN_ANSWER = 180  # importing torch from a cold network disk can take minutes
-
-
-@dataclass(frozen=True)
-class Finding:
-    problem: str = ""
-    name: str = ""
-    number_type: str = ""
-    free: int = 0
-    total: int = 0
-    """Bytes of memory."""
-
-
-def try_gpus(slots: Sequence[Slot]) -> dict[str, Finding]:
-    """By the slots' names."""
-    gpus = {slot.name: slot for slot in slots if slot.gpu is not None}
-    with ThreadPoolExecutor(len(gpus) or 1) as pool:
-        return dict(zip(gpus, pool.map(_try, gpus.values()), strict=True))
 
 
 def usable(slots: Sequence[Slot], warn: Tell) -> list[Slot]:
@@ -158,6 +169,13 @@ def usable(slots: Sequence[Slot], warn: Tell) -> list[Slot]:
     return working
 
 
+def try_gpus(slots: Sequence[Slot]) -> dict[str, Finding]:
+    """Try all GPUs of the slots at once, and give the findings by the slots' names."""
+    gpus = {slot.name: slot for slot in slots if slot.gpu is not None}
+    with ThreadPoolExecutor(len(gpus) or 1) as pool:
+        return dict(zip(gpus, pool.map(_try, gpus.values()), strict=True))
+
+
 def driver_report() -> list[str]:
     """A line for each card that NVIDIA's driver knows, or else the driver's complaint. Empty without a driver."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -169,22 +187,6 @@ def driver_report() -> list[str]:
         return ["nvidia-smi does not answer"]
     lines = done.stdout.strip().splitlines()
     return lines[:1] if done.returncode else [line.replace(", ", ", driver ", 1) for line in lines]
-
-
-def first_slot(devices: str, warn: Tell, flag: str = "--device") -> Slot:
-    """The slot for work on one device, which is not tried here."""
-    return make_slots(devices, warn=warn, flag=flag)[0]
-
-
-def slot_to_plan_for(devices: str, warn: Tell) -> Slot:
-    """A plan may be made for another machine, so this one's faults are only warnings."""
-    slots = make_slots("cpu" if devices.strip().lower() == "cpu" else "auto")
-    try:
-        return usable(slots, warn)[0]
-    except InputError as error:
-        for problem in error.problems:
-            warn(problem)
-        return slots[0]
 
 
 def _warn_of_unseen_gpus(warn: Tell) -> None:

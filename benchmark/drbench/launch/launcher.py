@@ -26,18 +26,23 @@ from drbench.training.worker import DEVICE_FAILED, DISK_FULL, disk_full, is_disk
 
 logger = logging.getLogger(__name__)
 
-
 _SECONDS_BETWEEN_LOOKS = 0.25
+
+_FAILURES_TO_RETIRE = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """A run to train, and the caches that it would have to build in a given slot."""
+
     folder: RunFolder
     missing_caches: Callable[[Slot], set[Path]] = lambda slot: set()
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run has ended, with the cause if it has failed."""
+
     folder: RunFolder
     failure: str | None = None
 
@@ -52,7 +57,10 @@ class Outcome:
 
 
 class Workers:
-    """Each slot has its own fork server, since threads, allocator and visible GPUs are fixed as a process starts."""
+    """One slot's worker processes.
+
+    Each slot has its own fork server, since threads, allocator and visible GPUs are fixed as a process starts.
+    """
 
     def __init__(self, slot: Slot, command: Sequence[str] = ()) -> None:
         self.slot = slot
@@ -62,7 +70,7 @@ class Workers:
         self._is_closed = False
 
     def train(self, folder: RunFolder) -> int:
-        """The worker's exit status, or minus the signal that ended it."""
+        """Train a run in a new worker, and return its exit status, or minus the signal that ended it."""
         with self._guard:
             if self._is_closed:
                 return -signal.SIGKILL
@@ -95,7 +103,7 @@ class Workers:
                 stderr=log,
                 pass_fds=[theirs],
                 env=self.slot.environment(),
-                start_new_session=True,  # so that Ctrl-C reaches the scheduler alone
+                start_new_session=True,  # so that Ctrl-C reaches the launcher alone
             )
         return server, os.fdopen(replies, "rb")
 
@@ -117,7 +125,7 @@ class DeviceHealth:
         self._failures_in_a_row: dict[str, set[Hashable]] = defaultdict(set)
 
     def devices_for(self, run: Hashable) -> set[str]:
-        """Where it may still be tried. Two failures are the run's own, if one device has shown that it works."""
+        """The devices that may still try a run. Two failures are its own, if one was on a device known to work."""
         failed = self._failed_on.get(run, set()) & self.working
         return set() if len(failed) > 1 and failed & self._proven else self.working - failed
 
@@ -126,15 +134,15 @@ class DeviceHealth:
         self._failures_in_a_row[device].add(run)
 
     def note_success(self, run: Hashable, device: str) -> list[str]:
-        """The devices that this retires: since they last finished one, they failed runs that others then finished."""
+        """Retire and return the devices that, since their last success, have failed runs that others then finished."""
         self._proven.add(device)
         self._finished.add(run)
         self._failures_in_a_row[device].clear()
-        guilty = [name for name, runs in self._failures_in_a_row.items() if len(runs & self._finished) >= _STRIKES]
-        return [name for name in guilty if self.retire(name)]
+        failures = {name: len(runs & self._finished) for name, runs in self._failures_in_a_row.items()}
+        return [name for name, count in failures.items() if count >= _FAILURES_TO_RETIRE and self.retire(name)]
 
     def retire(self, device: str) -> bool:
-        """Whether it was still working."""
+        """Give the device no more runs, and say whether it was still working."""
         was_working = device in self.working
         self.working.discard(device)
         return was_working
@@ -162,7 +170,7 @@ class Launcher:
         self._stopped = threading.Event()
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
-        """Start them in their order, passing over those that could only wait. Yield each as it ends."""
+        """Start the tasks in their order, passing over those that could only wait. Yield each as it ends."""
         self._waiting = list(tasks)
         threads = max(2, len(self._all))  # given one, joblib would start nothing until the caller iterates
         parallel = Parallel(
@@ -194,7 +202,7 @@ class Launcher:
         return None
 
     def _take(self) -> tuple[Task, Workers | None] | None:
-        """The first task that can start, and where; or one for which no device is left."""
+        """Take the first task that can start, with its workers; or one for which no device is left, with None."""
         with self._guard:
             if not (free := [each for each in self._free if each.slot.name in self._health.working]):
                 return None if self._active or not self._waiting else (self._waiting.pop(0), None)
@@ -211,7 +219,7 @@ class Launcher:
         return None
 
     def _attempt(self, task: Task, workers: Workers) -> Outcome | None:
-        """None if the run waits again, for another device."""
+        """Train the task once, and return its outcome, or None if it waits again for another device."""
         folder, device = task.folder, workers.slot.name
         status, cause = self._work(folder, workers)
         with self._guard:
@@ -267,7 +275,7 @@ class Launcher:
 
 
 def _can_start(task: Task, slot: Slot, building: set[Path]) -> bool:
-    """Not while a worker builds its caches, nor while another `bench run` trains it."""
+    """Whether a task can start: not while a worker builds its caches, nor while another `bench run` trains it."""
     is_blocked = building and (slot.caching_threads or building & task.missing_caches(slot))
     return not is_blocked and not (task.folder.work.exists() and task.folder.is_locked())
 
@@ -279,6 +287,3 @@ def _cause_of_death(folder: RunFolder, status: int) -> str:
         return f"the worker exited with status {status}"
     hint = ", which often means that the machine ran out of memory" if status == -signal.SIGKILL else ""
     return f"the worker was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
-
-
-_STRIKES = 2

@@ -12,6 +12,11 @@ from drbench.launch.launcher import Launcher, Outcome, Task
 from drbench.results.folder import Activity, RunFolder
 from drbench_datasets.parallel import Progress, silent
 
+logger = logging.getLogger("drbench")
+
+_SECONDS_BETWEEN_POLLS = 0.5
+_SECONDS_BETWEEN_SYNCS = 5.0
+
 
 class Remaining:
     """The time that a grid has left, from the pace so far."""
@@ -25,7 +30,7 @@ class Remaining:
         self._timed_seconds: dict[Hashable, float] = defaultdict(float)
 
     def advance(self, run: Hashable, share: float) -> None:
-        """A run's first report does not count towards the pace: it may have been resumed."""
+        """Note the share of a run that is done. Its first report adds nothing to the pace: it may have been resumed."""
         kind, size = self.runs[run]
         before = self._shares.get(run, share)
         self._shares[run] = max(before, share)
@@ -44,7 +49,7 @@ class Remaining:
 
     @property
     def seconds(self) -> float | None:
-        """A kind that has not been timed yet gets the mean pace of the others."""
+        """The seconds that are left, or None before any timing. A kind that is not timed yet gets the mean pace."""
         paces = {kind: self._timed_seconds[kind] / size for kind, size in self._timed_size.items() if size}
         if not paces:
             return None
@@ -53,13 +58,6 @@ class Remaining:
             (1 - self._shares.get(run, 0)) * size * paces.get(kind, usual) for run, (kind, size) in self.runs.items()
         ]
         return max(*left, sum(left) / self._slots)
-
-
-_SECONDS_BETWEEN_POLLS = 0.5
-_SECONDS_BETWEEN_SYNCS = 5.0
-
-
-logger = logging.getLogger("drbench")
 
 
 class Observer:
@@ -78,7 +76,7 @@ class Observer:
         return nullcontext()
 
     def show(self, active: Mapping[RunFolder, tuple[Slot, Activity | None]]) -> None:
-        """A log has no place for progress bars."""
+        """Hear what each active run is doing. A log has no place for progress bars, so this one ignores it."""
 
     def ended(self, outcome: Outcome) -> None:
         is_troubled = outcome.failure or outcome.folder.diverged_fits()

@@ -79,7 +79,7 @@ class Runner:
 
     @no_breakpoints()
     def run(self) -> list[RunFolder]:
-        """Here it returns when every run has finished or failed, and on Slurm when they are submitted."""
+        """Train the grid here until every run has finished or failed, or submit it to Slurm and return at once."""
         runs = self._submit() if self.study.executor == "slurm" else self._train()
         return [run.folder for run in runs]
 
@@ -138,7 +138,7 @@ class Runner:
         return Mirror(self.places.store, self._observer.warn)
 
     def _check(self, planned: list[PlannedRun]) -> tuple[list[ReadyRun], list[ReadyRun]]:
-        """All runs, and the unfinished ones."""
+        """Check the planned runs, and return all of them and the unfinished ones."""
         note, warn = self._observer.note, self._observer.warn
         with self._observer.checking() as progress:
             ready = check(planned, self.places, self.study, command=self._command, progress=progress, note=note)

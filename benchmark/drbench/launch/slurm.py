@@ -19,6 +19,18 @@ from drbench.plan.study import Study
 from drbench.results.folder import RunFolder
 from drbench_datasets.files import write_json
 
+_RESERVED_OPTIONS = ("array", "dependency", "error", "job-name", "no-requeue", "output", "signal", "time")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What every job of a grid asks of Slurm."""
+
+    slot: Slot
+    """The device and the cores of each job."""
+    parameters: dict[str, Any]
+    """The parameters that submitit gives every job."""
+
 
 @dataclass(frozen=True)
 class SlurmJob:
@@ -36,71 +48,8 @@ class SlurmJob:
         write_json(folder.slurm_file, asdict(self))
 
 
-def in_queue(folders: Sequence[RunFolder]) -> set[RunFolder]:
-    """The unfinished runs whose jobs are waiting or running."""
-    jobs = {folder: job for folder in folders if not folder.is_done() and (job := SlurmJob.of(folder))}
-    listed = _ask("squeue", "--array", "--all", f"--user={getpass.getuser()}", "--format=%i %j") if jobs else []
-    return {folder for folder, job in jobs.items() if f"{job.id} {job.name}" in listed}
-
-
-def has_gpus(partition: str | None) -> bool:
-    """Whether that partition has any, or else the default one, which sinfo marks with a star."""
-    rows = [line.split(" ", 1) for line in _ask("sinfo", "--all", "--format=%P %G")]
-    wanted = partition.split(",") if partition else [name.rstrip("*") for name, _ in rows if name.endswith("*")]
-    known = dict.fromkeys(name.rstrip("*") for name, _ in rows)
-    if strays := [name for name in wanted if name not in known]:
-        raise InputError(f"Slurm has no partition '{strays[0]}'. Give one of these to --partition: {', '.join(known)}.")
-    return any("gpu" in resources for name, resources in rows if name.rstrip("*") in wanted)
-
-
-def _ask(program: str, *options: str) -> list[str]:
-    try:
-        done = subprocess.run([program, "--noheader", *options], capture_output=True, text=True, timeout=120)
-    except FileNotFoundError:
-        raise InputError(f"Slurm's {program} is not on this machine. Use a login node of the cluster.") from None
-    except subprocess.TimeoutExpired:
-        raise InputError(f"Slurm's {program} does not answer. Try again later.") from None
-    if done.returncode:
-        raise InputError(f"Slurm's {program} failed: {done.stderr.strip()}")
-    return done.stdout.splitlines()
-
-
-_RESERVED_OPTIONS = ("array", "dependency", "error", "job-name", "no-requeue", "output", "signal", "time")
-
-
-@dataclass(frozen=True)
-class Cluster:
-    slot: Slot
-    """The device and the cores of each job."""
-    parameters: dict[str, Any]
-    """The parameters that submitit gives every job."""
-
-
-def checked_options(study: Study) -> tuple[int, dict[str, Any]]:
-    """A job's time limit in minutes, and the further options of sbatch. Raises `InputError` for a wrong one."""
-    devices, results = study.devices, study.results
-    problems, minutes = Problems(), 0
-    if devices.strip().lower() not in ("auto", "cpu"):
-        problems.add("On Slurm, --devices takes auto or cpu. The cluster chooses each job's GPU.")
-    if re.search(r"""[%'"\\]""", str(results.absolute())) or not str(results.absolute()).isprintable():
-        problems.add(f"Slurm cannot write logs below {results.absolute()}. Use a --results without %, quotes or \\.")
-    if study.memory and not re.fullmatch(r"[0-9]+[KMGT]B?", study.memory, re.IGNORECASE):
-        problems.add(f"--memory takes a whole number and a unit, such as 32G, not '{study.memory}'.")
-    further = {key.lstrip("-"): value or True for key, _, value in (each.partition("=") for each in study.sbatch)}
-    for key in further:
-        if key in _RESERVED_OPTIONS or not re.fullmatch(r"[a-z][a-z-]+", key):
-            problems.add(f"--sbatch takes one of sbatch's long options, such as qos=high, but not '{key}'.")
-    # Each becomes a line of a shell script.
-    if not all(text.isprintable() for text in (study.partition or "", study.account or "", *study.sbatch)):
-        problems.add("--partition, --account and --sbatch each take one line of text.")
-    with problems.collect():
-        minutes = parse_minutes(study.time)
-    problems.raise_any()
-    return minutes, further
-
-
 def connect(study: Study) -> Cluster:
-    """Raises `InputError` if there is no Slurm here, or if the options are wrong."""
+    """Turn a study's options into those of its jobs. Raises `InputError` if they are wrong, or Slurm is absent."""
     if absent := [program for program in ("sbatch", "srun", "squeue", "sinfo") if not shutil.which(program)]:
         raise InputError(
             f"--executor slurm needs Slurm, and {absent[0]} is not on this machine. Use a login node of the cluster, "
@@ -128,8 +77,31 @@ def connect(study: Study) -> Cluster:
     return Cluster(Slot(0 if uses_gpus else None, study.cpus), parameters)
 
 
+def checked_options(study: Study) -> tuple[int, dict[str, Any]]:
+    """A job's time limit in minutes, and the further options of sbatch. Raises `InputError` for a wrong one."""
+    devices, results = study.devices, study.results
+    problems, minutes = Problems(), 0
+    if devices.strip().lower() not in ("auto", "cpu"):
+        problems.add("On Slurm, --devices takes auto or cpu. The cluster chooses each job's GPU.")
+    if re.search(r"""[%'"\\]""", str(results.absolute())) or not str(results.absolute()).isprintable():
+        problems.add(f"Slurm cannot write logs below {results.absolute()}. Use a --results without %, quotes or \\.")
+    if study.memory and not re.fullmatch(r"[0-9]+[KMGT]B?", study.memory, re.IGNORECASE):
+        problems.add(f"--memory takes a whole number and a unit, such as 32G, not '{study.memory}'.")
+    further = {key.lstrip("-"): value or True for key, _, value in (each.partition("=") for each in study.sbatch)}
+    for key in further:
+        if key in _RESERVED_OPTIONS or not re.fullmatch(r"[a-z][a-z-]+", key):
+            problems.add(f"--sbatch takes one of sbatch's long options, such as qos=high, but not '{key}'.")
+    # Each becomes a line of a shell script.
+    if not all(text.isprintable() for text in (study.partition or "", study.account or "", *study.sbatch)):
+        problems.add("--partition, --account and --sbatch each take one line of text.")
+    with problems.collect():
+        minutes = parse_minutes(study.time)
+    problems.raise_any()
+    return minutes, further
+
+
 def parse_minutes(text: str) -> int:
-    """A time limit in any of sbatch's forms."""
+    """Read a time limit in any of sbatch's forms."""
     match = re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,6}(?::[0-9]{1,2}){0,2})", text.strip())
     if match:
         days, parts = match[1], [int(part) for part in match[2].split(":")]
@@ -138,3 +110,32 @@ def parse_minutes(text: str) -> int:
         if minutes >= 2:
             return minutes
     raise InputError(f"--time takes two minutes or more, as MINUTES, HOURS:MM:SS or DAYS-HOURS, not '{text}'.")
+
+
+def has_gpus(partition: str | None) -> bool:
+    """Whether the partition has any GPUs. Without one, that is the default partition, which sinfo marks with a star."""
+    rows = [line.split(" ", 1) for line in _ask("sinfo", "--all", "--format=%P %G")]
+    wanted = partition.split(",") if partition else [name.rstrip("*") for name, _ in rows if name.endswith("*")]
+    known = dict.fromkeys(name.rstrip("*") for name, _ in rows)
+    if strays := [name for name in wanted if name not in known]:
+        raise InputError(f"Slurm has no partition '{strays[0]}'. Give one of these to --partition: {', '.join(known)}.")
+    return any("gpu" in resources for name, resources in rows if name.rstrip("*") in wanted)
+
+
+def in_queue(folders: Sequence[RunFolder]) -> set[RunFolder]:
+    """The unfinished runs whose jobs are waiting or running."""
+    jobs = {folder: job for folder in folders if not folder.is_done() and (job := SlurmJob.of(folder))}
+    listed = _ask("squeue", "--array", "--all", f"--user={getpass.getuser()}", "--format=%i %j") if jobs else []
+    return {folder for folder, job in jobs.items() if f"{job.id} {job.name}" in listed}
+
+
+def _ask(program: str, *options: str) -> list[str]:
+    try:
+        done = subprocess.run([program, "--noheader", *options], capture_output=True, text=True, timeout=120)
+    except FileNotFoundError:
+        raise InputError(f"Slurm's {program} is not on this machine. Use a login node of the cluster.") from None
+    except subprocess.TimeoutExpired:
+        raise InputError(f"Slurm's {program} does not answer. Try again later.") from None
+    if done.returncode:
+        raise InputError(f"Slurm's {program} failed: {done.stderr.strip()}")
+    return done.stdout.splitlines()

@@ -28,12 +28,16 @@ if TYPE_CHECKING:  # these import torch, which only a job's worker should wait f
 
 logger = logging.getLogger(__name__)
 
-
 _SLURMS_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 _SECONDS_FOR_OWN_SIGNAL = 2
 
+MAX_ARRAY_SIZE = 1000  # Slurm's default limit
+MAX_TIMEOUTS = 100
+
 
 class BuildCaches(Checkpointable):  # submitit requeues only what is checkpointable
+    """The job that builds a grid's caches before its runs start."""
+
     def __call__(self, paths: Sequence[Path], slot: Slot) -> None:
         from drbench.training.run import build_caches
 
@@ -46,6 +50,8 @@ class BuildCaches(Checkpointable):  # submitit requeues only what is checkpointa
 
 
 class Train(Checkpointable):
+    """The job that trains one run."""
+
     def __call__(self, path: Path, slot: Slot) -> None:
         folder, launcher = RunFolder(path), Launcher([slot], interruptions=_SLURMS_SIGNALS)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -57,10 +63,6 @@ class Train(Checkpointable):
             if not outcome.failure:  # Slurm signals every process, and this one may be the last to hear
                 time.sleep(_SECONDS_FOR_OWN_SIGNAL)
             sys.exit(outcome.failure or 1)
-
-
-MAX_ARRAY_SIZE = 1000  # Slurm's default limit
-MAX_TIMEOUTS = 100
 
 
 def submit(workload: "Workload", cluster: Cluster, store: Store) -> tuple[int, list[str]]:

@@ -44,6 +44,42 @@ from drbench_datasets.root import Root
 
 _PACKAGES = ("drbench", "torch", "torchvision", "timm", "numpy", "pillow", "mlflow")
 
+_COMMAND = module_command("drbench.tools.doctor")
+_SECONDS_ALLOWED = 900  # several times what a slow machine needs, so only a device that hangs meets it
+
+DATASET = "doctor"
+_EPOCHS = 2
+_SETTINGS = (f"epochs={_EPOCHS}", "batch_size=12", "trainable_blocks=2")
+_TOLERANCE = 0.03  # a GPU's float32 convolutions are TF32, with three digits
+
+
+@dataclass(frozen=True)
+class Check:
+    """One check of one method. `fault` is empty if it has passed."""
+
+    method: str
+    name: str
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    device: str
+    finding: Finding
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def faults(self) -> list[Check]:
+        return [check for check in self.checks if check.fault]
+
+
+class Fault(Exception):
+    pass
+
+
+class _Interrupted(BaseException):
+    pass
+
 
 def versions() -> dict[str, str]:
     found = {"system": platform.platform(), "python": platform.python_version()}
@@ -63,6 +99,7 @@ def disks(folders: Mapping[str, Path]) -> list[dict[str, str | int]]:
 
 
 def weights_at_hand() -> dict[str, bool]:
+    """Whether each pretrained backbone is on this machine. Finding that out downloads nothing."""
     return {name: _is_downloaded(name) for name, card in BACKBONES.items() if card.repository}
 
 
@@ -70,53 +107,8 @@ def datasets_at_hand(root: Root) -> dict[str, str]:
     return {name: _state_of(root, name) for name in root.names()}
 
 
-def _version_of(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def _is_downloaded(backbone: str) -> bool:
-    try:
-        with cached_only():
-            return bool(backbone_files(BACKBONES[backbone], None))
-    except InputError:
-        return False
-
-
-def _state_of(root: Root, name: str) -> str:
-    try:
-        if not root.has(name):
-            return "a split list is missing"
-        return f"images missing: {missing:,}" if (missing := root.count_missing(name)) else "ready"
-    except DataError as error:
-        return error.problems[0]
-
-
-_COMMAND = module_command("drbench.tools.doctor")
-_SECONDS_ALLOWED = 900  # several times what a slow machine needs, so only a device that hangs meets it
-
-
-@dataclass(frozen=True)
-class Check:
-    method: str
-    name: str
-    fault: str = ""
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    device: str
-    finding: Finding
-    checks: list[Check] = field(default_factory=list)
-
-    @property
-    def faults(self) -> list[Check]:
-        return [check for check in self.checks if check.fault]
-
-
 def examine(slots: Sequence[Slot], plugins: Sequence[Path] = ()) -> list[Diagnosis]:
+    """Examine all devices at once, each in a process of its own with a worker's environment."""
     findings = try_gpus(slots)
     with tempfile.TemporaryDirectory(prefix="drbench-doctor-") as folder, ThreadPoolExecutor(len(slots)) as pool:
         draw_images(Path(folder))
@@ -129,40 +121,12 @@ def examine(slots: Sequence[Slot], plugins: Sequence[Path] = ()) -> list[Diagnos
         return list(pool.map(diagnose, slots))
 
 
-def _checks(slot: Slot, folder: Path, plugins: Sequence[Path]) -> list[Check]:
-    command = [*_COMMAND, slot.device, str(folder), str(folder / slot.name), *map(str, plugins)]
-    environment = {**slot.environment(), "DRBENCH_CACHE": str(folder / slot.name / "cache")}
-    try:
-        done = run_child(command, environment, _SECONDS_ALLOWED)
-    except subprocess.TimeoutExpired as late:
-        answers, fault = late.stdout or b"", f"it did not finish in {_SECONDS_ALLOWED // 60} minutes"
-    else:
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        answers, fault = done.stdout, f"it ended with status {done.returncode}: {last_words}" if done.returncode else ""
-    checks = [Check(**json.loads(line)) for line in answers.splitlines() if line.startswith(b'{"method"')]
-    return [*checks, Check("the process", "finishes", fault)] if fault else checks
-
-
-DATASET = "doctor"
-_EPOCHS = 2
-_SETTINGS = (f"epochs={_EPOCHS}", "batch_size=12", "trainable_blocks=2")
-_TOLERANCE = 0.03  # a GPU's float32 convolutions are TF32, with three digits
-
-
-class Fault(Exception):
-    pass
-
-
-class _Interrupted(BaseException):
-    pass
-
-
 def draw_images(folder: Path) -> None:
     generate(Root(folder / "data"), DATASET, train=20, crossval=10)
 
 
 class Examination:
-    """Real runs, from their spec to their folder, on the images that `draw_images` left in `folder`."""
+    """Trains every method for a few steps on one device, as real runs on the images that `draw_images` drew."""
 
     def __init__(self, device: str, folder: Path, scratch: Path, plugins: Sequence[Path] = ()) -> None:
         self._device = device
@@ -203,7 +167,7 @@ class Examination:
             raise Fault(f"a resumed run's scores differ from an undisturbed one's by up to {gap:.2g}")
 
     def _agrees(self, run: ReadyRun) -> None:
-        """In what its saved weights predict there and, where it draws no random numbers, in its losses."""
+        """Compare with the CPU what the saved weights predict and, if no random number is drawn, the losses."""
         images = [sample.path for sample in run.dataset.samples if sample.split == "crossval"]
         there = load_model(run.folder, "cpu", self._plugins, ()).predict(images, crop=False)["score"]
         # The median, since a score that comes from neighbours or from a decision may jump for single images.
@@ -239,6 +203,54 @@ class Examination:
         return run
 
 
+def main() -> None:
+    device, folder, scratch, *plugins = sys.argv[1:]
+    exit_with_parent()
+    logging.disable()
+    answers = sys.stdout
+    with redirect_stdout(sys.stderr), no_breakpoints():  # a plugin may print
+        for each in Examination(device, Path(folder), Path(scratch), [*map(Path, plugins)]).checks():
+            print(json.dumps(asdict(each)), file=answers, flush=True)
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _is_downloaded(backbone: str) -> bool:
+    try:
+        with cached_only():
+            return bool(backbone_files(BACKBONES[backbone], None))
+    except InputError:
+        return False
+
+
+def _state_of(root: Root, name: str) -> str:
+    try:
+        if not root.has(name):
+            return "a split list is missing"
+        return f"images missing: {missing:,}" if (missing := root.count_missing(name)) else "ready"
+    except DataError as error:
+        return error.problems[0]
+
+
+def _checks(slot: Slot, folder: Path, plugins: Sequence[Path]) -> list[Check]:
+    command = [*_COMMAND, slot.device, str(folder), str(folder / slot.name), *map(str, plugins)]
+    environment = {**slot.environment(), "DRBENCH_CACHE": str(folder / slot.name / "cache")}
+    try:
+        done = run_child(command, environment, _SECONDS_ALLOWED)
+    except subprocess.TimeoutExpired as late:
+        answers, fault = late.stdout or b"", f"it did not finish in {_SECONDS_ALLOWED // 60} minutes"
+    else:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        answers, fault = done.stdout, f"it ended with status {done.returncode}: {last_words}" if done.returncode else ""
+    checks = [Check(**json.loads(line)) for line in answers.splitlines() if line.startswith(b'{"method"')]
+    return [*checks, Check("the process", "finishes", fault)] if fault else checks
+
+
 def _scores(run: ReadyRun) -> np.ndarray:
     return np.load(run.folder.predictions_file)["score"]
 
@@ -250,16 +262,6 @@ def _outcome(method: str, name: str, attempt: Callable[[], None]) -> Check:
         said = str(error).strip().partition("\n")[0]
         return Check(method, name, said if isinstance(error, Fault) else f"{type(error).__name__}: {said}")
     return Check(method, name)
-
-
-def main() -> None:
-    device, folder, scratch, *plugins = sys.argv[1:]
-    exit_with_parent()
-    logging.disable()
-    answers = sys.stdout
-    with redirect_stdout(sys.stderr), no_breakpoints():  # a plugin may print
-        for each in Examination(device, Path(folder), Path(scratch), [*map(Path, plugins)]).checks():
-            print(json.dumps(asdict(each)), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -30,16 +30,19 @@ from drbench_datasets.protocols import make_splits
 
 @dataclass(frozen=True)
 class Timings:
+    """What one side of a comparison took."""
+
     setup: Setup
     warm_up: float
     epochs: Sequence[float]
-    """Seconds."""
+    """The seconds of each round after the warm-up."""
     peak_memory: int
 
 
 def compare_cases(
     names: Sequence[str], slot: Slot, rounds: int, cache: Path, *, stand_ins: bool = False
 ) -> Iterator[dict[str, Any]]:
+    """Time each case on both sides, and yield its figures."""
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache, prefix="speed-") as folder:  # on the disk that real caches go to
         # Both sides get a worker's environment, and nothing compiled earlier.
@@ -61,7 +64,7 @@ def compare_cases(
 
 
 def summarise(ours: Timings, plain: Timings, images: int, epochs: int) -> dict[str, Any]:
-    """Our one-off costs are spread over the `epochs` of one run. The plain loop's start is not held against it."""
+    """Compare two sides. Our one-off costs are spread over a run's `epochs`; the plain loop's start is not counted."""
     our_epoch, plain_epoch = statistics.median(ours.epochs), statistics.median(plain.epochs)
     compiling = max(0.0, ours.warm_up - our_epoch) if ours.setup.compiled else 0.0
     share = (ours.setup.caching_seconds + compiling) / epochs
@@ -106,6 +109,7 @@ def _take_turns(makers: Sequence[Callable[[Trial], Side]], trial: Trial, rounds:
 
 @contextmanager
 def _process(make: Callable[[Trial], Side], trial: Trial) -> Iterator[tuple[Connection, Setup]]:
+    """Start one side in a process of its own, so that its peak of memory is its own."""
     context = multiprocessing.get_context("spawn")
     here, there = context.Pipe()
     process = context.Process(target=serve, args=(make, trial, there))

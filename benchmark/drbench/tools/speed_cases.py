@@ -54,6 +54,8 @@ from drbench_methods.registry import registry
 _CPU_BATCH_SIZE = 8
 _GPU_IMAGES = 2921  # as many as APTOS trains on
 
+_MAX_WORKERS = 8
+
 
 @dataclass(frozen=True)
 class Case:
@@ -86,8 +88,21 @@ class Trial:
         return Compute.on(self.device, self.assembly.recipe.precision)
 
 
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    number_type: str
+    trained_parameters: int
+    caching_seconds: float = 0.0
+    compiled: bool = False
+
+
+Side = tuple[Callable[[int], object], Setup]
+"""What is timed in a round: an epoch or, in the case `frozen`, a whole run."""
+
+
 def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False) -> Trial:
-    """The profile's recipe on generated inputs, with random weights, which time the same as pretrained ones."""
+    """Set up the profile's recipe on generated inputs, with random weights, which time the same as pretrained ones."""
     flags: dict[str, Value] = {}
     if case.profile == "frozen":
         profile = replace(PROFILES["frozen"], stand_ins=stand_ins)
@@ -103,62 +118,47 @@ def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False
     return Trial(assembly, dataset, device, folder / "cache" / case.backbone)
 
 
-def _without_files(count: int) -> Dataset:
-    """For a case that starts from cached features."""
-    names = (f"{index:015x}" for index in range(count))
-    samples = (
-        Sample(name, Path(name), index % len(GRADE_FOLDERS), "train", None, name, name, blank=False)
-        for index, name in enumerate(names)
-    )
-    return Dataset(Card("speed", "speed", synthetic=True), tuple(samples))
+def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -> None:
+    """Send the side's `Setup`. Then answer each round's number with its seconds and the peak of memory so far."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
+    if parent := multiprocessing.parent_process():
+        exit_with_parent(parent.sentinel)
+    compute = trial.compute
+    train_epoch, setup = make(trial)
+    connection.send(setup)
+    while epoch := connection.recv():
+        started = _clock(compute)
+        train_epoch(epoch)
+        seconds, peaks = _clock(compute) - started, peak_memory(compute)
+        connection.send((seconds, peaks.get("peak_gpu_memory", peaks["peak_memory"])))
 
 
-def _photographs(count: int, folder: Path) -> Dataset:
-    """JPEG files of GDRBench's size. PNG files would slow the plain loop more."""
-    root, name = Root(folder / "data"), f"speed-{count}"
-    entries = [
-        Entry(f"{name}/{index}.jpg", index % len(GRADE_FOLDERS), "train" if index else "crossval")
-        for index in range(count + 1)
-    ]
-
-    def draw(index: int) -> None:
-        pixels = draw_fundus(entries[index].grade, np.random.default_rng(index))
-        save(resize(pixels, CROP_SIDE), root.images / entries[index].name)
-
-    if not root.has(name):
-        list(on_all_cores(draw, range(len(entries))))
-        root.register(Card(name, name, synthetic=True), entries)
-    return load_dataset(root, name, folder / "cache")
+def our_side(trial: Trial) -> Side:
+    """Train an epoch with the very parts that a run is made of."""
+    assembly, compute, train = trial.assembly, trial.compute, np.array(trial.dataset.indices("train"))
+    recipe, grader = assembly.recipe, assembly.grader(assembly.backbone(), compute)
+    quicken_backward(grader.backbone, compute)
+    is_long = is_worthwhile(assembly.outline, recipe, len(train), compute)
+    compiled = is_long and Compiler().attach(grader.backbone, recipe.batch_size)
+    caches = assembly.caches(trial.dataset, "", compute.dtype, trial.cache)
+    started = _clock(compute)
+    feed = caches.open(grader.backbone, compute)
+    setup = Setup(compute.device_name, compute.dtype_name, count_trained(grader), _clock(compute) - started, compiled)
+    return Trainer(grader, feed, trial.dataset, train, recipe, seed=0).train_epoch, setup
 
 
-_MAX_WORKERS = 8
-
-
-class _Files(torch.utils.data.Dataset[tuple[Tensor, int]]):
-    def __init__(self, samples: Sequence[Sample], recipe: Recipe) -> None:
-        self._samples = samples
-        self._preprocess = recipe.preprocess
-        self._transform = transforms.Compose(
-            [
-                transforms.Resize((recipe.image_size, recipe.image_size)),
-                transforms.RandomHorizontalFlip(),
-                transforms.ToTensor(),
-                transforms.Normalize(IMAGENET[:3], IMAGENET[3:]),
-            ]
-        )
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        sample = self._samples[index]
-        image = Image.open(sample.path).convert("RGB")
-        if self._preprocess != "none":
-            image = Image.fromarray(PREPROCESSORS[self._preprocess](np.asarray(image)))
-        return self._transform(image), sample.grade
+def plain_side(trial: Trial) -> Side:
+    loop = PlainLoop(trial)
+    return loop.train_epoch, Setup(loop.compute.device_name, loop.compute.dtype_name, count_trained(loop.model))
 
 
 class PlainLoop:
+    """The recipe as it is usually written, with nothing cached and the whole network run at every step.
+
+    It is no straw man. It has our trained parameters, batch size, precision, loss and fused optimiser, and its loader
+    keeps its workers and pins its memory.
+    """
+
     def __init__(self, trial: Trial) -> None:
         recipe = trial.assembly.recipe
         self.compute = trial.compute
@@ -187,61 +187,8 @@ class PlainLoop:
             self._optimiser.step(torch.stack(list(terms.values())).sum())
 
 
-@dataclass(frozen=True)
-class Setup:
-    device: str
-    number_type: str
-    trained_parameters: int
-    caching_seconds: float = 0.0
-    compiled: bool = False
-
-
-Side = tuple[Callable[[int], object], Setup]
-"""What is timed in a round: an epoch or, in the case `frozen`, a whole run."""
-
-
-def our_side(trial: Trial) -> Side:
-    """The very parts that a run is made of."""
-    assembly, compute, train = trial.assembly, trial.compute, np.array(trial.dataset.indices("train"))
-    recipe, grader = assembly.recipe, assembly.grader(assembly.backbone(), compute)
-    quicken_backward(grader.backbone, compute)
-    is_long = is_worthwhile(assembly.outline, recipe, len(train), compute)
-    compiled = is_long and Compiler().attach(grader.backbone, recipe.batch_size)
-    caches = assembly.caches(trial.dataset, "", compute.dtype, trial.cache)
-    started = _clock(compute)
-    feed = caches.open(grader.backbone, compute)
-    setup = Setup(compute.device_name, compute.dtype_name, count_trained(grader), _clock(compute) - started, compiled)
-    return Trainer(grader, feed, trial.dataset, train, recipe, seed=0).train_epoch, setup
-
-
-def plain_side(trial: Trial) -> Side:
-    loop = PlainLoop(trial)
-    return loop.train_epoch, Setup(loop.compute.device_name, loop.compute.dtype_name, count_trained(loop.model))
-
-
-def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -> None:
-    """Send the side's `Setup`. Then answer each round's number with its seconds and the peak of memory so far."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
-    if parent := multiprocessing.parent_process():
-        exit_with_parent(parent.sentinel)
-    compute = trial.compute
-    train_epoch, setup = make(trial)
-    connection.send(setup)
-    while epoch := connection.recv():
-        started = _clock(compute)
-        train_epoch(epoch)
-        seconds, peaks = _clock(compute) - started, peak_memory(compute)
-        connection.send((seconds, peaks.get("peak_gpu_memory", peaks["peak_memory"])))
-
-
-def _clock(compute: Compute) -> float:
-    if compute.is_gpu:
-        torch.cuda.synchronize(compute.device)
-    return time.perf_counter()
-
-
 def our_fits(trial: Trial) -> Side:
-    """All that a worker does once the features are cached, with its log, its saves and its result."""
+    """Do all that a worker does once the features are cached, with its log, its saves and its result."""
     assembly, compute, dataset = trial.assembly, _as_in_a_worker(trial), trial.dataset
     trial.cache.mkdir(parents=True, exist_ok=True)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", filename=trial.cache / "log.txt")
@@ -262,6 +209,7 @@ def our_fits(trial: Trial) -> Side:
 
 
 def bare_fits(trial: Trial) -> Side:
+    """Train the same folds as `our_fits`, in a bare loop on features in memory."""
     compute, splits = _as_in_a_worker(trial), make_splits(trial.dataset, "cv", 0)
     views = torch.from_numpy(_features(trial)).to(compute.device).unflatten(0, (2, -1))
     grades = torch.tensor([sample.grade for sample in trial.dataset.samples], device=compute.device)
@@ -274,7 +222,7 @@ def bare_fits(trial: Trial) -> Side:
 
 
 def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tensor:
-    """The test images' scores. It writes nothing, and predicts those images only once, with the best epoch."""
+    """Train one fold and give its test images' scores. It writes nothing, and predicts them once, at the best epoch."""
     recipe, device = trial.assembly.recipe, views.device
     train, validation, test = (
         torch.tensor(part, device=device) for part in (split.train, split.validation, split.test)
@@ -302,6 +250,64 @@ def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tenso
         return model(views[0, test])
 
 
+def _without_files(count: int) -> Dataset:
+    """A dataset that has only names and grades, for a case that starts from cached features."""
+    names = (f"{index:015x}" for index in range(count))
+    samples = (
+        Sample(name, Path(name), index % len(GRADE_FOLDERS), "train", None, name, name, blank=False)
+        for index, name in enumerate(names)
+    )
+    return Dataset(Card("speed", "speed", synthetic=True), tuple(samples))
+
+
+def _photographs(count: int, folder: Path) -> Dataset:
+    """Draw a dataset of JPEG files of GDRBench's size. PNG files would slow the plain loop more."""
+    root, name = Root(folder / "data"), f"speed-{count}"
+    entries = [
+        Entry(f"{name}/{index}.jpg", index % len(GRADE_FOLDERS), "train" if index else "crossval")
+        for index in range(count + 1)
+    ]
+
+    def draw(index: int) -> None:
+        pixels = draw_fundus(entries[index].grade, np.random.default_rng(index))
+        save(resize(pixels, CROP_SIDE), root.images / entries[index].name)
+
+    if not root.has(name):
+        list(on_all_cores(draw, range(len(entries))))
+        root.register(Card(name, name, synthetic=True), entries)
+    return load_dataset(root, name, folder / "cache")
+
+
+class _Files(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    def __init__(self, samples: Sequence[Sample], recipe: Recipe) -> None:
+        self._samples = samples
+        self._preprocess = recipe.preprocess
+        self._transform = transforms.Compose(
+            [
+                transforms.Resize((recipe.image_size, recipe.image_size)),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+                transforms.Normalize(IMAGENET[:3], IMAGENET[3:]),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        sample = self._samples[index]
+        image = Image.open(sample.path).convert("RGB")
+        if self._preprocess != "none":
+            image = Image.fromarray(PREPROCESSORS[self._preprocess](np.asarray(image)))
+        return self._transform(image), sample.grade
+
+
+def _clock(compute: Compute) -> float:
+    if compute.is_gpu:
+        torch.cuda.synchronize(compute.device)
+    return time.perf_counter()
+
+
 def _as_in_a_worker(trial: Trial) -> Compute:
     if trial.device == "cpu":
         torch.set_num_threads(make_slots("cpu", frozen=True)[0].threads)
@@ -315,7 +321,7 @@ def _bare_model(trial: Trial, views: Tensor) -> nn.Module:
 
 
 def _features(trial: Trial) -> Array:
-    """Noise with the grade in it, for both views of each image."""
+    """Draw noise with the grade in it, for both views of each image."""
     dim, rng = feature_shapes(trial.assembly.outline, trial.assembly.recipe.image_size)[0], np.random.default_rng(0)
     grades = np.tile([sample.grade for sample in trial.dataset.samples], 2)
     return (rng.normal(size=(len(grades), dim)) + 0.1 * grades[:, None] * rng.normal(size=dim)).astype(np.float32)

@@ -34,24 +34,14 @@ from drbench_methods.registry import registry
 SHAPING_KEYS = ("image_size", "trainable_blocks", "lora", "token_grid")
 
 
-def method_class(spec: RunSpec, plugins: Iterable[Path]) -> type[Method] | None:
-    """The run's method, or None if it is not at hand in the run's own version."""
-    # A plugin may hide a built-in method of its name. Their versions always differ.
-    for known in (all_methods(plugins), registry()):
-        if not (registered := known.get(fold(spec.method))):
-            continue
-        file_alone = registered.source and f"{registered.method.version}+{source_digest(registered.source.text)}"
-        if spec.method_version in (registered.version, file_alone):  # such an id says nothing about helpers
-            return registered.method
-    return None
-
-
 @dataclass(frozen=True)
 class Assembly:
+    """All that is needed to build a run's backbone, method and caches."""
+
     kind: type[Method]
     config: Any
     card: BackboneCard
-    """Of the network that is really built, which may be a stand-in."""
+    """The network that is really built, which may be a stand-in."""
     recipe: Recipe
     num_grades: int
     files: Mapping[str, Path] = field(default_factory=dict)
@@ -68,6 +58,7 @@ class Assembly:
         return cls(kind, config, card, spec.recipe, spec.description.num_grades, files, stand_ins, spec.seed)
 
     def for_trial(self, drawn: Mapping[str, Value], grade_counts: Iterable[int] = ()) -> "Assembly":
+        """The assembly of one fit, with its drawn settings and its number of training images in each grade."""
         own = {key: value for key, value in drawn.items() if key in field_names(self.config)}
         shared = {key: value for key, value in drawn.items() if key not in own}
         recipe, config = changed(self.recipe, shared), changed(self.config, own)
@@ -80,7 +71,7 @@ class Assembly:
         return _shared_outline(self.card, shape, needs_tokens=self.kind.needs_tokens)
 
     def backbone(self, *, pretrained: bool = True) -> Backbone:
-        """Without `pretrained`, it has random weights, for timing or to be replaced by trained ones."""
+        """Build the backbone. Without `pretrained` its weights are random, for trained ones to replace."""
         card = self.card if pretrained else replace(self.card, repository=None)
         weights = self.files.get(WEIGHTS) if pretrained else None
         backbone = build_backbone(card, self.recipe, weights, needs_tokens=self.kind.needs_tokens)
@@ -93,7 +84,7 @@ class Assembly:
         return self.kind(replace(task, grade_counts=self.grade_counts or (1,) * self.num_grades), self.config)
 
     def necks(self) -> list[Neck]:
-        """One for the pooled features and, if the method needs them, one for the tokens. They share what fits."""
+        """Build a neck for the pooled features and, if needed, one for the tokens. They share what fits."""
         dim, _, token_dim = feature_shapes(self.outline, self.recipe.image_size)
         standardises = self.recipe.trainable_blocks == "none"
         if not (standardises or self.recipe.neck):
@@ -104,7 +95,7 @@ class Assembly:
         return necks
 
     def grader(self, backbone: Backbone, compute: Compute, trained: Mapping[str, Tensor] | None = None) -> Grader:
-        """With the tensors that a fit trained, or else as it is before the first step."""
+        """Build the whole model, with the tensors that a fit `trained`, or else as it is before the first step."""
         feature_shapes(self.outline, self.recipe.image_size)  # remembered now, so that they cost no seeded draws
         seed_generators(self.seed, epoch=0)
         neck, token_neck, *_ = *self.necks(), None, None  # first, so that all methods start from the same one
@@ -121,8 +112,20 @@ class Assembly:
         return replace(first, further=tuple(further))
 
 
+def method_class(spec: RunSpec, plugins: Iterable[Path]) -> type[Method] | None:
+    """The run's method, or None if it is not at hand in the run's own version."""
+    # A plugin may hide a built-in method of its name. Their versions always differ.
+    for known in (all_methods(plugins), registry()):
+        if not (registered := known.get(fold(spec.method))):
+            continue
+        file_alone = registered.source and f"{registered.method.version}+{source_digest(registered.source.text)}"
+        if spec.method_version in (registered.version, file_alone):  # such an id says nothing about helpers
+            return registered.method
+    return None
+
+
 def build_backbone(card: BackboneCard, recipe: Recipe, weights: Path | None, *, needs_tokens: bool = False) -> Backbone:
-    """With the tensors of the file `weights`, or with fixed random ones for a card that has no pretrained weights."""
+    """Build a backbone from the file `weights`, or with fixed random values if its card names no repository."""
     if weights is None and card.repository:
         raise ValueError(f"{card.name} is pretrained, so it needs its weights")
     backbone = _assemble(card, recipe, needs_tokens)
@@ -134,23 +137,12 @@ def build_backbone(card: BackboneCard, recipe: Recipe, weights: Path | None, *, 
 
 
 def outline_backbone(card: BackboneCard, recipe: Recipe, *, needs_tokens: bool = False) -> Backbone:
-    """A backbone with shapes but no values, which costs no memory."""
+    """Build a backbone with shapes but no values, which costs no memory."""
     with torch.device("meta"):
         return _adapted(_assemble(card, recipe, needs_tokens), card, recipe)
 
 
 _shared_outline = cache(outline_backbone)
-
-
-def _adapted(backbone: Backbone, card: BackboneCard, recipe: Recipe) -> Backbone:
-    try:
-        if recipe.lora:
-            adapt(backbone, recipe.lora)
-    except ValueError as error:
-        raise InputError(
-            f"lora={recipe.lora} cannot go with {card.name} at trainable_blocks={recipe.trainable_blocks}: {error}."
-        ) from None
-    return backbone
 
 
 def _assemble(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
@@ -198,3 +190,14 @@ def _randomise(model: nn.Module) -> None:
             parameter.copy_(torch.from_numpy(values))
         else:
             parameter.fill_(0 if name.endswith("bias") else 1)
+
+
+def _adapted(backbone: Backbone, card: BackboneCard, recipe: Recipe) -> Backbone:
+    try:
+        if recipe.lora:
+            adapt(backbone, recipe.lora)
+    except ValueError as error:
+        raise InputError(
+            f"lora={recipe.lora} cannot go with {card.name} at trainable_blocks={recipe.trainable_blocks}: {error}."
+        ) from None
+    return backbone

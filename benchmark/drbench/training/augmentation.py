@@ -16,29 +16,6 @@ from drbench.training.device import Compute
 
 _POWERS: dict[Sampler, float] = {"sqrt": 0.5, "balanced": 1.0}
 
-
-def epoch_order(seed: int, epoch: int, count: int) -> tuple[Indices, Flips]:
-    rng = np.random.default_rng([seed, epoch])
-    return rng.permutation(count), rng.random(count) < 0.5
-
-
-def draw_epoch(recipe: Recipe, seed: int, epoch: int, train: Indices, grades: Indices) -> tuple[Indices, Views]:
-    """As many images as `train` has, and a view for each. `grades` are those of the whole dataset."""
-    order, flips = epoch_order(seed, epoch, len(train))
-    if recipe.sampler != "shuffle":
-        weights = np.bincount(grades[train])[grades[train]] ** -_POWERS[recipe.sampler]
-        order = np.random.default_rng([seed, epoch, 2]).choice(len(train), len(train), p=weights / weights.sum())
-    images = train[order]
-    if recipe.augment == "dihedral":
-        return images, (draws_by_image(seed, epoch, images, 1)[:, 0] * DIHEDRAL_VIEWS).astype(np.int64)
-    return images, flips if recipe.augment == "flip" else np.zeros_like(flips)
-
-
-def draws_by_image(seed: int, epoch: int, images: Indices, count: int) -> np.ndarray:
-    """[images, count], even from 0 to 1. An image's row does not depend on which others are drawn, or when."""
-    return np.random.default_rng([seed, epoch, 3]).random((images.max() + 1, count))[images]
-
-
 RANGES = {
     "angle": (-math.pi, math.pi),
     "flip": (-1.0, 1.0),
@@ -53,9 +30,35 @@ RANGES = {
 }
 
 
+def epoch_order(seed: int, epoch: int, count: int) -> tuple[Indices, Flips]:
+    """Draw an epoch's order of `count` images, and which of them are flipped."""
+    rng = np.random.default_rng([seed, epoch])
+    return rng.permutation(count), rng.random(count) < 0.5
+
+
+def draw_epoch(recipe: Recipe, seed: int, epoch: int, train: Indices, grades: Indices) -> tuple[Indices, Views]:
+    """Draw as many images as `train` has, and a view for each. `grades` are those of the whole dataset."""
+    order, flips = epoch_order(seed, epoch, len(train))
+    if recipe.sampler != "shuffle":
+        weights = np.bincount(grades[train])[grades[train]] ** -_POWERS[recipe.sampler]
+        order = np.random.default_rng([seed, epoch, 2]).choice(len(train), len(train), p=weights / weights.sum())
+    images = train[order]
+    if recipe.augment == "dihedral":
+        return images, (draws_by_image(seed, epoch, images, 1)[:, 0] * DIHEDRAL_VIEWS).astype(np.int64)
+    return images, flips if recipe.augment == "flip" else np.zeros_like(flips)
+
+
+def draws_by_image(seed: int, epoch: int, images: Indices, count: int) -> np.ndarray:
+    """Draw [images, count] evenly from 0 to 1. A row does not depend on which other images are drawn, or when."""
+    return np.random.default_rng([seed, epoch, 3]).random((images.max() + 1, count))[images]
+
+
 @dataclass(frozen=True)
 class StrongAugmentation:
-    """No view comes twice, so the frozen layers run at every step."""
+    """`augment=strong`: any rotation, a flip, a resized crop and colour jitter, for a whole batch on its device.
+
+    No view comes twice, so the frozen layers run at every step.
+    """
 
     images: ImageFeed
     backbone: Backbone
@@ -68,7 +71,7 @@ class StrongAugmentation:
 
 
 def augmented(pixels: Tensor, draws: Tensor) -> Tensor:
-    """[B, H, W, 3] from 0 to 255, with a row of draws from 0 to 1 for each image."""
+    """Augment pixels [B, H, W, 3] from 0 to 255, by a row of draws from 0 to 1 for each image."""
     from kornia import enhance  # nothing else in training needs it
 
     drawn = {name: low + (high - low) * row for (name, (low, high)), row in zip(RANGES.items(), draws.T, strict=True)}
@@ -82,7 +85,7 @@ def augmented(pixels: Tensor, draws: Tensor) -> Tensor:
 
 
 def _placement(drawn: dict[str, Tensor]) -> Tensor:
-    """[B, 2, 3]: from a point of the result, through a crop of the rotated image, to the image, in one step."""
+    """The matrices [B, 2, 3] that lead from a point of the result, through the crop and the rotation, to the image."""
     width, height = ((drawn["area"] * (sign * drawn["log_aspect"]).exp()).sqrt().clamp(max=1) for sign in (1, -1))
     zero, cos, sin = torch.zeros_like(width), drawn["angle"].cos(), drawn["angle"].sin()
     crop = [

@@ -16,11 +16,13 @@ from torch.nn.utils import parametrize
 
 from drbench.core.spec import TrainableBlocks
 
-_ATTENTION = re.compile("Attention|Attn")
-
-
 Hidden = tuple[Tensor, ...]
 """What the frozen part hands to the trained part; just the normalised images if nothing is frozen."""
+
+_ATTENTION = re.compile("Attention|Attn")
+
+_STAGE = re.compile(r"(layer|layers_|stages_|stage|s)\d+")
+_LIST_OF_STAGES = re.compile(r"stages|blocks|layers")
 
 
 class Backbone(nn.Module):
@@ -48,15 +50,15 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     def narrow(self, hidden: Hidden, dtype: torch.dtype) -> Hidden:
-        """As a cache holds it: the bulk, which is the first part, in `dtype`, and statistics in float32."""
+        """Give `hidden` a cache's types: `dtype` for the bulk, which is the first part, and float32 for statistics."""
         return hidden[0].to(dtype), *hidden[1:]
 
     def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
-        """The pooled feature and, if `needs_tokens`, the patch tokens."""
+        """Compute the pooled feature and, if `needs_tokens`, the patch tokens."""
         raise NotImplementedError
 
     def twin(self) -> Self:
-        """One that trains apart from this one, and shares its frozen parameters."""
+        """A copy that trains apart from this backbone, and shares its frozen parameters."""
         frozen = {id(parameter): parameter for parameter in self.parameters() if not parameter.requires_grad}
         return copy.deepcopy(self, frozen)
 
@@ -92,16 +94,6 @@ class Backbone(nn.Module):
             module.requires_grad_(False).eval()
 
 
-def _trained_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    lists = nn.Sequential | nn.ModuleList
-    for child in module.children():
-        if isinstance(module, lists) and not isinstance(child, lists) and list(child.children()):
-            if any(parameter.requires_grad for parameter in child.parameters()):
-                yield child
-        else:
-            yield from _trained_blocks(child)
-
-
 class CachedFeatures(Backbone):
     """All that training needs of a frozen backbone once its features are cached. It has no weights to load."""
 
@@ -116,6 +108,8 @@ class CachedFeatures(Backbone):
 
 
 class FrozenBackbone(CachedFeatures):
+    """A backbone of which nothing trains, so that its features themselves are cached."""
+
     def __init__(self, headless: Backbone) -> None:
         """`headless` has `trainable_blocks=0`, which leaves only its final norm and pooling to freeze."""
         super().__init__(headless.needs_tokens)
@@ -140,50 +134,14 @@ class FrozenBackbone(CachedFeatures):
         return hidden[0], *(tokens.to(dtype) for tokens in hidden[1:])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to` calls."""
+        """Let `to` reach the network, although that is no submodule."""
         self.model._apply(fn)
         return self
 
 
-def can_fold(block: nn.Module) -> bool:
-    if type(block) is not Block or type(block.attn) is not Attention:
-        return False
-    attention = block.attn
-    extras = (attention.q_norm, attention.k_norm, attention.norm)
-    return (
-        isinstance(block.norm1, nn.LayerNorm)
-        and block.norm1.bias is not None
-        and all(isinstance(extra, nn.Identity) for extra in extras)
-        and getattr(attention, "gate", None) is None
-        and attention.attn_drop.p == 0
-    )
-
-
-def standardise(block: Any, tokens: Tensor) -> Tensor:
-    """The block's first LayerNorm without its scale and shift."""
-    return F.layer_norm(tokens, tokens.shape[-1:], eps=block.norm1.eps)
-
-
-def class_token_block(block: Any, class_token: Tensor, standardised: Tensor) -> Tensor:
-    """`block(tokens)[:, 0]` from `tokens[:, 0]` and `standardise(block, tokens)`."""
-    attention, scale, shift = block.attn, block.norm1.weight, block.norm1.bias
-    batch, _, dim = standardised.shape
-    heads = attention.num_heads
-    w_query, w_key, w_value = attention.qkv.weight.chunk(3)
-    b_query, _, b_value = (None, None, None) if attention.qkv.bias is None else attention.qkv.bias.chunk(3)
-
-    query = F.linear(block.norm1(class_token), w_query, b_query).view(batch, heads, -1) * attention.scale
-    probe = torch.einsum("bhe,hed->bhd", query, w_key.view(heads, -1, dim)) * scale
-    weights = (standardised @ probe.mT).mT.softmax(dim=-1)
-    mixed = (weights @ standardised) * scale + shift
-    values = torch.einsum("bhd,hed->bhe", mixed, w_value.view(heads, -1, dim)).reshape(batch, -1)
-    attended = attention.proj_drop(attention.proj(values if b_value is None else values + b_value))
-
-    token = class_token + block.drop_path1(block.ls1(attended))
-    return token + block.drop_path2(block.ls2(block.mlp(block.norm2(token))))
-
-
 class VitBackbone(Backbone):
+    """timm's VisionTransformer as a backbone."""
+
     def __init__(self, model: VisionTransformer, trainable_blocks: TrainableBlocks, needs_tokens: bool) -> None:
         super().__init__(model, trainable_blocks, needs_tokens)
         self._split = self._first_trained(len(model.blocks))
@@ -244,11 +202,9 @@ class VitBackbone(Backbone):
         return tokens
 
 
-_STAGE = re.compile(r"(layer|layers_|stages_|stage|s)\d+")
-_LIST_OF_STAGES = re.compile(r"stages|blocks|layers")
-
-
 class StagedBackbone(Backbone):
+    """Any other timm model as a backbone. Its blocks are its stages, such as a ResNet's `layer1` to `layer4`."""
+
     def __init__(self, model: Any, trainable_blocks: TrainableBlocks, needs_tokens: bool, example: Tensor) -> None:
         super().__init__(model, trainable_blocks, needs_tokens)
         called, is_chain = _trace(model, example)
@@ -297,36 +253,11 @@ class StagedBackbone(Backbone):
         return self.has_frozen_part and self._is_channels_first and hidden.ndim == 4
 
 
-def _trace(model: Any, example: Tensor) -> tuple[list[tuple[str, nn.Module]], bool]:
-    """The children that compute the features, in order, and whether each simply feeds the next."""
-    names = {module: name for name, module in model.named_children()}
-    calls: list[tuple[nn.Module, tuple[Any, ...], Any]] = []
-    hooks = [child.register_forward_hook(lambda *call: calls.append(call)) for child in names]
-    with torch.no_grad():
-        features = model.eval().forward_features(example)
-    for hook in hooks:
-        hook.remove()
-    links = [(None, (), example), *calls, (None, (features,), None)]
-    is_chain = all(len(after[1]) == 1 and after[1][0] is before[2] for before, after in pairwise(links))
-    lists = [(name, child) for child, name in names.items() if isinstance(child, nn.ModuleList)]  # never called whole
-    return [(names[module], module) for module, _, _ in calls] + ([] if is_chain else lists), is_chain
-
-
-def _flatten(chain: list[tuple[str, nn.Module]]) -> tuple[list[nn.Module], list[int]]:
-    """The chain's steps, and the positions of the stages among them."""
-    steps: list[nn.Module] = []
-    stages: list[int] = []
-    for name, module in chain:
-        is_list = type(module) is nn.Sequential and bool(_LIST_OF_STAGES.fullmatch(name))
-        for step in module.children() if is_list else [module]:
-            if is_list or _STAGE.fullmatch(name):
-                stages.append(len(steps))
-            steps.append(step)
-    return steps, stages
-
-
 class LowRankUpdate(nn.Module):
-    """LoRA's W + BA, which is α = r in the paper's terms. B starts at zero, and so the network starts as it was."""
+    """LoRA's W + BA (Hu et al., ICLR 2022), with α = r. B starts at zero, and so the network starts as it was.
+
+    It parametrises a weight and wraps no layer, since `class_token_block` reads `qkv.weight` directly.
+    """
 
     def __init__(self, weight: Tensor, rank: int) -> None:
         super().__init__()
@@ -361,3 +292,85 @@ def draw_updates(backbone: Backbone, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for update in (each for each in backbone.modules() if isinstance(each, LowRankUpdate)):
         nn.init.kaiming_uniform_(update.down, a=5**0.5, generator=generator)
+
+
+def can_fold(block: nn.Module) -> bool:
+    """Whether `class_token_block` can compute this block."""
+    if type(block) is not Block or type(block.attn) is not Attention:
+        return False
+    attention = block.attn
+    extras = (attention.q_norm, attention.k_norm, attention.norm)
+    return (
+        isinstance(block.norm1, nn.LayerNorm)
+        and block.norm1.bias is not None
+        and all(isinstance(extra, nn.Identity) for extra in extras)
+        and getattr(attention, "gate", None) is None
+        and attention.attn_drop.p == 0
+    )
+
+
+def standardise(block: Any, tokens: Tensor) -> Tensor:
+    """Apply the block's first LayerNorm without its scale and shift."""
+    return F.layer_norm(tokens, tokens.shape[-1:], eps=block.norm1.eps)
+
+
+def class_token_block(block: Any, class_token: Tensor, standardised: Tensor) -> Tensor:
+    """Compute `block(tokens)[:, 0]` from `tokens[:, 0]` and `standardise(block, tokens)`.
+
+    With one query per head, the key and value projections need not be applied to every token. They fold into the query
+    and the output: score_j = (W_kᵀq)·x_j and out = W_v(Σ_j a_j x_j) + b_v. The key's bias adds the same to every score,
+    which the softmax ignores. LayerNorm's scale and shift fold likewise, so the tokens enter only standardised.
+    """
+    attention, scale, shift = block.attn, block.norm1.weight, block.norm1.bias
+    batch, _, dim = standardised.shape
+    heads = attention.num_heads
+    w_query, w_key, w_value = attention.qkv.weight.chunk(3)
+    b_query, _, b_value = (None, None, None) if attention.qkv.bias is None else attention.qkv.bias.chunk(3)
+
+    query = F.linear(block.norm1(class_token), w_query, b_query).view(batch, heads, -1) * attention.scale
+    probe = torch.einsum("bhe,hed->bhd", query, w_key.view(heads, -1, dim)) * scale
+    weights = (standardised @ probe.mT).mT.softmax(dim=-1)
+    mixed = (weights @ standardised) * scale + shift
+    values = torch.einsum("bhd,hed->bhe", mixed, w_value.view(heads, -1, dim)).reshape(batch, -1)
+    attended = attention.proj_drop(attention.proj(values if b_value is None else values + b_value))
+
+    token = class_token + block.drop_path1(block.ls1(attended))
+    return token + block.drop_path2(block.ls2(block.mlp(block.norm2(token))))
+
+
+def _trained_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    lists = nn.Sequential | nn.ModuleList
+    for child in module.children():
+        if isinstance(module, lists) and not isinstance(child, lists) and list(child.children()):
+            if any(parameter.requires_grad for parameter in child.parameters()):
+                yield child
+        else:
+            yield from _trained_blocks(child)
+
+
+def _trace(model: Any, example: Tensor) -> tuple[list[tuple[str, nn.Module]], bool]:
+    """The children that compute the features, in order, and whether each simply feeds the next."""
+    names = {module: name for name, module in model.named_children()}
+    calls: list[tuple[nn.Module, tuple[Any, ...], Any]] = []
+    hooks = [child.register_forward_hook(lambda *call: calls.append(call)) for child in names]
+    with torch.no_grad():
+        features = model.eval().forward_features(example)
+    for hook in hooks:
+        hook.remove()
+    links = [(None, (), example), *calls, (None, (features,), None)]
+    is_chain = all(len(after[1]) == 1 and after[1][0] is before[2] for before, after in pairwise(links))
+    lists = [(name, child) for child, name in names.items() if isinstance(child, nn.ModuleList)]  # never called whole
+    return [(names[module], module) for module, _, _ in calls] + ([] if is_chain else lists), is_chain
+
+
+def _flatten(chain: list[tuple[str, nn.Module]]) -> tuple[list[nn.Module], list[int]]:
+    """The chain's steps, and the positions of the stages among them."""
+    steps: list[nn.Module] = []
+    stages: list[int] = []
+    for name, module in chain:
+        is_list = type(module) is nn.Sequential and bool(_LIST_OF_STAGES.fullmatch(name))
+        for step in module.children() if is_list else [module]:
+            if is_list or _STAGE.fullmatch(name):
+                stages.append(len(steps))
+            steps.append(step)
+    return steps, stages

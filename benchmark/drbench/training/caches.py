@@ -20,9 +20,26 @@ from drbench_datasets.dataset import Dataset, ImageCache
 from drbench_datasets.files import digest_of
 from drbench_datasets.parallel import Progress, silent
 
+Indices = NDArray[np.int64]
+Flips = NDArray[np.bool_]
+Views = Flips | Indices
+"""0 is the image as it is. The others' bits stand for a flip left to right, one top to bottom, and a transpose."""
+
+DIHEDRAL_VIEWS = 8
+
+CHUNK_ROWS = {"cpu": 8, "cuda": 128}  # a CPU is fastest while a batch stays in its own cache
+_RESIDENT_SHARE = 0.4  # of a GPU's free memory; the rest is for training
+
+_UPLOAD_BYTES = 256 << 20
+_PREFETCHED_BATCHES = 2
+_TURNS: list[Callable[[Tensor], Tensor]] = [lambda x: x.flip(2), lambda x: x.flip(1), lambda x: x.transpose(1, 2)]
+
 
 class Stacked:
-    """Each part has all its images in the first view, then all in the second, and so on. So has the whole."""
+    """The caches of several datasets, read as one array without being copied.
+
+    Each part has all its images in the first view, then all in the second, and so on. So has the whole.
+    """
 
     def __init__(self, parts: Sequence[Array], image_counts: Sequence[int]) -> None:
         self._parts = [np.asarray(part) for part in parts]
@@ -41,34 +58,6 @@ class Stacked:
             own = (start <= images) & (images < stop)
             found[own] = part[views[own] * (stop - start) + images[own] - start]
         return found
-
-
-DIHEDRAL_VIEWS = 8
-
-Indices = NDArray[np.int64]
-Flips = NDArray[np.bool_]
-Views = Flips | Indices
-"""0 is the image as it is. The others' bits stand for a flip left to right, one top to bottom, and a transpose."""
-
-_UPLOAD_BYTES = 256 << 20
-_PREFETCHED_BATCHES = 2
-_TURNS: list[Callable[[Tensor], Tensor]] = [lambda x: x.flip(2), lambda x: x.flip(1), lambda x: x.transpose(1, 2)]
-
-
-def as_tensor(array: Array) -> Tensor:
-    """numpy has no bfloat16, so caches hold its bits as uint16."""
-    tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
-
-
-def as_array(tensor: Tensor) -> Array:
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
-
-
-def to_device(array: Array, device: torch.device) -> Tensor:
-    """Without making the host wait for the GPU."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class Rows:
@@ -125,7 +114,7 @@ class ImageFeed:
             yield (self.normalised(pixels),)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        """From [B, H, W, 3] to [B, 3, H, W], with the channels still last in memory."""
+        """Normalise [B, H, W, 3] into [B, 3, H, W], with the channels still last in memory."""
         return pixels.contiguous().float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
 
 
@@ -143,44 +132,17 @@ class PrefixFeed:
 Feed = ImageFeed | PrefixFeed
 
 
-CHUNK_ROWS = {"cpu": 8, "cuda": 128}  # a CPU is fastest while a batch stays in its own cache
-_RESIDENT_SHARE = 0.4  # of a GPU's free memory; the rest is for training
-
-
-def cached_views(recipe: Recipe) -> int:
-    """Runs that need fewer than the usual two still share that cache."""
-    return DIHEDRAL_VIEWS if recipe.augment == "dihedral" else 2
-
-
-def hidden_columns(outline: Backbone, image_size: int, dtype: torch.dtype) -> tuple[Column, ...]:
-    """What one view takes in the prefix cache."""
-    with torch.no_grad():
-        hidden = outline.narrow(outline.run_frozen(torch.zeros(1, 3, image_size, image_size, device="meta")), dtype)
-    return tuple(
-        Column(tuple(part.shape[1:]), as_array(torch.zeros(1, dtype=part.dtype)).dtype.name) for part in hidden
-    )
-
-
-def hidden_of(backbone: Backbone, images: torch.Tensor, compute: Compute) -> Hidden:
-    """What the trained part receives, just as a cache would hold it. A gradient can pass back to the images."""
-    with compute.autocast():
-        return backbone.narrow(backbone.run_frozen(images), compute.dtype) if backbone.has_frozen_part else (images,)
-
-
-@torch.no_grad()
-def run_frozen(backbone: Backbone, images: torch.Tensor, compute: Compute) -> Hidden:
-    return hidden_of(backbone, images, compute)
-
-
 @dataclass(frozen=True)
 class Caches:
+    """Where a run's decoded images and its frozen layers' output are cached. Nothing is written before `open`."""
+
     images: ImageCache
     prefix: ArrayCache | None
     normalisation: tuple[float, ...] = IMAGENET
     keeps_images: bool = False
     """Whether training reads the images even where the frozen part's output is cached."""
     further: tuple["Caches", ...] = ()
-    """Those of the run's other datasets. Each dataset has its own, which every protocol shares."""
+    """The caches of the run's other datasets. Each dataset has its own, which every protocol shares."""
 
     @classmethod
     def plan(
@@ -214,6 +176,7 @@ class Caches:
         return cls(images, prefix, card.normalisation, recipe.augment == "strong")
 
     def to_write(self) -> list[ArrayCache]:
+        """The caches that the run needs, and that are not whole yet."""
         return [cache for part in self._parts for cache in part._own_to_write()]
 
     def open(self, backbone: Backbone, compute: Compute, progress: Progress = silent, *, resident: bool = True) -> Feed:
@@ -264,6 +227,49 @@ class Caches:
         return self.prefix.open(fill, CHUNK_ROWS[compute.device.type], progress)
 
 
+def cached_views(recipe: Recipe) -> int:
+    """Runs that need fewer than the usual two still share that cache."""
+    return DIHEDRAL_VIEWS if recipe.augment == "dihedral" else 2
+
+
+def hidden_columns(outline: Backbone, image_size: int, dtype: torch.dtype) -> tuple[Column, ...]:
+    """The shapes and types that one view of one image takes in the cache of the frozen layers."""
+    with torch.no_grad():
+        hidden = outline.narrow(outline.run_frozen(torch.zeros(1, 3, image_size, image_size, device="meta")), dtype)
+    return tuple(
+        Column(tuple(part.shape[1:]), as_array(torch.zeros(1, dtype=part.dtype)).dtype.name) for part in hidden
+    )
+
+
+def hidden_of(backbone: Backbone, images: torch.Tensor, compute: Compute) -> Hidden:
+    """What the trained part receives, just as a cache would hold it. A gradient can pass back to the images."""
+    with compute.autocast():
+        return backbone.narrow(backbone.run_frozen(images), compute.dtype) if backbone.has_frozen_part else (images,)
+
+
+@torch.no_grad()
+def run_frozen(backbone: Backbone, images: torch.Tensor, compute: Compute) -> Hidden:
+    """Compute `hidden_of` without a gradient."""
+    return hidden_of(backbone, images, compute)
+
+
 def place_rows(arrays: Sequence[Array | Stacked], compute: Compute, resident: bool) -> Rows:
+    """Open arrays for reading in batches. If `resident`, a GPU with enough free memory keeps them."""
     free = torch.cuda.mem_get_info(compute.device)[0] if compute.is_gpu and resident else 0
     return Rows(arrays, compute.device, int(_RESIDENT_SHARE * free))
+
+
+def as_tensor(array: Array) -> Tensor:
+    """Read a cache's array as a tensor. numpy has no bfloat16, so caches hold its bits as uint16."""
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+
+
+def as_array(tensor: Tensor) -> Array:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+
+
+def to_device(array: Array, device: torch.device) -> Tensor:
+    """Copy an array to the device without making the host wait for a GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -45,8 +45,151 @@ _SPARE = re.compile(
     r"|(embeddings\.)?mask_token$"
 )
 
+_MISFITS = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+_SECOND_COPY = re.compile(r"(?<![a-z])(ema|swa|averaged?|momentum|student|target|encoder_k)(?![a-z])")
+_SHOWN_PARTS = 8
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The tensors under one prefix of a file, taken as the backbone."""
+
+    prefix: str
+    tensors: Tensors
+    dropped: list[str]
+    faults: dict[str, list[str]]
+
+    @property
+    def fault_count(self) -> int:
+        return sum(map(len, self.faults.values()))
+
+    def describe(self, path: Path) -> str | None:
+        """Say what was loaded and dropped, or give None if the file is the backbone and nothing else."""
+        if not (self.prefix or self.dropped):
+            return None
+        where = f" under '{self.prefix}'" if self.prefix else ""
+        parts = list(dict.fromkeys(map(self._part_of, self.dropped)))
+        shown = ", ".join(parts[:_SHOWN_PARTS]) + (", …" if len(parts) > _SHOWN_PARTS else "")
+        dropped = f"{len(self.dropped):,}: {shown}" if parts else "none"
+        return f"From {path}, loaded the backbone's {count(len(self.tensors), 'tensor')}{where}, and dropped {dropped}."
+
+    def _part_of(self, key: str) -> str:
+        """The key's name, up to where it leaves the backbone's prefix."""
+        shared = max(filter(self.prefix.startswith, _prefixes_of(key)), key=len)
+        return shared + key.removeprefix(shared).partition(".")[0]
+
+
+def open_checkpoint(card: BackboneCard, path: Path, model: Any) -> Checkpoint:
+    """Find exactly the tensors that `model` has, in their shapes, or raise `InputError`.
+
+    A wrapper's keys count as a prefix, like the `module.` of DataParallel.
+    """
+    stored, flat = _read(path)
+    remedy = f"It is not a {card.title} checkpoint in the layout of {card.repository or 'timm'}."
+    half = len(dict(model.named_parameters())) / 2
+    sizes = Counter(prefix for key in flat for prefix in _prefixes_of(key))
+    readings, failure = [], None
+    for prefix in ["", *(prefix for prefix, size in sizes.items() if prefix and size > half)]:
+        try:
+            readings.append(_under(prefix, flat, card, model))
+        except _MISFITS as error:
+            failure = error
+    copies = [each for each in readings if len(each.faults["missing"]) < half]
+    if failure and not copies:
+        raise InputError(f"{path} does not fit {card.name} ({type(failure).__name__}: {failure}). {remedy}")
+    if copies:
+        chosen = _choose(copies, stored, card, path, model)
+    else:
+        chosen = min(readings, key=lambda each: (len(each.faults["missing"]), len(each.prefix)))
+    if found := [f"{len(keys)} {fault}, such as {keys[0]}" for fault, keys in chosen.faults.items() if keys]:
+        where = f" under '{chosen.prefix}'" if chosen.prefix else ""
+        raise InputError(f"The tensors{where} in {path} do not fit {card.name}: {'; '.join(found)}. {remedy}")
+    return chosen
+
+
+def _read(path: Path) -> tuple[Any, Tensors]:
+    """Read a file without running its code: its content as it is stored, and all its tensors by their dotted names."""
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            is_pickle = path.suffix != ".safetensors"
+            stored = torch.load(path, map_location="cpu", weights_only=True) if is_pickle else load_file(path)
+        return stored, dict(_flattened(stored))
+    except Exception as error:  # each format fails in ways of its own
+        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        cause = (
+            f"it holds a {unsafe[1]}, and only tensors are unpickled" if unsafe else "it is damaged or no checkpoint"
+        )
+        raise InputError(f"{path} cannot be read: {cause}. Get the file again, or save its tensors alone.") from None
+
+
+def _flattened(stored: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(stored, Tensor):
+        yield name, stored
+    elif isinstance(stored, Mapping | list | tuple):
+        for key, value in stored.items() if isinstance(stored, Mapping) else enumerate(stored):
+            yield from _flattened(value, f"{name}.{key}" if name else str(key))
+
+
+def _prefixes_of(key: str) -> list[str]:
+    return list(accumulate((f"{part}." for part in key.split(".")[:-1]), initial=""))
+
+
+def _under(prefix: str, flat: Tensors, card: BackboneCard, model: Any) -> Checkpoint:
+    own = {key.removeprefix(prefix): tensor for key, tensor in flat.items() if key.startswith(prefix)}
+    expected = model.state_dict()
+    tensors = {
+        key: tensor
+        for key, tensor in _in_timm_layout(own, card.layout, model).items()
+        if key in expected or not _is_spare(key, card.layout, model)
+    }
+    used = set(map(id, tensors.values()))
+    dropped = [
+        key
+        for key, tensor in flat.items()
+        if id(tensor) not in used
+        and (not key.startswith(prefix) or _is_spare(key.removeprefix(prefix), card.layout, model))
+    ]
+    faults = {
+        "missing": [key for key in expected if key not in tensors and not key.endswith("num_batches_tracked")],
+        "unexpected": [key for key in tensors if key not in expected],
+        "of another shape": [key for key in expected if key in tensors and tensors[key].shape != expected[key].shape],
+    }
+    return Checkpoint(prefix, tensors, dropped, faults)
+
+
+def _choose(copies: list[Checkpoint], stored: Any, card: BackboneCard, path: Path, model: Any) -> Checkpoint:
+    """Choose among copies such as a model and its moving average, by convention and never because one is incomplete."""
+    distinct: list[Checkpoint] = []
+    for copy in sorted(copies, key=lambda each: (each.fault_count, -len(each.prefix), each.prefix)):
+        # timm strips some prefixes itself, so one copy can show under two.
+        if not any(copy.prefix.startswith(each.prefix) or each.prefix.startswith(copy.prefix) for each in distinct):
+            distinct.append(copy)
+    timms_choice: set[int] = set()
+    if len(distinct) > 1 and card.layout == "timm":
+        with suppress(*_MISFITS):
+            timms_choice = {id(tensor) for tensor in _adapted_by_timm(stored, model).values()}
+
+    def rank(copy: Checkpoint) -> list[bool]:
+        parts = copy.prefix.split(".")
+        return [
+            not timms_choice.isdisjoint(map(id, copy.tensors.values())),
+            card.layout == "dinov2" and "teacher" in parts,
+            not _SECOND_COPY.search(copy.prefix.lower()),
+            parts[0] == "model",
+            parts[0] == "state_dict",
+        ]
+
+    first, *others = sorted(distinct, key=rank, reverse=True)
+    if others and rank(others[0]) == rank(first):
+        raise InputError(
+            f"{path} holds {card.name} twice, under '{first.prefix}' and under '{others[0].prefix}'. "
+            "Save the one that you mean alone."
+        )
+    return first
+
 
 def _in_timm_layout(tensors: Tensors, layout: str, model: Any) -> Tensors:
+    """Rename a backbone's tensors for timm, from the layout of its makers' code."""
     if isinstance(model, VisionTransformer):
         tensors = _from_transformers(tensors) if "embeddings.cls_token" in tensors else _renamed(tensors, _FROM_CHUNKS)
     if layout == "mae" and not any(key.startswith("fc_norm.") for key in tensors):
@@ -57,7 +200,7 @@ def _in_timm_layout(tensors: Tensors, layout: str, model: Any) -> Tensors:
 
 
 def _adapted_by_timm(stored: dict[str, Any], model: Any) -> Tensors:
-    """The model's module knows its older key names, and resizes position tables."""
+    """Pass the tensors through the model's module, which knows its older key names and resizes position tables."""
     adapt = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
     return adapt(dict(stored), model) if adapt else stored
 
@@ -89,148 +232,8 @@ def _from_transformers(stored: Tensors) -> Tensors:
 
 
 def _with_resized_positions(tensors: Tensors, model: Any) -> Tensors:
-    """Bicubic without antialiasing, as in RETFound's code; timm's own default antialiases."""
+    """Resize the position table bicubically without antialiasing, as RETFound's code does, unlike timm's default."""
     if "pos_embed" not in tensors:
         return tensors
     positions = resample_abs_pos_embed(tensors["pos_embed"], list(model.patch_embed.grid_size), antialias=False)
     return {**tensors, "pos_embed": positions}
-
-
-_MISFITS = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
-_SECOND_COPY = re.compile(r"(?<![a-z])(ema|swa|averaged?|momentum|student|target|encoder_k)(?![a-z])")
-_SHOWN_PARTS = 8
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """The tensors under one prefix of a file, taken as the backbone."""
-
-    prefix: str
-    tensors: Tensors
-    dropped: list[str]
-    faults: dict[str, list[str]]
-
-    @property
-    def fault_count(self) -> int:
-        return sum(map(len, self.faults.values()))
-
-    def describe(self, path: Path) -> str | None:
-        """None if the file is the backbone and nothing else."""
-        if not (self.prefix or self.dropped):
-            return None
-        where = f" under '{self.prefix}'" if self.prefix else ""
-        parts = list(dict.fromkeys(map(self._part_of, self.dropped)))
-        shown = ", ".join(parts[:_SHOWN_PARTS]) + (", …" if len(parts) > _SHOWN_PARTS else "")
-        dropped = f"{len(self.dropped):,}: {shown}" if parts else "none"
-        return f"From {path}, loaded the backbone's {count(len(self.tensors), 'tensor')}{where}, and dropped {dropped}."
-
-    def _part_of(self, key: str) -> str:
-        """Its name up to where it leaves the backbone's."""
-        shared = max(filter(self.prefix.startswith, _prefixes_of(key)), key=len)
-        return shared + key.removeprefix(shared).partition(".")[0]
-
-
-def open_checkpoint(card: BackboneCard, path: Path, model: Any) -> Checkpoint:
-    """A wrapper's keys count as a prefix, like the `module.` of DataParallel."""
-    stored, flat = _read(path)
-    remedy = f"It is not a {card.title} checkpoint in the layout of {card.repository or 'timm'}."
-    half = len(dict(model.named_parameters())) / 2
-    sizes = Counter(prefix for key in flat for prefix in _prefixes_of(key))
-    readings, failure = [], None
-    for prefix in ["", *(prefix for prefix, size in sizes.items() if prefix and size > half)]:
-        try:
-            readings.append(_under(prefix, flat, card, model))
-        except _MISFITS as error:
-            failure = error
-    copies = [each for each in readings if len(each.faults["missing"]) < half]
-    if failure and not copies:
-        raise InputError(f"{path} does not fit {card.name} ({type(failure).__name__}: {failure}). {remedy}")
-    if copies:
-        chosen = _choose(copies, stored, card, path, model)
-    else:
-        chosen = min(readings, key=lambda each: (len(each.faults["missing"]), len(each.prefix)))
-    if found := [f"{len(keys)} {fault}, such as {keys[0]}" for fault, keys in chosen.faults.items() if keys]:
-        where = f" under '{chosen.prefix}'" if chosen.prefix else ""
-        raise InputError(f"The tensors{where} in {path} do not fit {card.name}: {'; '.join(found)}. {remedy}")
-    return chosen
-
-
-def _under(prefix: str, flat: Tensors, card: BackboneCard, model: Any) -> Checkpoint:
-    own = {key.removeprefix(prefix): tensor for key, tensor in flat.items() if key.startswith(prefix)}
-    expected = model.state_dict()
-    tensors = {
-        key: tensor
-        for key, tensor in _in_timm_layout(own, card.layout, model).items()
-        if key in expected or not _is_spare(key, card.layout, model)
-    }
-    used = set(map(id, tensors.values()))
-    dropped = [
-        key
-        for key, tensor in flat.items()
-        if id(tensor) not in used
-        and (not key.startswith(prefix) or _is_spare(key.removeprefix(prefix), card.layout, model))
-    ]
-    faults = {
-        "missing": [key for key in expected if key not in tensors and not key.endswith("num_batches_tracked")],
-        "unexpected": [key for key in tensors if key not in expected],
-        "of another shape": [key for key in expected if key in tensors and tensors[key].shape != expected[key].shape],
-    }
-    return Checkpoint(prefix, tensors, dropped, faults)
-
-
-def _choose(copies: list[Checkpoint], stored: Any, card: BackboneCard, path: Path, model: Any) -> Checkpoint:
-    """Among copies such as a model and its moving average: by convention, and never because one is incomplete."""
-    distinct: list[Checkpoint] = []
-    for copy in sorted(copies, key=lambda each: (each.fault_count, -len(each.prefix), each.prefix)):
-        # timm strips some prefixes itself, so one copy can show under two.
-        if not any(copy.prefix.startswith(each.prefix) or each.prefix.startswith(copy.prefix) for each in distinct):
-            distinct.append(copy)
-    timms_choice: set[int] = set()
-    if len(distinct) > 1 and card.layout == "timm":
-        with suppress(*_MISFITS):
-            timms_choice = {id(tensor) for tensor in _adapted_by_timm(stored, model).values()}
-
-    def rank(copy: Checkpoint) -> list[bool]:
-        parts = copy.prefix.split(".")
-        return [
-            not timms_choice.isdisjoint(map(id, copy.tensors.values())),
-            card.layout == "dinov2" and "teacher" in parts,
-            not _SECOND_COPY.search(copy.prefix.lower()),
-            parts[0] == "model",
-            parts[0] == "state_dict",
-        ]
-
-    first, *others = sorted(distinct, key=rank, reverse=True)
-    if others and rank(others[0]) == rank(first):
-        raise InputError(
-            f"{path} holds {card.name} twice, under '{first.prefix}' and under '{others[0].prefix}'. "
-            "Save the one that you mean alone."
-        )
-    return first
-
-
-def _prefixes_of(key: str) -> list[str]:
-    return list(accumulate((f"{part}." for part in key.split(".")[:-1]), initial=""))
-
-
-def _flattened(stored: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(stored, Tensor):
-        yield name, stored
-    elif isinstance(stored, Mapping | list | tuple):
-        for key, value in stored.items() if isinstance(stored, Mapping) else enumerate(stored):
-            yield from _flattened(value, f"{name}.{key}" if name else str(key))
-
-
-def _read(path: Path) -> tuple[Any, Tensors]:
-    """As it is stored, and all its tensors by their dotted names."""
-    try:
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            is_pickle = path.suffix != ".safetensors"
-            stored = torch.load(path, map_location="cpu", weights_only=True) if is_pickle else load_file(path)
-        return stored, dict(_flattened(stored))
-    except Exception as error:  # each format fails in ways of its own
-        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        cause = (
-            f"it holds a {unsafe[1]}, and only tensors are unpickled" if unsafe else "it is damaged or no checkpoint"
-        )
-        raise InputError(f"{path} cannot be read: {cause}. Get the file again, or save its tensors alone.") from None

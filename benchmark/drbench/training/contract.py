@@ -23,24 +23,8 @@ _INPUT_DIM = 8
 _STEPS = 3
 
 
-class _Breach(Exception):
-    pass
-
-
-class _LinearBackbone(Backbone):
-    """Gives features of the task's shapes at almost no cost."""
-
-    def __init__(self, task: Task) -> None:
-        super().__init__(nn.Linear(_INPUT_DIM, task.dim), "all", task.num_tokens > 0)
-        self._token_shape = (task.num_tokens, task.token_dim)
-        self.tokens = nn.Linear(_INPUT_DIM, task.num_tokens * task.token_dim) if self.needs_tokens else None
-
-    def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
-        return self.model(hidden[0]), self.tokens(hidden[0]).unflatten(1, self._token_shape) if self.tokens else None
-
-
 def check_contract(registered: Registered, task: Task, config: Any) -> None:
-    """Raises `InputError` with the file, the line and the cause of the first breach."""
+    """Try a method on made-up features. Raises `InputError` with the file, the line and the cause of a breach."""
 
     @contextmanager
     def checking(part: str) -> Iterator[None]:
@@ -77,6 +61,22 @@ def gives_probabilities(method: Method) -> bool:
         if method.needs_training_features:
             method.set_training_features(features.pooled, grades)
         return grader.predict(features).probabilities is not None
+
+
+class _Breach(Exception):
+    pass
+
+
+class _LinearBackbone(Backbone):
+    """Gives features of the task's shapes at almost no cost."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(nn.Linear(_INPUT_DIM, task.dim), "all", task.num_tokens > 0)
+        self._token_shape = (task.num_tokens, task.token_dim)
+        self.tokens = nn.Linear(_INPUT_DIM, task.num_tokens * task.token_dim) if self.needs_tokens else None
+
+    def forward(self, hidden: Hidden) -> tuple[Tensor, Tensor | None]:
+        return self.model(hidden[0]), self.tokens(hidden[0]).unflatten(1, self._token_shape) if self.tokens else None
 
 
 def _features(grader: Grader, inputs: Tensor, rows: slice = slice(None)) -> Features:

@@ -30,9 +30,19 @@ from drbench.errors import DeviceError, InputError
 if TYPE_CHECKING:
     from drbench.training.backbones import Backbone
 
+# Only PyTorch's own allocator has a class for it. The driver, cuBLAS, cuDNN and their ROCm twins have only words.
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|alloc(ation)?_failed|can't allocate memory", re.IGNORECASE)
+_FREED_SHARE = 0.1  # of a GPU's memory
+
+_CHECKOUT = Path(__file__).resolve().parents[3]
+
+_LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+
 
 @dataclass(frozen=True)
 class Compute:
+    """A device and the number type that mixed precision uses on it."""
+
     device: torch.device
     dtype: torch.dtype
 
@@ -61,20 +71,8 @@ class Compute:
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)
 
 
-def _mixed_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    # Without these instructions bfloat16 is emulated, and slower than float32.
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
-
-
-# Only PyTorch's own allocator has a class for it. The driver, cuBLAS, cuDNN and their ROCm twins have only words.
-_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|alloc(ation)?_failed|can't allocate memory", re.IGNORECASE)
-_FREED_SHARE = 0.1  # of a GPU's memory
-
-
 class ShortOfMemory(InputError):
-    """Even with activation checkpointing."""
+    """Memory ran out even with activation checkpointing."""
 
 
 class Shortage:
@@ -105,7 +103,10 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def recompute_activations(backbone: "Backbone") -> None:
-    """Keep only each trained block's input, and run the block again in the backward pass."""
+    """Keep only each trained block's input, and run the block again in the backward pass.
+
+    This is what a run does when memory runs out, since a smaller batch would be another method.
+    """
     for block in backbone.trained_blocks():
         block.forward = partial(
             checkpoint,
@@ -113,20 +114,6 @@ def recompute_activations(backbone: "Backbone") -> None:
             use_reentrant=False,
             context_fn=lambda block=block: (nullcontext(), _fixed_statistics(block)),
         )
-
-
-@contextmanager
-def _fixed_statistics(block: nn.Module) -> Iterator[None]:
-    """Batch norms must not count a batch twice."""
-    norms = [each for each in block.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
-    momenta = [norm.momentum for norm in norms]
-    for norm in norms:
-        norm.momentum = 0.0
-    try:
-        yield
-    finally:
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.momentum = momentum
 
 
 def seed_generators(seed: int, epoch: int) -> None:
@@ -141,7 +128,7 @@ def seed_generators(seed: int, epoch: int) -> None:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    """For work in a caller's process: all that `seed_generators` touches is put back."""
+    """Put back all that `seed_generators` touches, after work in a caller's process."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
@@ -153,7 +140,7 @@ def generators_restored() -> Iterator[None]:
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """An operation that has none raises an error that names it."""
+    """Use only deterministic kernels. An operation that has none raises an error that names it."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first use
     earlier = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
@@ -163,10 +150,8 @@ def deterministic_kernels() -> Iterator[None]:
         torch.use_deterministic_algorithms(earlier)
 
 
-_CHECKOUT = Path(__file__).resolve().parents[3]
-
-
 def describe_environment(compute: Compute) -> dict[str, str]:
+    """What a run records about where it ran. None of it enters the run's id."""
     facts = {"device": compute.device_name, "number_type": compute.dtype_name, "git_commit": git_commit()}
     if job := os.environ.get("SLURM_JOB_ID"):
         facts |= {"slurm_job_id": job, "slurm_restarts": os.environ.get("SLURM_RESTART_COUNT", "0")}
@@ -178,7 +163,7 @@ def describe_environment(compute: Compute) -> dict[str, str]:
 
 
 def peak_memory(compute: Compute) -> dict[str, float]:
-    """In bytes. The host's peak includes the pages of the caches that the system keeps mapped."""
+    """The peaks of memory in bytes. The host's includes the pages of the caches that the system keeps mapped."""
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     gpu = {"peak_gpu_memory": torch.cuda.max_memory_allocated(compute.device)} if compute.is_gpu else {}
     return {"peak_memory": host, **gpu}
@@ -194,13 +179,6 @@ def git_commit() -> str:
     return "unknown"
 
 
-_LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
-
-
-def install_advice(build: str) -> str:
-    return f"remove .venv and run `make install TORCH_INDEX=https://download.pytorch.org/whl/{build}`"
-
-
 def require_device(name: str) -> None:
     """Raises `InputError` unless this process can train and predict on the device of that name."""
     if not re.fullmatch(r"(cpu|cuda)(:[0-9]+)?", name := str(name)):
@@ -210,7 +188,7 @@ def require_device(name: str) -> None:
 
 
 def try_gpu(device: torch.device) -> None:
-    """Raises `DeviceError`. A full memory passes as it is, since that is no fault of the device."""
+    """Raise `DeviceError` if a small computation fails. A full memory is not the device's fault, and passes on."""
     generator = torch.Generator().manual_seed(0)
     images, filters = torch.randn(2, 4, 8, 16, 16, generator=generator)
     try:
@@ -223,8 +201,45 @@ def try_gpu(device: torch.device) -> None:
         raise DeviceError("The GPU gives wrong results on a small computation. Have it checked, and leave it out.")
 
 
+def describe_gpu() -> dict[str, Any]:
+    """Try the first GPU, and give the fields of `launch.devices.Finding`."""
+    compute_on = torch.device("cuda")
+    try:
+        try_gpu(compute_on)
+        compute, (free, total) = Compute.on("cuda"), torch.cuda.mem_get_info(compute_on)
+    except Exception as error:
+        full = "Its memory is full. See in nvidia-smi which program holds it."
+        return {"problem": full if is_out_of_memory(error) else str(error)}
+    return {"name": compute.device_name, "number_type": compute.dtype_name, "free": free, "total": total}
+
+
+def install_advice(build: str) -> str:
+    return f"remove .venv and run `make install TORCH_INDEX=https://download.pytorch.org/whl/{build}`"
+
+
+def _mixed_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    # Without these instructions bfloat16 is emulated, and slower than float32.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+@contextmanager
+def _fixed_statistics(block: nn.Module) -> Iterator[None]:
+    """Hold the batch norms' statistics still, so that they do not count a batch twice."""
+    norms = [each for each in block.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.momentum = 0.0
+    try:
+        yield
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+
+
 def _compute(images: Tensor, filters: Tensor) -> Tensor:
-    """One of PyTorch's own kernels, one of cuDNN's and one of cuBLAS's."""
+    """Run one of PyTorch's own kernels, one of cuDNN's and one of cuBLAS's."""
     rows = F.conv2d(images.tanh(), filters[..., :3, :3]).flatten(1).tanh()
     return rows @ rows.T / 100
 
@@ -252,18 +267,6 @@ def _explain(error: Exception, device: torch.device) -> str:
     if (device.index or 0) >= (count := torch.cuda.device_count()):
         return f"There is no device {device}: PyTorch sees {count or 'no'} GPU{'s' if count > 1 else ''} here."
     return f"The GPU fails a small computation ({said}). See what nvidia-smi says about it."
-
-
-def describe_gpu() -> dict[str, Any]:
-    """The fields of `launch.devices.Finding`."""
-    compute_on = torch.device("cuda")
-    try:
-        try_gpu(compute_on)
-        compute, (free, total) = Compute.on("cuda"), torch.cuda.mem_get_info(compute_on)
-    except Exception as error:
-        full = "Its memory is full. See in nvidia-smi which program holds it."
-        return {"problem": full if is_out_of_memory(error) else str(error)}
-    return {"name": compute.device_name, "number_type": compute.dtype_name, "free": free, "total": total}
 
 
 if __name__ == "__main__":

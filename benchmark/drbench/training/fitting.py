@@ -48,11 +48,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Fitter:
+    """Trains a run's fits, one for each split and trial, on data that is open already."""
+
     folder: RunFolder
     assembly: Assembly
     compute: Compute
     backbone: Backbone
-    """As it is before any training."""
+    """The backbone as it is before any training."""
     dataset: Dataset
     feed: Feed
     keep_weights: bool = True
@@ -169,7 +171,7 @@ def _predicted_images(split: Split) -> dict[str, Array]:
 
 
 def _write_result(folder: RunFolder, completed: CompletedFits, dataset: Dataset, splits: Sequence[Split]) -> None:
-    """All of a finished run's files but `result.json`."""
+    """Write all of a finished run's files but `result.json`."""
     joined = _JoinedSplits(dataset, splits)
     chosen = [completed.output(fit) for fit in chosen_fits(completed.fits).values()]
     defaults = [fit for fit in sorted(completed.fits, key=lambda fit: fit.split) if fit.trial == 0]
@@ -188,6 +190,8 @@ def _write_result(folder: RunFolder, completed: CompletedFits, dataset: Dataset,
 
 
 class _JoinedSplits:
+    """Joins one fit of each split into the predictions, the history and the metrics of a whole run."""
+
     def __init__(self, dataset: Dataset, splits: Sequence[Split]) -> None:
         self._dataset = dataset
         self._grades = np.array([sample.grade for sample in dataset.samples])
@@ -227,7 +231,7 @@ class _JoinedSplits:
         }
 
     def history(self, fits: Sequence[FitOutput]) -> list[Epoch]:
-        """Each epoch as if all splits had stopped at it."""
+        """The metrics and losses of each epoch, as if all splits had stopped at it."""
         if len(fits) == 1:
             return fits[0].history
         pooled = []
@@ -243,7 +247,7 @@ class _JoinedSplits:
         return pooled
 
     def chosen(self, versions: Mapping[str, Sequence[FitOutput]], rule: Rule) -> Chosen:
-        """Each split at the epoch that its own validation images choose."""
+        """The run's metrics, with each split at the epoch that its own validation images choose."""
         epochs = {key: [chosen_epoch(fit.history, rule).epoch for fit in fits] for key, fits in versions.items()}
         metrics = {
             version + name: value

@@ -19,9 +19,14 @@ from drbench_methods.numerics import expected_grade
 
 _SMALLEST_DEVIATION = 0.01  # of the mean one, so that a channel that was constant in training cannot explode later
 
+NEED_PROBABILITIES = ("argmax", "median", "mean")
+
 
 class Neck(nn.Module):
-    """Standardises each channel if asked to. Then, if it has a `width`, one trained layer and a GELU follow."""
+    """The layers that all methods share between the backbone and the head.
+
+    It standardises each channel if asked to. Then, if it has a `width`, one trained layer and a GELU follow.
+    """
 
     shift: Tensor | None
     scale: Tensor
@@ -33,7 +38,7 @@ class Neck(nn.Module):
         self.linear = nn.Linear(dim, width) if width else None
 
     def standardise_on(self, batches: Iterable[Tensor]) -> None:
-        """Each batch is [..., dim]."""
+        """Take each channel's mean and deviation from batches of the shape [..., dim]."""
         sums, count = torch.zeros(2, 1, dtype=torch.float64, device=self.scale.device), 0
         for batch in batches:
             rows = batch.flatten(0, -2).double()
@@ -49,11 +54,8 @@ class Neck(nn.Module):
         return features if self.linear is None else F.gelu(self.linear(features))
 
 
-NEED_PROBABILITIES = ("argmax", "median", "mean")
-
-
 class Decoder(nn.Module):
-    """Replaces the grade. The score and the probabilities stay the method's."""
+    """Replaces a prediction's grade by a rule that is not the method's own. The score and the probabilities stay."""
 
     cuts: Tensor | None
 
@@ -83,62 +85,6 @@ class Decoder(nn.Module):
         if self.rule == "median":
             return (probabilities.cumsum(dim=1)[:, :-1] < 0.5).sum(dim=1)
         return Prediction.from_score(expected_grade(probabilities), probabilities.shape[1]).grade
-
-
-def grades_by(cuts: Array, scores: Array) -> Array:
-    return np.searchsorted(cuts, scores, side="right").astype(np.int16)
-
-
-def best_cuts(scores: Array, truth: Array, num_grades: int) -> Array:
-    """The cuts with the highest QWK that any cuts have, each halfway between two of the float32 scores.
-
-    1 − QWK is N/D, where N = Σ(y − p)² and D = Σ(y − ȳ)² + Σ(p − ȳ)² are both sums over images. For a given ratio r,
-    N − rD is thus minimised by each cut alone, and repeating that with the new ratio ends at the least one
-    (Dinkelbach, Management Science 1967).
-    """
-    values, positions = np.unique(scores, return_inverse=True)
-    above = np.nextafter(values, np.inf, dtype=np.float32)
-    places = np.concatenate([values[:1], np.maximum(values[:-1] / 2 + values[1:] / 2, above[:-1]), above[-1:]])
-    # The number and the grades' sum of the images from each place upwards.
-    counts, sums = (np.append(np.bincount(positions, each)[::-1].cumsum()[::-1], 0) for each in (None, truth))
-    steps, mean = 2 * np.arange(1, num_grades)[:, None] - 1, truth.mean()
-
-    def cuts_for(ratio: float) -> Array:
-        return np.sort(places[(((1 - ratio) * steps + 2 * ratio * mean) * counts - 2 * sums).argmin(axis=1)])
-
-    def ratio_of(cuts: Array) -> float:
-        grades = grades_by(cuts, scores)
-        spread = ((truth - mean) ** 2).sum() + ((grades - mean) ** 2).sum()
-        return float(((truth - grades) ** 2).sum() / spread) if spread else 0.0
-
-    cuts = cuts_for(0)
-    while ratio_of(better := cuts_for(min(ratio_of(cuts), 1))) < ratio_of(cuts):
-        cuts = better
-    return cuts
-
-
-@cache
-def feature_shapes(outline: Backbone, image_size: int) -> tuple[int, int, int]:
-    """The pooled feature's length, the number of tokens, and a token's length."""
-    with torch.no_grad():
-        pooled, tokens = outline.eval()(outline.run_frozen(torch.zeros(1, 3, image_size, image_size, device="meta")))
-    num_tokens, token_dim = (0, 0) if tokens is None else tokens.shape[1:]
-    return pooled.shape[-1], num_tokens, token_dim
-
-
-def task_for(outline: Backbone, recipe: Recipe, num_grades: int) -> Task:
-    """The part of a task that follows from shapes."""
-    dim, num_tokens, token_dim = feature_shapes(outline, recipe.image_size)
-    if recipe.neck:
-        return Task(recipe.neck, num_grades, num_tokens, recipe.neck if num_tokens else 0, raw_features=False)
-    blocks = recipe.trainable_blocks
-    task = Task(dim, num_grades, num_tokens, token_dim)
-    return replace(task, frozen_backbone=blocks in (0, "none"), raw_features=blocks != "none")
-
-
-def count_trained(model: nn.Module) -> int:
-    """The number of values in the parameters that train."""
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 class Grader(nn.Module):
@@ -205,3 +151,59 @@ class Grader(nn.Module):
 
     def _frozen_names(self) -> set[str]:
         return {name for name, tensor in self.named_parameters(remove_duplicate=False) if not tensor.requires_grad}
+
+
+def count_trained(model: nn.Module) -> int:
+    """The number of values in the parameters that train."""
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
+@cache
+def feature_shapes(outline: Backbone, image_size: int) -> tuple[int, int, int]:
+    """The pooled feature's length, the number of tokens, and a token's length."""
+    with torch.no_grad():
+        pooled, tokens = outline.eval()(outline.run_frozen(torch.zeros(1, 3, image_size, image_size, device="meta")))
+    num_tokens, token_dim = (0, 0) if tokens is None else tokens.shape[1:]
+    return pooled.shape[-1], num_tokens, token_dim
+
+
+def task_for(outline: Backbone, recipe: Recipe, num_grades: int) -> Task:
+    """The part of a task that follows from shapes."""
+    dim, num_tokens, token_dim = feature_shapes(outline, recipe.image_size)
+    if recipe.neck:
+        return Task(recipe.neck, num_grades, num_tokens, recipe.neck if num_tokens else 0, raw_features=False)
+    blocks = recipe.trainable_blocks
+    task = Task(dim, num_grades, num_tokens, token_dim)
+    return replace(task, frozen_backbone=blocks in (0, "none"), raw_features=blocks != "none")
+
+
+def grades_by(cuts: Array, scores: Array) -> Array:
+    return np.searchsorted(cuts, scores, side="right").astype(np.int16)
+
+
+def best_cuts(scores: Array, truth: Array, num_grades: int) -> Array:
+    """The cuts with the highest QWK that any cuts have, each halfway between two of the float32 scores.
+
+    1 − QWK is N/D, where N = Σ(y − p)² and D = Σ(y − ȳ)² + Σ(p − ȳ)² are both sums over images. For a given ratio r,
+    N − rD is thus minimised by each cut alone, and repeating that with the new ratio ends at the least one
+    (Dinkelbach, Management Science 1967).
+    """
+    values, positions = np.unique(scores, return_inverse=True)
+    above = np.nextafter(values, np.inf, dtype=np.float32)
+    places = np.concatenate([values[:1], np.maximum(values[:-1] / 2 + values[1:] / 2, above[:-1]), above[-1:]])
+    # The number and the grades' sum of the images from each place upwards.
+    counts, sums = (np.append(np.bincount(positions, each)[::-1].cumsum()[::-1], 0) for each in (None, truth))
+    steps, mean = 2 * np.arange(1, num_grades)[:, None] - 1, truth.mean()
+
+    def cuts_for(ratio: float) -> Array:
+        return np.sort(places[(((1 - ratio) * steps + 2 * ratio * mean) * counts - 2 * sums).argmin(axis=1)])
+
+    def ratio_of(cuts: Array) -> float:
+        grades = grades_by(cuts, scores)
+        spread = ((truth - mean) ** 2).sum() + ((grades - mean) ** 2).sum()
+        return float(((truth - grades) ** 2).sum() / spread) if spread else 0.0
+
+    cuts = cuts_for(0)
+    while ratio_of(better := cuts_for(min(ratio_of(cuts), 1))) < ratio_of(cuts):
+        cuts = better
+    return cuts

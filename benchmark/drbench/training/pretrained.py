@@ -23,6 +23,7 @@ _may_download = ContextVar("may_download", default=True)
 
 @contextmanager
 def cached_only() -> Iterator[None]:
+    """Find only the files that are on this machine already, and download nothing."""
     token = _may_download.set(False)
     try:
         yield
@@ -31,7 +32,7 @@ def cached_only() -> Iterator[None]:
 
 
 def backbone_files(card: BackboneCard, own: str | None, instead: str = "") -> dict[str, Path]:
-    """By the key that a run's id holds its digest under. Empty for a backbone with random weights."""
+    """Find a backbone's file, under its key in `RunSpec.weights`. A backbone with random weights has none."""
     if own:
         path = expand_home(own).absolute()
         if not path.is_file():
@@ -50,7 +51,7 @@ def backbone_files(card: BackboneCard, own: str | None, instead: str = "") -> di
 
 
 def method_files(method: str, setting: str, source: str, names: Sequence[str], instead: str = "") -> dict[str, Path]:
-    """A model in the transformers format, from a folder or by its name on the hub: one of `names`, and its config."""
+    """Find a transformers model in a folder or by its name on the hub: one of the files `names`, and its config."""
     folder = expand_home(source).absolute()
     wanted = f"{_CONFIG} and {' or '.join(names)}"
     if not folder.exists():
@@ -88,7 +89,7 @@ def _from_hub(repository: str, names: Sequence[str], owner: str, instead: str, *
 
 
 def _disk_fault(error: BaseException | None) -> str | None:
-    """By the system's words for it, which is all that the hub's compiled downloader passes on."""
+    """Find a fault of the disk by the system's words for it, which is all that the hub's compiled downloader gives."""
     if error is None:
         return None
     said = next((fault for fault in _DISK_FAULTS if fault in str(error)), None)

@@ -43,7 +43,7 @@ _SECONDS_BETWEEN_UPDATES = 0.5
 
 def train(folder: RunFolder, device: str, progress: Progress | None = None) -> None:
     """Train the run, or what is left of it. The caller holds the folder's lock."""
-    # The system gives no error for a full memory, but kills. Then the scheduler leaves this file.
+    # The system gives no error for a full memory, but kills. Then the launcher leaves this file.
     was_killed = device == "cpu" and folder.short_of_memory_file.exists()
     shortage = Shortage(Compute.on(device)) if was_killed else None
     with deterministic_kernels() if folder.job().deterministic else nullcontext():
@@ -69,11 +69,24 @@ def train(folder: RunFolder, device: str, progress: Progress | None = None) -> N
 
 
 def build_caches(folder: RunFolder, device: str) -> None:
-    """What the run would otherwise build as it starts."""
+    """Build the caches that the run would otherwise build as it starts."""
     require_device(device)
     assembly, compute, _, caches = _inputs(folder, device, silent)
     if caches.to_write():
         caches.open(assembly.backbone().to(compute.device), compute, resident=False)
+
+
+def activity_writer(folder: RunFolder) -> Progress:
+    """A progress callback that writes to the run's folder, from where the display reads it."""
+    last_stage, last_time = "", 0.0
+
+    def write(stage: str, done: int, total: int) -> None:
+        nonlocal last_stage, last_time
+        if stage != last_stage or time.monotonic() - last_time > _SECONDS_BETWEEN_UPDATES:
+            write_json(folder.activity_file, asdict(Activity(stage, done, total)), durable=False)
+            last_stage, last_time = stage, time.monotonic()
+
+    return write
 
 
 def _train(folder: RunFolder, device: str, shortage: Shortage | None, progress: Progress) -> None:
@@ -99,7 +112,7 @@ def _train(folder: RunFolder, device: str, shortage: Shortage | None, progress: 
 
 
 def _inputs(folder: RunFolder, device: str, progress: Progress) -> tuple[Assembly, Compute, Dataset, Caches]:
-    """Raises `InputError` unless they are still those that the run's id stands for."""
+    """Open the run's inputs. Raises `InputError` unless they are still those that its id stands for."""
     spec, job = folder.spec, folder.job()
     names = (spec.dataset, *spec.others)
     first, *others = (load_dataset(Root(Path(job.data)), name, Path(job.cache), progress) for name in names)
@@ -132,15 +145,3 @@ def _threads(count: str | None) -> Iterator[None]:
 
 def _changed(what: str) -> InputError:
     return InputError(f"{what} has changed since this run was planned; start `bench run` again")
-
-
-def activity_writer(folder: RunFolder) -> Progress:
-    last_stage, last_time = "", 0.0
-
-    def write(stage: str, done: int, total: int) -> None:
-        nonlocal last_stage, last_time
-        if stage != last_stage or time.monotonic() - last_time > _SECONDS_BETWEEN_UPDATES:
-            write_json(folder.activity_file, asdict(Activity(stage, done, total)), durable=False)
-            last_stage, last_time = stage, time.monotonic()
-
-    return write

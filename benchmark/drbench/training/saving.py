@@ -26,7 +26,6 @@ from drbench_datasets.files import atomic, remove_scratch_files, write_bytes
 
 logger = logging.getLogger(__name__)
 
-
 _WORK_PER_SAVE = 10
 _QUICK_FIT_SECONDS = 10.0
 _ROOM_FOR_A_COPY = 4  # times its size, in a GPU's free memory
@@ -37,14 +36,25 @@ Item = tuple[str, int]
 """A kind of file, and an epoch."""
 
 
-class FitSaver:
-    """Training waits only for a copy of its state. A thread writes that, and rests ten times as long as it took.
+@dataclass(frozen=True)
+class FitOutput:
+    """What is kept of a fit that has ended, until the run is finished."""
 
-    As a context it waits for that thread, so that nothing writes to the folder afterwards.
+    history: list[Epoch]
+    predictions: Mapping[str, Array]
+    """Each array has a row for each epoch."""
+    features: Array
+
+
+class FitSaver:
+    """Saves the fit in progress, so that it can resume at its last saved epoch.
+
+    Training waits only for a copy of its state. A thread writes that, and rests ten times as long as it took. As a
+    context it waits for that thread, so that nothing writes to the folder afterwards.
     """
 
     def __init__(self, folder: RunFolder, trainer: Trainer, keep_weights: bool, fit: str | None = None) -> None:
-        """`fit` names one of several. The history of a run's only fit is the run's."""
+        """`fit` is the name of a fit in a run that has several. The history of a run's only fit is the run's."""
         self.history: list[Epoch] = []
         self._folder = folder
         self._trainer = trainer
@@ -91,13 +101,13 @@ class FitSaver:
             self._start_saving()
 
     def save(self) -> None:
-        """Now, and wait for it."""
+        """Save the state now, and wait until it is written."""
         self._wait_for_writer()
         self._start_saving()
         self._wait_for_writer()
 
     def predictions(self) -> dict[str, Array]:
-        """With a row for each epoch."""
+        """The fit's predictions, with a row for each epoch."""
         epochs = [self._read("predictions", row.epoch, lambda path: dict(np.load(path))) for row in self.history]
         return {name: np.stack([epoch[name] for epoch in epochs]) for name in epochs[0]}
 
@@ -105,7 +115,7 @@ class FitSaver:
         return self._read("features", chosen_epoch(self.history).epoch, np.load)
 
     def chosen_weights(self) -> bytes:
-        """As a safetensors file."""
+        """The chosen epoch's weights, as the content of a safetensors file."""
         weights = self._read("weights", chosen_epoch(self.history).epoch, Path.read_bytes)
         return weights if isinstance(weights, bytes) else save(weights)
 
@@ -121,7 +131,7 @@ class FitSaver:
         self._unsaved = {}
 
     def _wait_for_writer(self) -> None:
-        """Raises what it raised."""
+        """Wait for the save in progress, and raise any error that it met."""
         if writing := self._writing:
             self._writing = None
             writing.result()
@@ -184,25 +194,12 @@ class FitSaver:
         return self._folder.work / f"{kind}-{epoch}.{_SUFFIXES[kind]}"
 
 
-def _copied(state: Any) -> Any:
-    """On a GPU that has room, the copy stays there: that takes a millisecond, and one to the host a hundred."""
-    tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor) and leaf.is_cuda]
-    size = sum(tensor.nbytes for tensor in tensors)
-    has_room = tensors and _ROOM_FOR_A_COPY * size < torch.cuda.mem_get_info(tensors[0].device)[0]
-    place = {} if has_room else {"device": "cpu"}
-    return tree_map_only(Tensor, lambda each: each.to(**place, copy=True).contiguous(), state)
-
-
-@dataclass(frozen=True)
-class FitOutput:
-    history: list[Epoch]
-    predictions: Mapping[str, Array]
-    """With a row for each epoch."""
-    features: Array
-
-
 class CompletedFits:
-    """A fit counts once `fits.json` lists it. Its files are written before that, and its losers' removed after."""
+    """The fits of a run that have ended, and their files.
+
+    A fit counts once `fits.json` lists it. Its files are written before that, and those of a trial that it beats are
+    removed after.
+    """
 
     def __init__(self, folder: RunFolder, keep_weights: bool) -> None:
         self._folder = folder
@@ -244,14 +241,14 @@ class CompletedFits:
         self._folder.write_fits(self.fits)
 
     def output(self, fit: Fit) -> FitOutput:
-        """Of a split's chosen trial, or of its trial 0."""
+        """Read a fit's output. Only that of a split's chosen trial and of its trial 0 is kept."""
         with np.load(self._file(fit, "npz")) as stored:
             arrays = dict(stored)
         history, features = json.loads(arrays.pop("history").item()), arrays.pop("features")
         return FitOutput([Epoch(**row) for row in history], arrays, features)
 
     def move_weights(self) -> None:
-        """To where a finished run has them."""
+        """Move each split's chosen weights to where a finished run has them."""
         for split, fit in chosen_fits(self.fits).items():
             weights = self._file(fit, "safetensors")
             if not self._keep_weights:
@@ -280,3 +277,12 @@ class CompletedFits:
 
     def _file(self, fit: Fit, suffix: str) -> Path:
         return self._place / f"{fit.split}-{fit.trial}.{suffix}"
+
+
+def _copied(state: Any) -> Any:
+    """Copy a state's tensors. A GPU that has room keeps them: that takes a millisecond, and the host a hundred."""
+    tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor) and leaf.is_cuda]
+    size = sum(tensor.nbytes for tensor in tensors)
+    has_room = tensors and _ROOM_FOR_A_COPY * size < torch.cuda.mem_get_info(tensors[0].device)[0]
+    place = {} if has_room else {"device": "cpu"}
+    return tree_map_only(Tensor, lambda each: each.to(**place, copy=True).contiguous(), state)

@@ -20,7 +20,6 @@ from drbench.training.device import Compute, generators_restored, is_out_of_memo
 
 logger = logging.getLogger(__name__)
 
-
 _WORTHWHILE_FLOPS = 1e16  # see docs/machines.md
 _BACKEND = "inductor"
 
@@ -37,12 +36,14 @@ def training_flops(outline: Backbone, image_size: int) -> int:
 
 @cache
 def frozen_flops(outline: Backbone, image_size: int) -> int:
+    """The arithmetic of the frozen part for one image."""
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         outline.eval().run_frozen(torch.zeros(1, 3, image_size, image_size, device="meta"))
     return counter.get_total_flops()
 
 
 def is_worthwhile(outline: Backbone, recipe: Recipe, images: int, compute: Compute) -> bool:
+    """Whether a run is long enough to repay compiling."""
     if recipe.lora:  # each adapted layer has a class of its own, so the blocks could not share a graph
         return False
     return compute.is_gpu and training_flops(outline, recipe.image_size) * images * recipe.epochs >= _WORTHWHILE_FLOPS
@@ -61,7 +62,7 @@ class Compiler:
         self._tried: set[tuple[torch.dtype, bool]] = set()
 
     def attach(self, backbone: Backbone, batch_size: int) -> bool:
-        """Whether it has any block that can be compiled."""
+        """Let the trained blocks compile at their first step, and say whether any of them can."""
         blocks = [block for block in backbone.trained_blocks() if type(block) is Block]
         for block in blocks:
             block.forward = partial(self._forward, block, batch_size)  # type: ignore[method-assign]
@@ -94,22 +95,23 @@ class Compiler:
         return output
 
     def _try_once(self, block: Block, tokens: Tensor) -> None:
-        """Some kernels fail only as they are first launched."""
+        """Run a forward and a backward pass, since some kernels fail only as they are first launched."""
         with generators_restored():
             output, _ = self._compiled(block, tokens)
             with torch.autocast(tokens.device.type, enabled=False):
                 torch.autograd.grad(output, [each for each in block.parameters() if each.requires_grad], output)
 
 
-def _traced_forward(block: Block, tokens: Tensor) -> tuple[Tensor, bool]:
-    """PyTorch may also decide to run it as it is, and says nothing then."""
-    return Block.forward(block, tokens), torch.compiler.is_compiling()
-
-
 def quicken_backward(backbone: Backbone, compute: Compute) -> None:
+    """Replace two backward passes that are slow in bfloat16 on a CPU. The forward pass stays the same, bit for bit."""
     if not compute.is_gpu and compute.dtype == torch.bfloat16:
         for block in (each for each in backbone.trained_blocks() if type(each) is Block):
             block.forward = partial(_forward, block)  # type: ignore[method-assign]
+
+
+def _traced_forward(block: Block, tokens: Tensor) -> tuple[Tensor, bool]:
+    """Run the block, and say whether that was compiled. PyTorch may decline to compile it, and says nothing then."""
+    return Block.forward(block, tokens), torch.compiler.is_compiling()
 
 
 def _forward(block: Block, tokens: Tensor) -> Tensor:
@@ -130,7 +132,10 @@ class _OwnBackward(TorchFunctionMode):
 
 
 class _Linear(torch.autograd.Function):
-    """A product is several times slower if its left factor is transposed in memory, as for the weight's gradient."""
+    """A linear layer whose backward pass copies a factor of the weight's gradient.
+
+    A product is several times slower if its left factor is transposed in memory.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -150,14 +155,14 @@ class _Linear(torch.autograd.Function):
 
 
 def _transposed_times(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right`, by copying the smaller of the two."""
+    """Compute `left.T @ right`, by copying the smaller of the two."""
     if left.shape[1] <= right.shape[1]:
         return left.T.contiguous() @ right
     return (right.T.contiguous() @ left).T
 
 
 class _Attention(torch.autograd.Function):
-    """The fused backward pass takes seven times as long as the forward pass."""
+    """Attention with an unfused backward pass, since the fused one takes seven times as long as the forward pass."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

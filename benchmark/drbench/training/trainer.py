@@ -24,8 +24,25 @@ from drbench_methods import Features
 
 MAX_GRADIENT_NORM = 1.0
 
+_POOLED_BATCH_SIZE = 1024  # predicting from cached pooled features takes little memory, and small batches take time
+_SAMPLING_BATCH_SIZE = 4096  # a head that samples launches thousands of kernels for a batch of any size
+
+
+class Diverged(Exception):
+    """A loss or a prediction is no longer a finite number."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    predictions: dict[str, Array]
+    """`grade`, `score` and, if the method gives them, `probabilities`, with a row per image."""
+    features: Array
+    metrics: dict[str, float]
+
 
 class Optimiser:
+    """The optimiser that all methods share: AdamW, clipped gradients and a rate that falls linearly to zero."""
+
     def __init__(self, model: nn.Module, recipe: Recipe, total_steps: int, compute: Compute) -> None:
         decayed: list[nn.Parameter] = []
         spared: list[nn.Parameter] = []
@@ -70,27 +87,6 @@ class Optimiser:
         self.steps = state["steps"]
 
 
-_POOLED_BATCH_SIZE = 1024  # predicting from cached pooled features takes little memory, and small batches take time
-_SAMPLING_BATCH_SIZE = 4096  # a head that samples launches thousands of kernels for a batch of any size
-
-
-class Diverged(Exception):
-    """A loss or a prediction is no longer a finite number."""
-
-
-@dataclass(frozen=True)
-class Validation:
-    predictions: dict[str, Array]
-    """`grade`, `score` and, if the method gives them, `probabilities`, with a row per image."""
-    features: Array
-    metrics: dict[str, float]
-
-
-def image_keys(digests: Iterable[str]) -> Indices:
-    """From the SHA-256 of each image's file."""
-    return np.array([int(digest[:15], 16) for digest in digests])
-
-
 class Trainer:
     def __init__(
         self,
@@ -117,7 +113,7 @@ class Trainer:
         grader.standardise_on(lambda: self._as_they_are(train))
 
     def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """The mean of each loss term over the epoch's images."""
+        """Train for an epoch, and return the mean of each loss term over its images."""
         grader = self.grader.train()
         seed_generators(self._seed, epoch)
         grader.method.start_epoch(epoch)
@@ -150,7 +146,7 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, parts: Mapping[str, Indices]) -> Validation:
-        """Each part's results are named with its key as a prefix. The first part's features are kept."""
+        """Predict each part, and name its results with its key as a prefix. The first part's features are kept."""
         grader = self.grader.eval()
         if grader.method.needs_training_features:
             pooled = torch.cat([features.pooled for features in self._plain_features(self._train)])
@@ -204,3 +200,8 @@ class Trainer:
     def _features(self, images: Indices, batches: Iterator[Hidden], size: int) -> Iterator[Features]:
         for hidden, keys in zip(batches, torch.from_numpy(self._keys[images]).split(size), strict=True):
             yield self.grader.features(hidden, keys)
+
+
+def image_keys(digests: Iterable[str]) -> Indices:
+    """A number for each image, from the SHA-256 of its file, by which a method can seed its noise."""
+    return np.array([int(digest[:15], 16) for digest in digests])

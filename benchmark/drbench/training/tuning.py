@@ -17,7 +17,7 @@ _DIGITS = 3
 
 
 def search_space(method: Registered, config: Any, usual_lr: float, fixed: Collection[str]) -> list[Axis]:
-    """The shared settings and the method's own, without the `fixed` ones. Raises `InputError` for a bad space."""
+    """The shared and the method's own settings to tune, less the `fixed` ones. Raises `InputError` for a bad one."""
     shared = {
         "lr": Range(_rounded(usual_lr / 10), _rounded(usual_lr * 10), log=True),
         "weight_decay": Range(1e-4, 1, log=True),

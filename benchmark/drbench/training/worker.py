@@ -1,4 +1,7 @@
-"""The process that trains one run, and the fork server that starts such processes quickly."""
+"""The process that trains one run, and the fork server that starts such processes quickly.
+
+To train a run by hand: `python -P -m drbench.training.worker FOLDER DEVICE`.
+"""
 
 import errno
 import gc
@@ -18,25 +21,15 @@ from drbench_datasets.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-
 DEVICE_FAILED = errno.ENODEV
 """An exit status: no run could have trained on this device."""
 DISK_FULL = errno.ENOSPC
 """An exit status, since a full disk may leave no other way to say so."""
 
 
-def disk_full(folder: RunFolder) -> str:
-    return f"the disk of {folder.path.parents[1]} or of the caches is full; free some space, and the run will resume"
-
-
-def is_disk_full(error: BaseException | None) -> bool:
-    is_cause = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return is_cause or (error is not None and is_disk_full(error.__context__))
-
-
 def work(folder: RunFolder, device: str) -> int:
-    """The exit status: 0 if the run is now finished. Otherwise the folder holds the cause."""
-    from drbench.training.device import ShortOfMemory  # the scheduler imports this module, and need not wait for torch
+    """Train a run under its lock, and return the exit status. Unless that is 0, the folder holds the cause."""
+    from drbench.training.device import ShortOfMemory  # the launcher imports this module, and need not wait for torch
     from drbench.training.run import train
     from drbench.training.trainer import Diverged
 
@@ -65,7 +58,7 @@ def work(folder: RunFolder, device: str) -> int:
 
 def work_and_exit(folder: RunFolder, device: str) -> NoReturn:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    exit_with_parent()  # the scheduler holds the other end of standard input
+    exit_with_parent()  # the launcher holds the other end of standard input
     status = work(folder, device)
     with suppress(OSError):
         sys.stdout.flush()
@@ -86,6 +79,15 @@ def serve(replies: int, command: Sequence[str]) -> None:
             os.close(replies)
             _become_worker(RunFolder(Path(path)), device, command)
         os.write(replies, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def disk_full(folder: RunFolder) -> str:
+    return f"the disk of {folder.path.parents[1]} or of the caches is full; free some space, and the run will resume"
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    is_cause = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return is_cause or (error is not None and is_disk_full(error.__context__))
 
 
 def _import_training() -> None:
@@ -117,7 +119,7 @@ def _become_worker(folder: RunFolder, device: str, command: Sequence[str]) -> No
 
 if __name__ == "__main__":
     if sys.argv[1] == "--serve":
-        with suppress(BrokenPipeError):  # the scheduler was killed
+        with suppress(BrokenPipeError):  # the launcher was killed
             serve(int(sys.argv[2]), sys.argv[3:])
     else:
         work_and_exit(RunFolder(Path(sys.argv[1])), sys.argv[2])
