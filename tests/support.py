@@ -115,7 +115,7 @@ def report_on(store, out, *, figures=False, umap=False, study=None, **options):
 
 
 def summary_of(folder):
-    from drbench.results.reading import load_summary
+    from drbench.results.loading import load_summary
 
     return load_summary(folder, Store(folder.path.parents[1]).requests())
 

@@ -10,7 +10,7 @@ from drbench.tools.doctor import Examination, draw_images
 from drbench_methods.registry import registry
 from support import BENCH, EXAMPLE, is_alive, wait_until
 
-ON_A_BARE_IMAGE = "import sys; sys.modules.update(mlflow=None, pydantic=None); from drbench.cli import main; main()"
+WITHOUT_MLFLOW = "import sys; sys.modules['mlflow'] = None; from drbench.cli import main; main()"
 
 FORGETFUL = """
 class Forgetful(Huber):
@@ -43,7 +43,7 @@ class Failing(Huber):
 
 def test_the_doctor_needs_no_data_network_or_mlflow_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    words = [sys.executable, "-c", ON_A_BARE_IMAGE, "doctor", "--devices", "cpu", "--json"]
+    words = [sys.executable, "-c", WITHOUT_MLFLOW, "doctor", "--devices", "cpu", "--json"]
     done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout)

@@ -44,7 +44,7 @@ def run(
     from drbench.launch.progress import Observer
     from drbench.launch.runner import Runner
     from drbench.report.frames import runs_frame
-    from drbench.results.reading import private_summary
+    from drbench.results.loading import private_summary
 
     runner = Runner(read_study(study, methods=methods, datasets=datasets, **options), Observer())
     if dry_run:

@@ -66,7 +66,7 @@ def test_a_run_across_datasets_is_never_scored_on_its_sources(places, store, pro
     run, _ = plan(places, "mse", *FROZEN, "lr=0.01", datasets="aptos,ddr", protocol=protocol)
     assert work(run.folder, "cpu") == 0
     given = "eval", run.spec.run_id, "--data", places.root.path, "--results", store.path, "--json", "--datasets"
-    assert "trained and selected on" in command(*given, source, status=2)
+    assert "trained and validated on" in command(*given, source, status=2)
     own, other = json.loads(command(*given, f"{source},{target},messidor"))
     assert [(each["tested_on"], each["images"]) for each in (own, other)] == [(target, 55), ("messidor", 55)]
     assert own["qwk"] == pytest.approx(run.folder.chosen().metrics["qwk"])

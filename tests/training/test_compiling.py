@@ -66,7 +66,7 @@ def test_a_deterministic_run_trains_in_that_mode_and_leaves_it(places, monkeypat
 def test_the_switches_reach_the_run(places):
     flags = ("run", "--methods", "mse", "--datasets", "aptos", *SMALL, "--set", "epochs=1")
     flags += ("--data", places.root.path, "--results", places.store.path)
-    assert "--compile takes" in command(*flags, "--compile", "yes", status=2)
+    assert "--compile must be" in command(*flags, "--compile", "yes", status=2)
     assert "cannot go with" in command(*flags, "--compile", "on", "--deterministic", status=2)
     command(*flags, "--compile", "off", "--deterministic")
     [folder] = places.store.folders()

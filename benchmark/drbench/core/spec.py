@@ -226,3 +226,8 @@ def _names(kind: type) -> set[str]:
 def grades_retinopathy(spec: RunSpec) -> bool:
     """Whether the run has five grades on fundus photographs, and so gets the measures of retinopathy."""
     return spec.description.fundus and spec.description.num_grades == len(GRADE_FOLDERS)
+
+
+def fewest_swept(*requests: list[str] | None) -> list[str] | None:
+    """The least of the sweeps that one run was asked for in, so that a run once asked for as a row stays one."""
+    return min((keys for keys in requests if keys is not None), key=len, default=None)

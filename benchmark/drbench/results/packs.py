@@ -6,7 +6,8 @@ from pathlib import Path
 
 from drbench.errors import InputError, Problems
 from drbench.plan.study import Study
-from drbench.results.reading import Results, load_summary, read_results
+from drbench.results.loading import load_summary
+from drbench.results.reading import Results, read_results
 from drbench.results.store import Store
 from drbench.results.summary import Summary, public_spec
 from drbench_datasets.files import remove_scratch_files, write_text

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from drbench.core.spec import RunSpec
+from drbench.core.spec import RunSpec, fewest_swept
 from drbench.errors import InputError
 from drbench.results import migrate
 from drbench.results.folder import NewerFormat, RunFolder
@@ -29,11 +29,6 @@ class Request:
     """When `bench run` last asked for it, or 0. After an edit is undone, this makes the older runs current again."""
     swept: list[str] | None = None
     """The settings whose sweep it belongs to. It is empty for a row of the tables."""
-
-
-def fewest_swept(*requests: list[str] | None) -> list[str] | None:
-    """The least of the sweeps that one run was asked for in, so that a run once asked for as a row stays one."""
-    return min((keys for keys in requests if keys is not None), key=len, default=None)
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,10 @@ from pydantic_core import from_json, to_json
 
 from drbench.core.fits import COSTS, DEFAULT, SELECT, Evaluation, Rule, latest_evaluations
 from drbench.core.settings import Value, public_value
-from drbench.core.spec import RunSpec
+from drbench.core.spec import RunSpec, fewest_swept
 from drbench.errors import InputError
 from drbench.results import migrate
 from drbench.results.migrate import SUMMARY_FORMAT
-from drbench.results.store import fewest_swept
 
 REFERABLE_FROM = 2
 SCREENED_GRADES = (REFERABLE_FROM, 3)

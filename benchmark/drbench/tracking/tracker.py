@@ -24,7 +24,7 @@ from drbench.core.wording import Tell
 from drbench.errors import InputError
 from drbench.results import migrate
 from drbench.results.folder import RunFolder, State
-from drbench.results.reading import load_summary
+from drbench.results.loading import load_summary
 from drbench.results.store import Request, Store
 from drbench.results.summary import Summary, public_environment, public_spec
 from drbench.tracking.entities import (
