@@ -1,0 +1,79 @@
+"""A finished folder's summary, which is made on first use and again whenever the files that it rests on change."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from drbench.core.fits import latest_evaluations
+from drbench.core.spec import fewest_swept
+from drbench.core.system import cache_folder
+from drbench.errors import InputError
+from drbench.results.folder import RunFolder, load_arrays
+from drbench.results.store import Request, Store
+from drbench.results.summary import Summary
+from drbench_datasets.files import digest_of, write_text
+
+_CONTENT_VERSION = 4  # raise it when a summary gains a field, so that runs whose predictions are here gain it
+
+
+def load_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
+    """A finished folder's summary, as it may be passed on. Raises `InputError` if the folder is damaged."""
+    run = folder.packed_summary() if folder.is_unpacked() else _cached_summary(folder)
+    request = requests.get(folder.spec.cell_id, Request())
+    return replace(
+        run,
+        evaluations=latest_evaluations([*run.evaluations, *folder.evaluations()]),
+        swept=fewest_swept(run.swept, request.swept, folder.spec.description.swept),
+        asked=request.time or run.asked,
+        made_from="",
+    )
+
+
+def private_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
+    """The summary with the settings that are paths as they were given."""
+    run, about = load_summary(folder, requests), folder.spec.description
+    about = replace(run.spec.description, settings=about.settings, overrides=about.overrides)
+    return replace(run, spec=replace(run.spec, description=about))
+
+
+def _cached_summary(folder: RunFolder) -> Summary:
+    """The first one is kept in the folder, whose files never change. Later ones go to the cache."""
+    if damage := folder.damage():
+        raise InputError(damage)
+    corrections = Store(folder.path.parents[1]).corrections_file(folder.spec)
+    signature, first = _signature(folder, corrections), None
+    cached = cache_folder() / "summaries" / f"{signature}.json"
+    for place in (cached, folder.summary_file):
+        with suppress(InputError, OSError):
+            if (first := Summary.from_text(place.read_bytes(), place)).made_from == signature:
+                return first
+    from drbench.results.summarising import summarise  # imports SciPy, which a summary at hand need not wait for
+
+    try:
+        run = summarise(folder, load_arrays(corrections) or {})
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{folder.path} is damaged ({error}). Delete it, and let `bench run` train it again."
+        ) from None
+    if first and not run.evidence and first.first_epoch_ended == run.first_epoch_ended and first.has_numbers_of(run):
+        run = replace(first, spec=run.spec, environment=run.environment)  # the predictions were lost since
+    text = replace(run, made_from=signature).to_text()
+    run = Summary.from_text(text.encode(), folder.path)
+    for place in [cached] if folder.summary_file.exists() else [folder.summary_file, cached]:
+        with suppress(OSError):  # the folder may be read-only
+            write_text(place, text, durable=False)
+            break
+    return run
+
+
+def _signature(folder: RunFolder, corrections: Path) -> str:
+    """A digest of the files' content, so that it survives copying. An archive lists its members' checksums."""
+    files = (folder.spec_file, folder.history_file, folder.result_file, folder.chosen_file, folder.environment_file)
+    sums = [zlib.crc32(file.read_bytes()) for file in files if file.exists()]
+    for file in (folder.predictions_file, corrections):
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            sums += [member.CRC for member in archive.infolist()]
+    return digest_of([_CONTENT_VERSION, sums])[:32]
