@@ -124,6 +124,8 @@ class Description:
 
 @dataclass(frozen=True)
 class RunSpec:
+    """All that determines the result of one run, and a description that does not. Its id is a hash of the former."""
+
     method: str
     backbone: str
     dataset: str
@@ -229,5 +231,5 @@ def grades_retinopathy(spec: RunSpec) -> bool:
 
 
 def fewest_swept(*requests: list[str] | None) -> list[str] | None:
-    """The least of the sweeps that one run was asked for in, so that a run once asked for as a row stays one."""
+    """Merge the lists of settings that a run was swept over. The shortest wins, so that a row always stays a row."""
     return min((keys for keys in requests if keys is not None), key=len, default=None)

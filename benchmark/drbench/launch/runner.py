@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class Runner:
+    """Carries out one study: as a dry run, in a debugger, on this machine's devices, or on Slurm."""
+
     def __init__(self, study: Study, observer: Observer, command: str = "") -> None:
         """The runs record the `command` that asked for them."""
         self.study = study

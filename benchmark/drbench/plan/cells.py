@@ -98,14 +98,17 @@ def dataset_names(asked: Iterable[str], existing: Collection[str]) -> list[str]:
 def reaches(
     assignment: Assignment, card: MethodCard, backbone: str, known: Collection[str], asked: Iterable[MethodCard]
 ) -> bool:
-    """Whether it sets something of a method on a backbone. A plugin's own name or setting wins over drbench's."""
+    """Whether the assignment sets something of this method on this backbone.
+
+    A plugin's own name or setting wins over drbench's. So a scope among the `known` methods is no backbone, and a key
+    that one of the `asked` methods has for itself is not the shared one.
+    """
     key, scope = assignment.key, assignment.scope
     if scope in known:
         return scope == fold(card.name) and (key in card.settings or key in SHARED_KEYS)
     is_shared = key in SHARED_KEYS and not any(key in each.settings for each in asked)
-    return (not scope or _names_backbone(scope, backbone) or _names_backbone(backbone, scope)) and (
-        is_shared or key in card.settings
-    )
+    is_in_scope = not scope or _names_backbone(scope, backbone) or _names_backbone(backbone, scope)
+    return is_in_scope and (is_shared or key in card.settings)
 
 
 def check_names(study: Study, methods: Mapping[str, MethodCard], root: Root) -> None:

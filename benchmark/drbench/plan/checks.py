@@ -76,7 +76,7 @@ def check(
     builds_models: bool = True,
     is_dry: bool = False,
 ) -> dict[PlannedRun, ReadyRun]:
-    """Raises `InputError` with all problems together. Writes nothing to the results folder.
+    """Give each planned run its spec and folder, without writing there. Raises `InputError` with all problems.
 
     A dry run makes the same checks, but downloads nothing, and leaves out the runs whose data or weights are absent.
     """

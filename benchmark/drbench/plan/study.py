@@ -132,7 +132,10 @@ def _data_variable() -> Path | None:
 
 @dataclass(frozen=True)
 class Study:
-    """It is a plain dataclass, so that `bench doctor` can make one on a machine without pydantic."""
+    """All that one command was asked for. Make it with `read_study`, which validates what a user gave.
+
+    It is a plain dataclass, so that `bench doctor` can make one on a machine without pydantic.
+    """
 
     # Which runs
     methods: Annotated[tuple[str, ...], _names] = ()

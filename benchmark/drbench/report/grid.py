@@ -194,7 +194,7 @@ class Comparison:
 
     @cached_property
     def rows(self) -> list[RowKey]:
-        """The rows without those that belong to a sweep around another row on the same datasets."""
+        """The rows of the main tables. A swept value is left out where the run without that override exists too."""
         return [key for key in self.all_rows if not self._is_swept(key)]
 
     @cached_property

@@ -33,7 +33,7 @@ def load_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
 
 
 def private_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
-    """The summary with the settings that are paths as they were given."""
+    """The summary for its author's own report, in which a setting that is a path is not replaced by its digest."""
     run, about = load_summary(folder, requests), folder.spec.description
     about = replace(run.spec.description, settings=about.settings, overrides=about.overrides)
     return replace(run, spec=replace(run.spec, description=about))

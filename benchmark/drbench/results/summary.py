@@ -140,6 +140,8 @@ class Evidence:
 @with_config(ConfigDict(strict=True, allow_inf_nan=False))
 @dataclass(frozen=True)
 class Summary:
+    """One finished run, as the report, packs and MLflow know it."""
+
     run_id: str
     spec: Annotated[RunSpec, PlainSerializer(RunSpec.to_dict)]
     metrics: dict[str, float]
