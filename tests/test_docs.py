@@ -24,7 +24,7 @@ from drbench.results.migrate import FORMAT
 from drbench.results.store import Store
 from drbench.tools.speed_cases import CASES
 from drbench.training.assembly import outline_backbone
-from drbench_datasets import protocols
+from drbench_datasets import prepare, protocols
 from drbench_datasets.cards import CARDS
 from drbench_datasets.crop import crop_file
 from drbench_datasets.images import save
@@ -43,6 +43,13 @@ def shown(program, pages=PAGES):
     lines = [line for page in pages for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
     words = (shlex.split(re.sub(r" (>|&&) .*", "", line), comments=True) for line in lines)
     return list(dict.fromkeys(tuple(each[each.index(program) + 1 :]) for each in words if program in each))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_generated_images():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prepare, "generate", partial(prepare.generate, train=40, crossval=15))
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -133,7 +133,7 @@ def make_splits(dataset: Dataset, protocol: str, seed: int) -> list[Split]:
     return PROTOCOLS[protocol].splits(dataset, seed)
 
 
-def tested_images(dataset: Dataset, protocol: str) -> list[int]:
+def scored_images(dataset: Dataset, protocol: str) -> list[int]:
     """For a protocol of one dataset: the test images of all splits together, which no seed changes."""
     if protocol_of(protocol).has_folds:
         return list(range(len(dataset.samples)))
@@ -156,11 +156,11 @@ def data_digest(dataset: Dataset, protocol: str) -> str:
 
 
 def _paper(dataset: Dataset, seed: int) -> list[Split]:
-    return [Split(dataset.indices("train"), None, tested_images(dataset, "paper"))]
+    return [Split(dataset.indices("train"), None, scored_images(dataset, "paper"))]
 
 
 def _holdout(dataset: Dataset, seed: int) -> list[Split]:
-    train, test = dataset.indices("train"), tested_images(dataset, "holdout")
+    train, test = dataset.indices("train"), scored_images(dataset, "holdout")
     if dataset.indices("test"):
         return [Split(train, dataset.indices("crossval"), test)]
     # The epoch is chosen on nothing that is linked to a training or a test image.

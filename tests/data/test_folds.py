@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drbench_datasets.errors import DataError
-from drbench_datasets.protocols import PROTOCOLS, data_digest, make_splits, tested_images
+from drbench_datasets.protocols import PROTOCOLS, data_digest, make_splits, scored_images
 from support import dataset_of
 
 
@@ -67,4 +67,4 @@ def test_too_few_for_five_folds_is_refused_with_the_remedy(rows, cause):
 def test_the_tested_images_are_those_of_all_splits(protocol):
     dataset = dataset_of((n % 2, "train" if n < 40 else "crossval", None, str(n)) for n in range(50))
     splits = make_splits(dataset, protocol, 0)
-    assert tested_images(dataset, protocol) == sorted(index for split in splits for index in split.test)
+    assert scored_images(dataset, protocol) == sorted(index for split in splits for index in split.test)

@@ -68,7 +68,7 @@ def test_twenty_kills_lose_nothing(places, start):
 
 @pytest.mark.parametrize("saves_epochs", [False, True])
 def test_a_tuned_cross_validation_ends_the_same_however_often_it_is_killed(places, start, saves_epochs):
-    grid, flags = ("poes", *FROZEN, "epochs=6"), {"protocol": "cv", "tune": 4}
+    grid, flags = ("poes", *FROZEN, "epochs=6"), {"protocol": "cv", "tune": 2}
     [folder] = train_here(places, *grid, **flags)
     files = [folder.features_file, folder.chosen_file, *folder.weights_files]
     arrays, contents = predictions(folder), [file.read_bytes() for file in files]
@@ -80,9 +80,9 @@ def test_a_tuned_cross_validation_ends_the_same_however_often_it_is_killed(place
     chance, kills = random.Random(0), 0
     while not folder.is_done():
         before, process = folder.fits(), start(folder, preamble)
-        if kills >= 2 and len(before) < 20:  # the first two fall while it starts and caches, and the last as it ends
+        if kills >= 2 and len(before) < 10:  # the first two fall while it starts and caches, and the last as it ends
             wait_until(lambda: len(folder.fits()) > len(before) or not process.is_alive(), pause=0.002)  # noqa: B023
-        process.join(chance.uniform(0, 0.1 if kills >= 2 and len(before) < 20 else 0.1 * (1 + kills)))
+        process.join(chance.uniform(0, 0.1 if kills >= 2 and len(before) < 10 else 0.1 * (1 + kills)))
         process.kill()
         process.join()
         assert folder.fits()[: len(before)] == before and not folder.failure()

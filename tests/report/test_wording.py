@@ -51,12 +51,18 @@ def test_the_terms_cover_the_profile_and_every_built_in_method(store):
 
 
 def test_the_terms_give_a_profile_without_overrides_and_a_warning_stands_once(store):
-    cells(store, "aptos", {"mse": 0.5}, warnings=["Twins: 2."])
-    short = {"overrides": {"epochs": 3}, "recipe": Recipe(epochs=3), "warnings": ["Twins: 2 and 1 on both sides."]}
+    twins = "Set, groups of identical images: 2, of which 0 with different grades"
+    cells(store, "aptos", {"mse": 0.5}, warnings=[f"{twins} and 1 on both sides of the split."])
+    for file in store.path.glob("runs/*/spec.json"):  # format 2 had both facts in one sentence
+        file.write_text(file.read_text().replace('"format": 3', '"format": 2'))
+    short = {"overrides": {"epochs": 3}, "recipe": Recipe(epochs=3), "warnings": [f"{twins}."]}
     cells(store, "aptos", {"mse": 0.5, "corn": 0.5}, protocol="holdout", **short)
     _, page = written(store)
     assert "<dd>The profile paper trains all of ViT-B/16 (100 epochs" in page
-    assert re.findall("<li>(Twins.*?)</li>", page) == short["warnings"]
+    assert re.findall("<li>(Set.*?)</li>", page) == [
+        "Set, groups of identical images on both sides of the split: 1.",
+        f"{twins}.",
+    ]
 
 
 def test_no_two_built_in_methods_are_drawn_alike(store):

@@ -19,7 +19,7 @@ from drbench_datasets.dataset import Dataset, departures_of, load_dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import FULL_DEPTH, Warn, no_warnings
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import data_digest, make_splits, sources_of, tested_images
+from drbench_datasets.protocols import data_digest, make_splits, scored_images, sources_of
 from drbench_datasets.root import Root
 
 
@@ -102,7 +102,7 @@ def _tests(model: TrainedModel, dataset: Dataset, digest: str) -> list[tuple[Tra
             f"The run {spec.run_id} was trained on another version of {spec.dataset}, so its models may have seen any "
             "of these images. Leave it out of --datasets."
         )
-    return [(model, tested_images(dataset, spec.protocol))]
+    return [(model, scored_images(dataset, spec.protocol))]
 
 
 @torch.no_grad()

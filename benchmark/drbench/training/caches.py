@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -232,6 +233,7 @@ def cached_views(recipe: Recipe) -> int:
     return DIHEDRAL_VIEWS if recipe.augment == "dihedral" else 2
 
 
+@cache  # tracing the frozen layers takes longer than a fit on their cached output
 def hidden_columns(outline: Backbone, image_size: int, dtype: torch.dtype) -> tuple[Column, ...]:
     """The shapes and types that one view of one image takes in the cache of the frozen layers."""
     with torch.no_grad():
