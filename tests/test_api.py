@@ -72,6 +72,8 @@ def test_a_dry_run_lists_what_the_command_lists(tmp_path):
         ({"partition": "gpu"}, "without --executor slurm"),
         ({"seed": 0}, "Did you mean 'seeds'"),
         ({"no_weights": "no"}, "boolean"),
+        ({"select": "last"}, "option of the report"),
+        ({"file": "study.toml"}, "option 'file'"),
     ],
 )
 def test_bad_input_is_refused(tmp_path, keywords, cause):

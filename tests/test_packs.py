@@ -140,6 +140,10 @@ def test_the_same_id_with_other_numbers_is_named_and_overwrites_nothing(store, t
         (lambda text: re.sub(r'"resampled":\[2,"[^"]*"', '"resampled":[2,"eJwDAAAAAAE="', text), "resampled"),
         (lambda text: text.replace('"num_grades":5', '"num_grades":"5"'), "num_grades"),
         (lambda text: text.replace('"test_f1":[', '"test_f1":[0.5,'), "curves"),
+        (lambda text: re.sub(r'"test_qwk":\[[0-9.]+', '"test_qwk":[7', text), "test_qwk is 7"),
+        (lambda text: re.sub(r'"reported_images":[0-9.]+', '"reported_images":0.5', text), "whole number"),
+        (lambda text: re.sub(r'"optimism":\[[^]]*', '"optimism":[7,7', text), "optimism is 7"),
+        (lambda text: re.sub(r'"mae":[0-9.]+', '"mae":-1', text), "mae is -1"),
     ],
 )
 def test_a_pack_with_a_bad_file_is_refused_whole(store, tmp_path, change, cause):

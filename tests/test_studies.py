@@ -14,6 +14,7 @@ from drbench.plan.cells import Membership, missing_runs
 from drbench.plan.checks import check
 from drbench.plan.runs import plan_runs
 from drbench.plan.study import Study, read_study
+from drbench.report.verdicts import judge
 from drbench.results.reading import read_results
 from drbench.results.store import Store
 from drbench.results.summary import public_spec
@@ -21,7 +22,18 @@ from drbench_datasets.files import sha256_of
 from drbench_datasets.prepare import generate
 from drbench_datasets.protocols import GDRBENCH_DOMAINS
 from drbench_datasets.root import Root
-from support import EXAMPLE, command, made_up_spec, plan, report_on, simulate_run, snapshot, store_run, train_here
+from support import (
+    EXAMPLE,
+    command,
+    made_up_spec,
+    plan,
+    report_on,
+    request,
+    simulate_run,
+    snapshot,
+    store_run,
+    train_here,
+)
 
 STUDY = """
 methods = ["mine", "dodr-no-fc", "corn"]
@@ -224,3 +236,56 @@ def test_every_option_of_a_study_is_a_flag_of_run_or_report():
     commands = get_command(app).commands
     flags = {param.name for name in ("run", "report") for param in commands[name].params}
     assert {each.name for each in fields(Study)} - flags == {"titles", "file"}
+
+
+SMOKE = 'plugins="code/mine.py"\nprofile="smoke"\nbackbone="tiny"\nset.epochs=2\n'
+
+
+def finished(places, method, plugin, kappa):
+    spec = plan(places, method, plugins=[plugin] if plugin else [])[0].spec
+    store_run(places.store, spec, [(kappa, 0.5)])
+    request(places.store, spec)
+
+
+def shown(study, store):
+    [verdicts] = judge(read_study(study, results=store.path))[1]
+    table = verdicts.comparison
+    return {table.label(cell.row).strip("†"): cell.runs[0].metrics["qwk"] for cell in table.cells.values()}
+
+
+def test_a_study_shows_its_own_plugin_and_not_a_later_copy_in_another_file(places, tmp_path):
+    study = written(tmp_path, f'methods="mine"\n{SMOKE}')
+    (tmp_path / "variant.py").write_text(f"{EXAMPLE}EDITED = True\n")
+    finished(places, "mine", tmp_path / "code/mine.py", 0.6)
+    finished(places, "mine", tmp_path / "variant.py", 0.9)
+    assert [*shown(study, places.store).values()] == [0.6]
+
+
+@pytest.mark.parametrize("identity", ["text", "version"])
+def test_a_built_in_method_never_takes_the_title_of_a_plugin_with_its_name(places, tmp_path, identity):
+    study = written(tmp_path, f'methods="ce"\n{SMOKE}titles.ce="Ours"')
+    plugin = tmp_path / "code/mine.py"
+    plugin.write_text(EXAMPLE.replace('"mine"', f'"ce"\n    identified_by = "{identity}"'))
+    finished(places, "ce", None, 0.6)
+    assert shown(study, places.store) == {"CE": 0.6}
+    assert "No run came from mine.py" in read_results(read_study(study, results=places.store.path)).warnings[0]
+    finished(places, "ce", plugin, 0.9)
+    finished(places, "ce", None, 0.6)
+    assert shown(study, places.store) == {"Ours": 0.9}
+
+    plugin.write_text(plugin.read_text().replace('"ce"', '"renamed"'))
+    finished(places, "renamed", plugin, 0.8)
+    assert shown(study, places.store)["Ours"] == 0.6
+
+
+def test_a_pack_follows_the_author_from_one_version_to_the_other_and_back(places, tmp_path):
+    study, recipient = written(tmp_path, f'methods="mine"\n{SMOKE}'), Store(tmp_path / "recipient")
+    plugin, texts = tmp_path / "code/mine.py", {0.6: EXAMPLE, 0.9: f"{EXAMPLE}EDITED = True\n"}
+    for kappa, text in texts.items():
+        plugin.write_text(text)
+        finished(places, "mine", plugin, kappa)
+    for kappa in (0.6, 0.9, 0.6):
+        plugin.write_text(texts[kappa])
+        command("pack", "--study", study, "--results", places.store.path, "--out", tmp_path / "pack")
+        command("unpack", tmp_path / "pack", "--results", recipient.path)
+        assert [*shown(None, recipient).values()] == [kappa]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, overload
 from drbench.core.fits import Rule
 from drbench.core.settings import joined
 from drbench.core.system import RESULTS, expand_home
-from drbench.errors import RunsFailed
-from drbench.plan.study import read_study
+from drbench.errors import InputError, RunsFailed
+from drbench.plan.study import REPORT_OPTIONS, read_study
 from drbench.results.store import Store
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ def run(
     from drbench.report.frames import runs_frame
     from drbench.results.loading import private_summary
 
+    if strays := [key for key in options if key in REPORT_OPTIONS]:
+        raise InputError(f"{strays[0]} is an option of the report, and changes no run. Leave it out.")
     runner = Runner(read_study(study, methods=methods, datasets=datasets, **options), Observer())
     if dry_run:
         return pd.DataFrame(runner.preview().values())

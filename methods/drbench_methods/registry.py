@@ -23,6 +23,8 @@ class Source:
     helpers: tuple[Path, ...] = ()
     """The local files that it imports."""
     installed: bool = False
+    portable_digest: str = ""
+    """Of its text and of those helpers that are in its own folder."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from drbench.core.fits import Evaluation, Rule
 from drbench.errors import InputError
 from drbench.inference.evaluation import evaluate, require_same_scale, source_pictures
 from drbench.plan.study import Study
-from drbench.report.domains import transfer
+from drbench.report.domains import current_evaluations, transfer
 from drbench.report.verdicts import judge
 from drbench.training.worker import work
 from drbench_datasets.cards import Card
@@ -59,6 +59,15 @@ def test_the_table_averages_seeds_and_never_versions_of_the_tested_data(store):
     assert [[entry.plain for entry in row.entries] for row in section.rows] == [
         ["90.0 ± 0.0", "70.0 ± 0.0", "50.0 ± 14.1 (n=2)", "20.0 ± 0.0 (n=2)"]
     ]
+
+
+def test_generated_images_displace_no_score_on_real_ones(store):
+    real = Evaluation("ddr", "DDR", False, "real", [], 10, 0.5, 0.2, ended=1)
+    for seed, each in enumerate([real, replace(real, synthetic=True, data_digest="data", qwk=0.9, ended=2)]):
+        store_run(store, made_up_spec(seed=seed), [(0.9, 0.7)]).add_evaluations(each)
+    store_run(store, made_up_spec(dataset="ddr", synthetic=True), [(0.9, 0.7)])
+    [verdicts] = judge(Study(results=store.path))[1]
+    assert current_evaluations(verdicts.comparison) == {"ddr": real}
 
 
 @pytest.mark.parametrize(("protocol", "source", "target"), [("dg", "ddr", "aptos"), ("esdg", "aptos", "ddr")])

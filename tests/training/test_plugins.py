@@ -11,7 +11,9 @@ from drbench.core.spec import Recipe
 from drbench.errors import InputError
 from drbench.plan.study import read_study
 from drbench.report.verdicts import judge
+from drbench.results import packs
 from drbench.results.reading import read_results
+from drbench.results.store import Store
 from drbench.training.plugins import all_methods
 from drbench.training.worker import work
 from support import (
@@ -225,9 +227,10 @@ def test_a_plugins_own_setting_or_name_wins_over_any_of_ours(places, tmp_path):
     [
         "from tools.losses import SCALE",
         "import pathlib, sys; sys.path.append(str(pathlib.Path(__file__).parent / 'tools')); from scale import SCALE",
+        "import sys; sys.path.insert(0, __file__[:-7] + 'tools'); from scale import SCALE; sys.path.pop(0)",
         "def scale():\n    import tools.losses\n    return tools.losses.SCALE\nSCALE = scale()",
     ],
-    ids=["beside", "on a path of its own", "in a function"],
+    ids=["beside", "on a path of its own", "on a passing path", "in a function"],
 )
 def test_the_local_files_that_a_plugin_imports_are_part_of_its_id(places, tmp_path, monkeypatch, imports):
     def loss_with(scale, remark=""):
@@ -251,6 +254,9 @@ def test_the_local_files_that_a_plugin_imports_are_part_of_its_id(places, tmp_pa
     )
     runs = read_results(read_study(study, results=places.store.path))
     assert runs.standing.superseded == {places.store.folder(second).spec.cell_id} and not runs.standing.other_version
+    packs.pack(read_study(study, results=places.store.path), tmp_path / "pack")
+    packs.unpack(tmp_path / "pack", Store(tmp_path / "recipient"))
+    assert read_results(read_study(study, results=tmp_path / "recipient")).standing == runs.standing
 
 
 def test_a_plugin_that_imports_no_local_file_has_the_digest_of_its_text(tmp_path):

@@ -4,14 +4,13 @@ import ast
 import hashlib
 import importlib.util
 import io
-import sys
 import sysconfig
 import tokenize
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from drbench.core.spec import RunSpec
 from drbench_datasets.files import digest_of
 
 ENTRY_POINT_GROUP = "drbench.methods"
@@ -44,29 +43,41 @@ def name_digest(plugin: Path) -> str:
     return digest_of(plugin.resolve().name)[:8]
 
 
-def todays_digests(plugin: Path, helpers: Sequence[Path] = ()) -> set[str]:
-    """The digests that runs of the plugin, as it is now, can have.
+def portable_digest(plugin: Path) -> str:
+    """The digest of a plugin with the helpers in its own folder, which anyone who has that folder can compute."""
+    return code_digest(source_of(plugin), helper_files(plugin.resolve(), [plugin.resolve().parent]))
 
-    `helpers` are those that a run recorded, since a plugin may extend the import path in ways that only running shows.
+
+def runs_of_todays_code(plugin: Path, specs: Iterable[RunSpec], helpers: Mapping[str, Sequence[Path]]) -> list[RunSpec]:
+    """Those of the runs that have the plugin's code as it is now.
+
+    `helpers` are those that runs recorded, by their digest, since a plugin may extend the import path in ways that only
+    running shows. Where they are not at hand, as after unpacking, only the plugin's own folder is compared.
     """
-    found: set[str] = set()
-    with suppress(*_UNREADABLE):
-        text = source_of(plugin)
-        found |= {source_digest(text), code_digest(text, helper_files(plugin.resolve()))}
-        found.add(code_digest(text, helpers))
-    return found
+    try:
+        text, portable = source_of(plugin), portable_digest(plugin)
+        at_hand = {key: files for key, files in helpers.items() if key != BY_VERSION and all(map(Path.is_file, files))}
+        digests = {portable, *(code_digest(text, files) for files in ((), *at_hand.values()))}
+    except _UNREADABLE:
+        return []
+    return [
+        spec
+        for spec in specs
+        if spec.plugin_digest in digests
+        or (spec.plugin_digest not in at_hand and spec.description.portable_digest == portable)
+    ]
 
 
-def helper_files(plugin: Path, package: Path | None = None) -> list[Path]:
-    """The local files that a plugin's `import` statements reach, directly or through one another.
+def helper_files(plugin: Path, search: Iterable[str | Path], package: Path | None = None) -> list[Path]:
+    """The local files that a plugin's `import` statements reach in these folders, directly or through one another.
 
     A file is local unless it belongs to Python, to drbench, or to an installed package other than the plugin's own.
     """
     importlib.invalidate_caches()
-    files, search = [plugin], [*sys.path, str((package or plugin).parent)]
+    files, folders = [plugin], [*map(str, search)]
     for file in files:  # it grows meanwhile
         for node in ast.walk(ast.parse(file.read_bytes(), file)):
-            found = dict.fromkeys(each for each in _imported_files(node, file, search) if each not in files)
+            found = dict.fromkeys(each for each in _imported_files(node, file, folders) if each not in files)
             files += [each for each in found if (package and each.is_relative_to(package)) or _is_local(each)]
     return files[1:]
 

@@ -118,6 +118,8 @@ class Description:
     """The keys of the method's own settings."""
     plugin_file: str = ""
     """Identifies the name of the file that `--plugin` gave, without disclosing it."""
+    portable_digest: str = ""
+    """Of that file and the helpers in its folder."""
     swept: list[str] | None = None
     """The settings whose sweep it was first asked for in, so that a copy of its folder keeps its place in a report."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from drbench.core.backbones import BACKBONES, DEFAULT_BACKBONE, TIMM_PREFIX, backbone_card
 from drbench.core.catalogue import METHODS, PROFILES, SUITES, MethodCard, Suite, SuiteRow
 from drbench.core.settings import means, public_value
-from drbench.core.sources import BY_VERSION, name_digest, todays_digests
+from drbench.core.sources import BY_VERSION, name_digest, runs_of_todays_code
 from drbench.core.spec import NO_FILE, SHARED_KEYS, WEIGHTS, RunSpec
 from drbench.core.system import cache_folder, expand_home
 from drbench.errors import InputError, Problems, unknown
@@ -159,11 +159,21 @@ def require_validation(protocol: str, complaint: str) -> None:
 class Membership:
     """Tells a study's stored runs from others. What its plugins define is read from the runs, never from their text."""
 
-    def __init__(self, study: Study, specs: Collection[RunSpec], helpers: Collection[Sequence[Path]] = ()) -> None:
-        """`helpers` are the lists of local files that the runs' plugins imported."""
+    def __init__(
+        self, study: Study, specs: Collection[RunSpec], helpers: Mapping[str, Sequence[Path]] | None = None
+    ) -> None:
+        """`helpers` are the local files that the runs' plugins imported, by the digest of their code."""
         self._study = study
         self._files = set(map(name_digest, study.plugins))
-        self._digests = {each for path in study.plugins for own in ((), *helpers) for each in todays_digests(path, own)}
+        self._todays, self._defined = set[str](), set[str]()
+        self.plugins_without_runs = []
+        for plugin in study.plugins:
+            runs = runs_of_todays_code(plugin, specs, helpers or {})
+            self._todays |= {spec.cell_id for spec in runs}
+            runs = runs or [spec for spec in specs if spec.description.plugin_file == name_digest(plugin)]
+            self._defined |= {fold(spec.method) for spec in runs}
+            if not (runs or any(spec.is_plugin and not spec.description.plugin_file for spec in specs)):
+                self.plugins_without_runs.append(plugin)
         datasets = {name for spec in specs for name in (spec.dataset, *spec.others)}
         self.cells = expand(study, self._cards(specs), datasets) if study.file else []
         self._cells_by_name = defaultdict(list)
@@ -179,22 +189,23 @@ class Membership:
         return min((list(cell.swept) for cell in cells if cell.holds(spec)), key=len, default=None)
 
     def is_edited(self, spec: RunSpec) -> bool:
-        """Whether the run came from one of the study's plugins, whose code has changed since."""
-        return spec.description.plugin_file in self._files and spec.plugin_digest not in (BY_VERSION, *self._digests)
+        """Whether the run has other code than the study's plugins now have for its method."""
+        is_ours = spec.description.plugin_file in self._files or fold(spec.method) in self._defined
+        return is_ours and spec.plugin_digest not in ("", BY_VERSION) and spec.cell_id not in self._todays
 
     def _is_foreign(self, spec: RunSpec) -> bool:
         """Whether it is a run of another study's plugin, which has the name of a built-in method."""
-        is_ours = spec.description.plugin_file in ("", *self._files) or spec.plugin_digest in self._digests
+        is_ours = spec.description.plugin_file in ("", *self._files) or spec.cell_id in self._todays
         return fold(spec.method) in METHODS and not is_ours
 
     def _cards(self, specs: Collection[RunSpec]) -> dict[str, MethodCard]:
         cards = dict(METHODS)
-        for spec in sorted(specs, key=lambda spec: spec.plugin_digest in self._digests):  # today's code goes last
-            name, about, is_todays = fold(spec.method), spec.description, spec.plugin_digest in self._digests
+        for spec in sorted(specs, key=lambda spec: spec.cell_id in self._todays):  # today's code goes last
+            name, about = fold(spec.method), spec.description
             if spec.is_plugin and not self._is_foreign(spec):
-                known = cards[name].settings if name in cards and not is_todays else ()
-                settings = tuple(dict.fromkeys([*known, *about.own_settings]))
-                cards[name] = MethodCard(spec.method, settings, backbone=about.preset_backbone, is_plugin=is_todays)
+                known = cards[name].settings if name in cards and spec.cell_id not in self._todays else ()
+                settings, is_plugin = tuple(dict.fromkeys([*known, *about.own_settings])), name in self._defined
+                cards[name] = MethodCard(spec.method, settings, backbone=about.preset_backbone, is_plugin=is_plugin)
         return cards
 
 

@@ -208,6 +208,7 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         other_titles=[part.card.title for part in parts_of(data.dataset)[1:]],
         own_settings=list(field_names(variant.config)),
         plugin_file=name_digest(source.path) if source and not source.installed else "",
+        portable_digest=source.portable_digest if source else "",
         swept=list(variant.swept),
     )
     return RunSpec(

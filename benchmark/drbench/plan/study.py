@@ -26,7 +26,7 @@ MAX_RUNS = 100_000
 DEFAULT_BASELINE = "mse"
 _SLURM_OPTIONS = ("partition", "account", "time", "memory", "cpus", "max_jobs", "sbatch")
 _GRID_OPTIONS = ("methods", "suite", "backbone", "datasets", "profile", "protocol", "tune", "seeds")
-_REPORT_OPTIONS = ("baseline", "margin", "select", "specificity", "titles")
+REPORT_OPTIONS = ("baseline", "margin", "select", "specificity", "titles")
 _ALIASES = {"set": "settings", "plugin": "plugins"}
 
 
@@ -207,7 +207,7 @@ class Study:
         return shlex.join(["bench", "run", *(word for name, value in flags for word in (f"--{name}", value))])
 
     def report_options(self) -> dict[str, Any]:
-        return self.changed(*_REPORT_OPTIONS)
+        return self.changed(*REPORT_OPTIONS)
 
     def to_toml(self) -> str:
         """The file that asks for the same runs and report, without what belongs to one machine."""
@@ -219,7 +219,7 @@ class Study:
         return tomlkit.dumps({key: value for key, value in stored.items() if value})
 
 
-def read_study(file: str | os.PathLike[str] | None = None, **options: object) -> Study:
+def read_study(file: str | os.PathLike[str] | None = None, /, **options: object) -> Study:
     """The study in a TOML file, if one is given, overridden by those options that are not None.
 
     Settings and plugins add to the file's. Raises `InputError` with all that is wrong.

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from drbench.core.fits import Evaluation, Rule
+from drbench.core.fits import Evaluation, Rule, latest_evaluations
 from drbench.core.wording import in_words
 from drbench.report.grid import METRICS, CellRuns, Comparison, departures_of
 from drbench.report.means import SPREAD_NOTE, notes_on_means, rows_with_best
@@ -106,7 +106,10 @@ def transfer_scores(comparison: Comparison) -> dict[tuple[CellRuns, str], Scores
             for each in run.evaluations
             if each.dataset != cell.spec.dataset and each.data_digest == digests.get(each.dataset)
         ]
-        if others and not comparison.protocol.pools_targets:  # which tests a run on its targets, not on its source
+        fits_column = digests.get(cell.spec.dataset, cell.spec.data_digest) == cell.spec.data_digest
+        if (
+            others and fits_column and not comparison.protocol.pools_targets
+        ):  # which tests a run on its targets, not on its source
             own = [(run, {metric: run.chosen(metric, Rule.PAPER) for metric in METRICS}) for run in cell.runs]
             found[cell, cell.spec.dataset] = own
         for run, each in others:
@@ -117,13 +120,17 @@ def transfer_scores(comparison: Comparison) -> dict[tuple[CellRuns, str], Scores
 def current_evaluations(comparison: Comparison) -> dict[str, Evaluation]:
     """Pick an evaluation of each tested dataset: one of the report's own version of the data, or else the newest.
 
-    A run of `dg` or `esdg` has trained on each of its domains, or has been tested on it already.
+    Real images beat generated ones. A run of `dg` or `esdg` has trained on each of its domains, or was tested on it.
     """
-    digests = {name: cell.spec.data_digest for (_, name), cell in comparison.cells.items()}
+    own = {name: cell.spec for (_, name), cell in comparison.cells.items()}
+
+    def fits(each: Evaluation) -> bool:
+        spec = own.get(each.dataset)
+        return not spec or spec.data_digest == each.data_digest or (spec.description.synthetic and not each.synthetic)
+
     runs = (run for cell in comparison.cells.values() for run in cell.runs)
     every = [each for run in runs for each in run.evaluations if each.dataset not in comparison.domains]
-    fitting = (each for each in every if digests.get(each.dataset, each.data_digest) == each.data_digest)
-    return {each.dataset: each for each in sorted(fitting, key=lambda each: (each.dataset, each.ended))}
+    return {each.dataset: each for each in latest_evaluations(filter(fits, every))}
 
 
 def _by_seed(cell: CellRuns | None, measure: str, target: str = "") -> dict[int, float]:

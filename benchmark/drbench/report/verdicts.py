@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from drbench.core.catalogue import METHODS
 from drbench.core.settings import Value, show, values_of
 from drbench.core.spec import NO_FILE, SHARED_KEYS, WEIGHTS, RunSpec
 from drbench.errors import unknown
@@ -106,6 +107,8 @@ def judge(study: Study) -> tuple[Results, list[Verdicts]]:
     if named and fold(baseline) not in named:
         study = replace(study, methods=(baseline, *named))
     results = read_results(study)
+    if not results.knows_plugins:  # the title may be meant for a plugin of that name
+        study = replace(study, titles={name: title for name, title in study.titles.items() if name not in METHODS})
     methods = {fold(run.spec.method): run.spec.method for run in results.runs}
     if fold(baseline) not in (DEFAULT_BASELINE, *methods, *(named if study.file else ())):
         raise unknown("baseline among the finished runs", baseline, sorted({DEFAULT_BASELINE, *methods}))

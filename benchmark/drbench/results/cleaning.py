@@ -7,12 +7,12 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from drbench.core.sources import todays_digests
+from drbench.core.sources import runs_of_todays_code
 from drbench.core.wording import count
 from drbench.errors import InputError, Problems
 from drbench.results import migrate
 from drbench.results.folder import RunFolder, State
-from drbench.results.reading import standing_in
+from drbench.results.reading import recorded_helpers, standing_in
 from drbench.results.store import Store
 from drbench.results.versions import short_version
 from drbench_datasets.caches import title_of
@@ -124,7 +124,7 @@ def _has_todays_code(folder: RunFolder) -> bool:
     """After an edit is undone, the runs from before it are the ones that a study shows."""
     with suppress(InputError, TypeError):
         if plugin := folder.job().plugin:
-            return folder.spec.plugin_digest in todays_digests(Path(plugin), [*map(Path, folder.job().helpers)])
+            return bool(runs_of_todays_code(Path(plugin), [folder.spec], recorded_helpers([folder])))
     return False
 
 

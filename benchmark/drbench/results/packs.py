@@ -1,6 +1,7 @@
 """A pack is a folder with each finished run's summary in a file: small, and fit for git and for blind review."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -46,28 +47,34 @@ def pack(study: Study, out: Path) -> Transfer:
     results = read_results(study)
     done = Transfer(warnings=[*results.warnings])
     remove_scratch_files(out)
-    for run in _in_order_of_standing(results):
-        file, run = out / f"{run.run_id}.json", replace(run, spec=public_spec(run.spec))
-        if not run.evidence:
-            done.warnings.append(f"{run.spec.label} has no readable predictions, so its summary supports no verdict.")
+    packed: dict[str, Summary | None] = {}
+    for run in results.runs:
         try:
-            kept = _read(file) if file.exists() else None
+            packed[run.run_id] = _read(file) if (file := out / f"{run.run_id}.json").exists() else None
         except InputError as error:
             done.leave_alone(f"{error} Or delete it, and pack again.")
-            continue
+    for run in _in_order_of_standing(results, packed):
+        file, kept, run = out / f"{run.run_id}.json", packed[run.run_id], replace(run, spec=public_spec(run.spec))
+        if not run.evidence:
+            done.warnings.append(f"{run.spec.label} has no readable predictions, so its summary supports no verdict.")
         done.counts.update([] if kept else ["new"])
         if new := done.merge(kept, run, file) if kept else run:
             write_text(file, new.to_text())
     return done
 
 
-def _in_order_of_standing(results: Results) -> list[Summary]:
+def _in_order_of_standing(results: Results, packed: Mapping[str, Summary | None]) -> list[Summary]:
     """A recipient goes by the times alone, so the runs that are current here must be the last that were asked for."""
+
+    def time_of(run: Summary) -> float:
+        return max(run.asked or run.ended, (packed[run.run_id] or run).asked)
+
     outdated = results.standing.superseded | results.standing.other_version
-    latest = max((run.asked or run.ended for run in results.runs if run.spec.cell_id in outdated), default=0)
+    runs = [run for run in results.runs if run.run_id in packed]
+    latest = max((time_of(run) for run in runs if run.spec.cell_id in outdated), default=0)
     return [
-        run if run.spec.cell_id in outdated or (run.asked or run.ended) > latest else replace(run, asked=latest + 1e-3)
-        for run in results.runs
+        run if run.spec.cell_id in outdated or time_of(run) > latest else replace(run, asked=latest + 1e-3)
+        for run in runs
     ]
 
 

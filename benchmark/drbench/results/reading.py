@@ -26,6 +26,8 @@ class Results:
     unfinished: list[RunFolder] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """About runs that are left out, or that exist twice."""
+    knows_plugins: bool = True
+    """False while one of the study's plugins has no run, since it may then define any name."""
 
 
 def read_results(study: Study) -> Results:
@@ -60,7 +62,13 @@ def read_results(study: Study) -> Results:
         raise InputError(f"None of these --methods has a finished run in {store.path}. Choose from: {methods}.")
     found = standing([(run.spec, run.asked or run.ended) for run in own], waiting, requests, members.is_edited)
     unfinished = [folder for folder in unfinished if members.swept(folder.spec) is not None]
-    return Results(sorted(own, key=lambda run: run.run_id), found, members.cells, unfinished, warnings)
+    warnings += [
+        f"No run came from {plugin.name}. Until one does, the name of a built-in method means that method, under its "
+        "own title."
+        for plugin in members.plugins_without_runs
+    ]
+    own.sort(key=lambda run: run.run_id)
+    return Results(own, found, members.cells, unfinished, warnings, knows_plugins=not members.plugins_without_runs)
 
 
 def standing_in(store: Store, folders: Sequence[RunFolder]) -> Standing:
@@ -77,12 +85,12 @@ def standing_in(store: Store, folders: Sequence[RunFolder]) -> Standing:
     return standing(timed, [folder.spec for folder in folders if not folder.is_done()], store.requests())
 
 
-def recorded_helpers(folders: Iterable[RunFolder]) -> set[tuple[Path, ...]]:
-    """The lists of helper files that the runs' plugins were found to import."""
-    found = set()
+def recorded_helpers(folders: Iterable[RunFolder]) -> dict[str, list[Path]]:
+    """The helper files that the runs' plugins were found to import, by the digest of their code."""
+    found = {}
     for folder in (folder for folder in folders if folder.spec.is_plugin):
         with suppress(InputError, TypeError):  # an unpacked run has no job
-            found.add(tuple(map(Path, folder.job().helpers)))
+            found[folder.spec.plugin_digest] = [*map(Path, folder.job().helpers)]
     return found
 
 

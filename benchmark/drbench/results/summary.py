@@ -40,7 +40,8 @@ FRACTION_STEPS = 32_000
 """Arrays of numbers between −1 and 1 are stored as whole multiples of its inverse."""
 
 _MAX_ARRAY_BYTES = 1 << 22
-_UNBOUNDED_MEASURES = ("mae", "macro_mae", "mse")
+_MEASURES_IN_GRADES = ("mae", "macro_mae", "mse")
+_COUNTS = ("reported_images", "diverged_fits", "epoch", "epoch_code", "epoch_last")
 
 
 def _packed(array: NDArray[Any]) -> list[object]:
@@ -227,13 +228,19 @@ class Summary:
             ranges |= {f"{prefix}qwk": (-1, 1), f"{prefix}f1": (0, 1)}
         numbers = [(key, self.chosen(key, rule), *ranges[key]) for key in ranges for rule in Rule]
         numbers += [(key, self.metrics[key], 0, 1e18) for key in COSTS]
+        numbers += [
+            (f"test_{key}", value, *ranges[key]) for key in ("qwk", "f1") for value in self.curves[f"test_{key}"]
+        ]
         numbers += [(key, getattr(each, key), *ranges[key]) for each in self.evaluations for key in ("qwk", "f1")]
         for each in (self.evidence[rule] for rule in Rule if self.evidence):
             numbers.append(("the confusion's size", len(each.confusion), grades, grades))
-            numbers += [(key, each.measures[key], 0, 1) for key in each.measures if key not in _UNBOUNDED_MEASURES]
+            numbers += [(key, v, 0, grades**2 if key in _MEASURES_IN_GRADES else 1) for key, v in each.measures.items()]
+            numbers += [("optimism", value, -2, 2) for value in each.optimism or ()]
         for key, value, low, high in numbers:
             if not low - 1e-9 <= value <= high + 1e-9:
                 raise ValueError(f"{key} is {value:g}, and must be from {low:g} to {high:g}")
+        if odd := [key for key in _COUNTS if self.metrics.get(key, 0) % 1 or self.metrics.get(key, 0) < 0]:
+            raise ValueError(f"{odd[0]} is {self.metrics[odd[0]]:g}, and must be a whole number")
         if self.run_id != spec.run_id or not re.fullmatch(r"[\w-]+", spec.profile + spec.protocol):  # they name files
             raise ValueError("its id, profile or protocol is not that of a run")
         if len(spec.others) != len(spec.description.other_titles):

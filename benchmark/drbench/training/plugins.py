@@ -17,7 +17,7 @@ from typing import Any
 from drbench.core.backbones import BACKBONES
 from drbench.core.catalogue import METHODS
 from drbench.core.settings import build, field_names, values_of
-from drbench.core.sources import ENTRY_POINT_GROUP, code_digest, helper_files, source_of
+from drbench.core.sources import ENTRY_POINT_GROUP, code_digest, helper_files, portable_digest, source_of
 from drbench.core.spec import SHARED_KEYS, WEIGHTS
 from drbench.core.system import expand_home
 from drbench.errors import InputError, Problems, unknown
@@ -93,11 +93,11 @@ def _import_file(path: Path) -> tuple[ModuleType, Source]:
     try:
         with _fresh_helpers(path) as helpers:
             exec(compile(text, path, "exec"), vars(module))  # the very text that is hashed, never stale bytecode
-        digest = code_digest(text, helpers)
+        digest, portable = code_digest(text, helpers), portable_digest(path)
     except (Exception, SystemExit) as error:
         line = _line_in(path, error) or 1
         raise InputError(f"{path}, line {line}: the plugin does not import: {type(error).__name__}: {error}") from None
-    return module, Source(path, text, digest, tuple(helpers))
+    return module, Source(path, text, digest, tuple(helpers), portable_digest=portable)
 
 
 @contextmanager
@@ -115,9 +115,16 @@ def _fresh_helpers(plugin: Path) -> Iterator[list[Path]]:
         yield helpers
     finally:
         sys.dont_write_bytecode = setting
-    helpers += helper_files(plugin)
-    files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - imported}
-    _helper_modules.extend(name for name, file in files.items() if file and Path(file).resolve() in helpers)
+    new = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - imported}
+    files = {name: Path(file).resolve() for name, file in new.items() if file}
+    # The plugin may have put a folder on the import path only while it imported from there.
+    roots = {root for name, file in files.items() for root in file.parents if _holds_module(root, name, file)}
+    helpers += helper_files(plugin, [*sorted(roots - {Path(each).resolve() for each in sys.path}), *sys.path])
+    _helper_modules.extend(name for name, file in files.items() if file in helpers)
+
+
+def _holds_module(folder: Path, name: str, file: Path) -> bool:
+    return folder.joinpath(*name.split(".")) in (file.with_suffix(""), file.parent)
 
 
 def _import_entry_point(point: EntryPoint) -> tuple[ModuleType, Source]:
@@ -132,7 +139,8 @@ def _import_entry_point(point: EntryPoint) -> tuple[ModuleType, Source]:
     module = loaded if isinstance(loaded, ModuleType) else sys.modules[loaded.__module__]
     path = Path(inspect.getfile(module)).resolve()
     top = sys.modules[module.__name__.partition(".")[0]]
-    helpers = helper_files(path, next((Path(each).resolve() for each in getattr(top, "__path__", ())), None))
+    package = next((Path(each).resolve() for each in getattr(top, "__path__", ())), None)
+    helpers = helper_files(path, [*sys.path, (package or path).parent], package)
     return module, Source(path, source_of(path), code_digest(source_of(path), helpers), tuple(helpers), installed=True)
 
 
