@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -14,6 +15,8 @@ from drbench_datasets.root import Root
 
 pytest.register_assert_rewrite("support")
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # some tests import MLflow before drbench.tracking does
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each process that a test starts compiles drbench again
+gc.set_threshold(200_000)  # as `bench` does, since most objects here belong to libraries and last
 
 SLOWEST = {
     "test_kills.py",
@@ -38,6 +41,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the test processes already fill the c
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no test process is left to finish one alone."""
     items.sort(key=lambda item: item.path.name not in SLOWEST)
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -63,7 +63,7 @@ def commands_for_gaps(comparison: Comparison) -> list[str]:
 
 
 def _data_commands(comparisons: Sequence[Comparison]) -> list[str]:
-    commands = {}
+    commands: dict[str, str] = {}
     specs = [cell.spec for each in comparisons for cell in each.cells_of(each.rows)]
     uncropped = {name for spec in specs for name in spec.description.uncropped}
     for spec in sorted(specs, key=lambda spec: bool(spec.others)):  # a run on one dataset knows most about it
