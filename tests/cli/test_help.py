@@ -27,6 +27,7 @@ def test_help_shows_no_python_type_and_no_brace(words):
     "usage",
     [
         "predict [OPTIONS] RUN_ID[,RUN_ID...] PATH...",
+        "import [OPTIONS] FILE...",
         "clean [OPTIONS] [RUN_ID...]",
         "data add [OPTIONS] NAME",
         "data generate [OPTIONS] [NAME...]",

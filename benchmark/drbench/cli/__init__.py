@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from drbench.cli import data, inference, results, run, tools
+from drbench.cli import data, importing, inference, results, run, tools
 from drbench.cli.options import Command, Group
 from drbench.cli.output import complain
 from drbench.errors import InputError
@@ -29,6 +29,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": tools.doctor,
     "list": tools.list_choices,
     "run": run.run,
+    "import": importing.import_predictions,
     "status": results.status,
     "report": results.report,
     "ui": results.ui,
