@@ -1,13 +1,15 @@
 import json
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from sklearn.metrics import cohen_kappa_score
 
 from drbench.api import load_run
 from drbench.core.fits import Evaluation, Rule
 from drbench.errors import InputError
-from drbench.inference.evaluation import evaluate, require_same_scale, source_pictures
+from drbench.inference.evaluation import Known, SeenImages, evaluate, require_same_scale, unseen_images
 from drbench.plan.study import Study
 from drbench.report.domains import current_evaluations, transfer
 from drbench.report.verdicts import judge
@@ -15,7 +17,7 @@ from drbench.training.worker import work
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.parallel import silent
-from support import FROZEN, command, made_up_spec, mirrored, plan, store_run, train_here
+from support import FROZEN, command, dataset_of, made_up_spec, mirrored, plan, predictions, store_run, train_here
 
 
 def test_the_score_is_that_of_the_predictions_with_or_without_a_cache(places):
@@ -81,10 +83,65 @@ def test_a_run_across_datasets_is_never_scored_on_its_sources(places, store, pro
     assert own["qwk"] == pytest.approx(run.folder.chosen().metrics["qwk"])
 
     model, said = load_run(run.spec.run_id, store.path), []
-    seen = source_pictures(run.spec, places.root, places.cache, silent, said.append)
+    seen = Known.recorded_in(run.folder)
     trained, new = (load_dataset(places.root, name, places.cache) for name in (source, "messidor"))
     mixed = replace(new, samples=(*new.samples[:20], trained.samples[0], trained.samples[-1]))
     assert evaluate(model, mixed, places.cache, silent, seen, said.append).images == 20
-    assert len(said) == 1 and "on 2 images of Messidor" in said[0]
-    with pytest.raises(InputError, match="on every image of"):
+    assert len(said) == 1 and "2 test images of Messidor" in said[0]
+    with pytest.raises(InputError, match="every test image of"):
         evaluate(model, replace(new, samples=trained.samples), places.cache, silent, seen)
+
+
+def test_copies_of_training_images_are_counted_and_not_scored_with_or_without_the_runs_record(places, store, tmp_path):
+    [folder] = train_here(places, "mse", *FROZEN, "lr=0.01", protocol="holdout")
+    own, other = (load_dataset(places.root, name, places.cache) for name in ("aptos", "ddr"))
+    tested = [other.samples[index] for index in other.indices("crossval")]
+    for sample, original in zip(tested[:4], own.samples, strict=False):
+        shutil.copy(original.path, sample.path)
+    grades = load_run(folder.run_id, store.path).predict((each.path for each in tested[4:]), crop=False).grade
+    honest = cohen_kappa_score([each.grade for each in tested[4:]], grades, labels=range(5), weights="quadratic")
+
+    def scored(root):
+        [found] = json.loads(command(*given, root, "--json"))
+        assert folder.evaluations()[0].left_out_images == found["left_out_images"]
+        return found["images"], found["left_out_images"], found["qwk"]
+
+    given = "eval", folder.run_id, "--datasets", "ddr", "--results", store.path, "--data"
+    without_aptos = shutil.copytree(places.root.path, tmp_path / "other", ignore=shutil.ignore_patterns("APTOS*"))
+    assert scored(without_aptos) == (11, 4, pytest.approx(honest))
+    older = {name: array for name, array in predictions(folder).items() if not name.startswith("known_")}
+    np.savez(folder.predictions_file, **older)
+    assert scored(without_aptos)[:2] == (11, 4)
+    moved = places.root.path.rename(tmp_path / "moved")
+    assert scored(moved)[:2] == (11, 4)
+    assert scored(without_aptos)[:2] == (15, None)
+    said = command(*given, without_aptos, with_notes=True)
+    assert "unknown" in said and "--data" in said
+
+
+@pytest.mark.parametrize("across", [{}, {"protocol": "esdg", "others": ["ddr"]}])
+def test_equal_patient_ids_count_only_where_a_copy_shows_that_they_are_the_same_people(across):
+    spec, prefix = made_up_spec(**across), "aptos/" if across else ""
+    known = Known({"old"}, {f"{prefix}17", f"{prefix}18"})
+
+    def new(*images, blank=False):
+        dataset, said = dataset_of([(0, "crossval", *each) for each in images]), []
+        dataset = replace(dataset, samples=tuple(replace(each, blank=blank) for each in dataset.samples))
+        kept, left_out = unseen_images(spec, dataset, known, said.append)
+        assert len(kept) + left_out == len(images)
+        return kept, "patient id" in "".join(said)
+
+    assert new(("17", "a"), ("18", "b"), (None, "c")) == ([0, 1, 2], True)
+    assert new(("17", "old"), ("17", "a"), ("18", "b"), ("19", "c"), (None, "d")) == ([3, 4], False)
+    assert new(("renamed", "old"), ("renamed", "a"), ("18", "b")) == ([2], True)
+    assert new((None, "old"), (None, "a")) == ([1], False)
+    assert new(("17", "old"), ("18", "b"), blank=True) == ([1], True)
+    with pytest.raises(SeenImages, match="nothing is left"):
+        new(("17", "old"), ("18", "b"))
+
+
+@pytest.mark.parametrize("protocol", ["paper", "cv"])
+def test_a_later_version_of_the_runs_dataset_is_scored_on_its_new_patients(protocol):
+    spec = made_up_spec(dataset="made-up", protocol=protocol)
+    later = dataset_of([(0, "crossval", "17", "a"), (1, "crossval", "19", "b")])
+    assert unseen_images(spec, later, Known({"old"}, {"17"}), [].append) == ([1], 1)

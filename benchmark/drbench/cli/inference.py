@@ -4,6 +4,7 @@ import csv
 import io
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,8 +19,11 @@ from drbench.plan.study import read_study
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
 from drbench_datasets.errors import DataError
+from drbench_datasets.parallel import Progress
+from drbench_datasets.root import Root
 
 if TYPE_CHECKING:
+    from drbench.inference.evaluation import Known
     from drbench.inference.model import Graded, Predictor
 
 RunId = Annotated[str, typer.Argument(metavar="RUN_ID", help="From `bench status`. A unique prefix is enough.")]
@@ -42,6 +46,10 @@ def predict(
     results: Results = RESULTS,
     no_crop: NoCrop = False,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Add each grade's probability.")] = False,
+    sets: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Add a range of grades, calibrated to be right this often: 0.9."),
+    ] = None,
     float32: Annotated[bool, typer.Option("--float32", help="No mixed precision, as in an exported model.")] = False,
     plugins: Plugins = None,
     weights: Weights = None,
@@ -49,6 +57,7 @@ def predict(
 ) -> None:
     """Grade photographs with finished runs, and print CSV. This is a research tool, and not for diagnosis."""
     from drbench.api import load_run
+    from drbench.inference.sets import least_coverage
 
     model = load_run(
         run_id.split(","),
@@ -58,9 +67,15 @@ def predict(
         weights=weights or (),
         float32=float32,
     )
-    columns = model.columns(probabilities)
+    columns = model.columns(probabilities, sets)
+    graded = model.stream(paths, crop=not no_crop, sets=sets, warn=output.warn)
     _warn_if_meaningless(model)
-    _print_csv(columns, model.stream(paths, crop=not no_crop, warn=output.warn))
+    if sets is not None:
+        note = f"The ranges should hold the true grade for {100 * sets:g}% of images like the validation images."
+        if (least := least_coverage(sets, [len(run.graders) for run in model.runs])) < sets - 1e-9:
+            note += f" Here several models vote on each range, which at worst lowers that to {100 * least:.3g}%."
+        output.note(note)
+    _print_csv(columns, graded)
 
 
 @no_breakpoints()
@@ -131,11 +146,10 @@ def evaluate(
 ) -> None:
     """Score finished runs on other datasets. The report then has a table of these scores."""
     from drbench.api import load_run
-    from drbench.inference.evaluation import SeenImages, evaluate, require_same_scale, source_pictures
+    from drbench.inference.evaluation import SeenImages, evaluate, require_same_scale
     from drbench.plan.cells import require_datasets
     from drbench.tracking.tracker import Mirror
     from drbench_datasets.dataset import load_dataset
-    from drbench_datasets.root import Root
 
     store, root, problems = Store(results), Root(data), Problems()
     folders, loaded, records = {}, [], []
@@ -155,16 +169,17 @@ def evaluate(
         for run_id, folder in folders.items():
             with problems.collect():
                 model = load_run(run_id, results, device=where, plugins=plugins or (), weights=weights or ())
-                seen = source_pictures(folder.spec, root, cache_folder(), progress, output.warn)
+                known = _known_images(folder, root, progress)
                 for dataset in loaded:
                     try:
-                        scored = evaluate(model, dataset, cache_folder(), progress, seen, output.warn)
+                        scored = evaluate(model, dataset, cache_folder(), progress, known, output.warn)
                     except SeenImages as error:  # the runs of one grid have different sources
                         skipped += error.problems
                         continue
                     folder.add_evaluations(scored)
                     about = {"run_id": run_id, "run": folder.spec.label, "tested_on": scored.dataset}
-                    records.append({**about, "images": scored.images, "qwk": scored.qwk, "f1": scored.f1})
+                    counts = {"images": scored.images, "left_out_images": scored.left_out_images}
+                    records.append({**about, **counts, "qwk": scored.qwk, "f1": scored.f1})
     if records:
         Mirror(store, output.warn).sync()
         for reason in skipped:
@@ -174,9 +189,27 @@ def evaluate(
     if json:
         output.print_json(records)
     elif records:
-        rows = ([f"{value:.3f}" if isinstance(value, float) else value for value in row.values()] for row in records)
-        output.print_grid(["run", "", "tested on", "images", "QWK", "F1"], rows)
+        shown = (["unknown" if value is None else value for value in row.values()] for row in records)
+        rows = ([f"{value:.3f}" if isinstance(value, float) else value for value in row] for row in shown)
+        output.print_grid(["run", "", "tested on", "images", "left out", "QWK", "F1"], rows)
     problems.raise_any()
+
+
+def _known_images(folder: RunFolder, root: Root, progress: Progress) -> "Known | None":
+    """Find what a run trained on: in its record, or else in its data, here or where they were then."""
+    from drbench.inference.evaluation import Known
+    from drbench.results.summarising import data_of
+    from drbench_datasets.dataset import load_dataset
+    from drbench_datasets.protocols import data_digest, join
+
+    if known := Known.recorded_in(folder):
+        return known
+    spec = folder.spec
+    with suppress(DataError):
+        first, *others = (load_dataset(root, name, cache_folder(), progress) for name in (spec.dataset, *spec.others))
+        if data_digest(here := join(first, others), spec.protocol) == spec.data_digest:
+            return Known.of_data(spec, here)
+    return Known.of_data(spec, then) if (then := data_of(folder)) else None
 
 
 def _device(asked: str) -> str:
@@ -209,7 +242,6 @@ def _print_csv(columns: Sequence[str], results: "Iterable[Graded | DataError]") 
             output.complain(result.problems)
             unreadable += 1
         else:
-            name = path_for_csv(str(result.path))
-            rows.writerow([name, result.grade, result.score, *(result.probabilities or ())][: len(columns)])
+            rows.writerow([path_for_csv(str(result.path)), *result.numbers][: len(columns)])
     if unreadable:
         raise typer.Exit(2)

@@ -1,7 +1,8 @@
 """Scores a trained model on another dataset."""
 
 import time
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,16 @@ from drbench.core.fits import Evaluation
 from drbench.core.spec import WEIGHTS, RunSpec
 from drbench.core.wording import count
 from drbench.errors import InputError
-from drbench.inference.model import Reader, TrainedModel
+from drbench.inference.model import Reader, TrainedModel, combine
 from drbench.metrics import macro_f1, qwk
+from drbench.results.folder import RunFolder
 from drbench.training.trainer import image_keys
 from drbench_datasets.cards import Card
-from drbench_datasets.dataset import Dataset, departures_of, load_dataset
+from drbench_datasets.dataset import Dataset, departures_of
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import FULL_DEPTH, Warn, no_warnings
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import data_digest, make_splits, scored_images, sources_of
-from drbench_datasets.root import Root
+from drbench_datasets.protocols import data_digest, known_samples, make_splits, protocol_of, scored_images, sources_of
 
 
 class SeenImages(InputError):
@@ -35,20 +36,23 @@ def require_same_scale(spec: RunSpec, card: Card) -> None:
         )
 
 
-def source_pictures(spec: RunSpec, root: Root, cache: Path, progress: Progress, warn: Warn) -> set[str]:
-    """The pixel digests of the sources of a run across datasets, which other datasets may repeat."""
-    pictures: set[str] = set()
-    for name in _sources(spec):
-        try:
-            samples = load_dataset(root, name, cache, progress).samples
-        except DataError:
-            warn(
-                f"The run {spec.run_id} trained on {name}, which is missing from {root.path} or damaged, so copies of "
-                "its images in other datasets go unnoticed."
-            )
-        else:
-            pictures.update(sample.pixel_digest for sample in samples if sample.split != "test")
-    return pictures
+@dataclass(frozen=True)
+class Known:
+    """The training and separate validation images of all of a run's models."""
+
+    pixels: Set[str]
+    patients: Set[str]
+    """Under `dg` and `esdg`, each is prefixed with its dataset's name, as `join` does."""
+
+    @classmethod
+    def recorded_in(cls, folder: RunFolder) -> "Known | None":
+        stored = folder.predictions("known_pixels", "known_patients")
+        return cls({*stored["known_pixels"].tolist()}, {*stored["known_patients"].tolist()}) if stored else None
+
+    @classmethod
+    def of_data(cls, spec: RunSpec, dataset: Dataset) -> "Known":
+        samples = known_samples(dataset, make_splits(dataset, spec.protocol, spec.seed))
+        return cls({each.pixel_digest for each in samples}, {each.patient for each in samples if each.patient})
 
 
 def evaluate(
@@ -56,53 +60,87 @@ def evaluate(
     dataset: Dataset,
     cache: Path,
     progress: Progress = silent,
-    seen: Set[str] = frozenset(),
+    known: Known | None = None,
     warn: Warn = no_warnings,
 ) -> Evaluation:
-    """Score a model on the dataset's test images under its protocol, without the pictures in `seen`."""
-    card, digest = dataset.card, data_digest(dataset, model.spec.protocol)
-    if model.spec.others:
-        tests = [(model, _unseen_images(model.spec, dataset, seen, warn))]
+    """Score a model on the dataset's test images under its protocol, without the copies and patients that it knows."""
+    spec, card, digest = model.spec, dataset.card, data_digest(dataset, model.spec.protocol)
+    left_out: int | None = 0
+    if len(model.graders) > 1 and digest == spec.data_digest:  # each image has one model that never saw its group
+        pairs = zip(model.graders, make_splits(dataset, spec.protocol, spec.seed), strict=True)
+        tests = [(TrainedModel(model.folder, model.assembly, [grader]), split.test) for grader, split in pairs]
     else:
-        tests = _tests(model, dataset, digest)
+        images, left_out = unseen_images(spec, dataset, known, warn)
+        tests = [(model, images)]
     truth, predicted = [dataset.samples[index].grade for _, images in tests for index in images], []
     for tested_model, images in tests:
         for grade in _grades(tested_model, dataset, images, cache):
             predicted.append(grade)
-            progress(f"Grading {card.title} with {model.spec.run_id}", len(predicted), len(truth))
+            progress(f"Grading {card.title} with {spec.run_id}", len(predicted), len(truth))
     metrics = qwk(truth, predicted, card.num_grades), macro_f1(truth, predicted, card.num_grades)
     about = card.name, card.title, card.synthetic, digest, departures_of(dataset)
-    return Evaluation(*about, len(truth), *metrics, time.time())
+    return Evaluation(*about, len(truth), *metrics, time.time(), left_out)
 
 
-def _sources(spec: RunSpec) -> Sequence[str]:
-    return sources_of(spec.protocol, spec.dataset, spec.others) if spec.others else ()
-
-
-def _unseen_images(spec: RunSpec, dataset: Dataset, seen: Set[str], warn: Warn) -> list[int]:
-    who, title = f"The run {spec.run_id}", dataset.card.title
-    if dataset.card.name in _sources(spec):
+def unseen_images(spec: RunSpec, dataset: Dataset, known: Known | None, warn: Warn) -> tuple[list[int], int | None]:
+    """Return the test images that are new to the run, and how many others there are, if that is known."""
+    who, title, samples = f"The run {spec.run_id}", dataset.card.title, dataset.samples
+    if spec.others and dataset.card.name in sources_of(spec.protocol, spec.dataset, spec.others):
         raise SeenImages(f"{who} trained and validated on {title}, so it is not scored there.")
-    images = [index for index, sample in enumerate(dataset.samples) if sample.pixel_digest not in seen]
-    if not images:
-        raise SeenImages(f"{who} trained or validated on every image of {title}, so it is not scored there.")
-    if copies := len(dataset.samples) - len(images):
-        warn(f"{who} trained or validated on {count(copies, 'image')} of {title}, which the score leaves out.")
-    return images
-
-
-def _tests(model: TrainedModel, dataset: Dataset, digest: str) -> list[tuple[TrainedModel, list[int]]]:
-    """Pair models with the images that they grade. On a run's own folds, that is the one model that never saw them."""
-    spec = model.spec
-    if len(model.graders) > 1 and digest == spec.data_digest:
-        pairs = zip(model.graders, make_splits(dataset, spec.protocol, spec.seed), strict=True)
-        return [(TrainedModel(spec, model.assembly, [grader]), split.test) for grader, split in pairs]
-    if len(model.graders) > 1 and dataset.card.name == spec.dataset:
-        raise InputError(
-            f"The run {spec.run_id} was trained on another version of {spec.dataset}, so its models may have seen any "
-            "of these images. Leave it out of --datasets."
+    tested = list(range(len(samples))) if spec.others else scored_images(dataset, spec.protocol)
+    if known is None:
+        if protocol_of(spec.protocol).has_folds and dataset.card.name == spec.dataset:
+            raise InputError(
+                f"{who} was trained on another version of {spec.dataset}, so its models may have seen any of these "
+                "images. Leave it out of --datasets."
+            )
+        warn(
+            f"{who} has no record of its training images, and its data have moved or changed. Any that {title} repeats "
+            "go unnoticed, and raise the score. To check, put its data in the root that --data names."
         )
-    return [(model, scored_images(dataset, spec.protocol))]
+        return tested, None
+    patients = _known_patients(spec, dataset, known)
+    new = [n for n in tested if samples[n].pixel_digest not in known.pixels and samples[n].patient not in patients]
+    if not new:
+        raise SeenImages(
+            f"{who} trained or validated on a copy or the patient of every test image of {title}, so nothing is left "
+            "to score there."
+        )
+    if left_out := len(tested) - len(new):
+        warn(
+            f"{who} trained or validated on a copy or the patient of {count(left_out, 'test image')} of {title}, "
+            "which the score leaves out."
+        )
+    if namesakes := {samples[n].patient for n in new} & set().union(*_patients_by_source(spec, known).values()):
+        warn(
+            f"{title} and the training data of the run {spec.run_id} have {count(len(namesakes), 'patient id')} in "
+            "common. No shared image shows that they are the same people, so they are scored."
+        )
+    return new, left_out
+
+
+def _known_patients(spec: RunSpec, dataset: Dataset, known: Known) -> set[str]:
+    """Find the dataset's ids of the patients that the run knows. Two hospitals may both have a patient 17.
+
+    The patient of a copy is known, whatever the id. Equal ids count only in a dataset of the source's name, or where
+    a copy has kept an id of the source's, which shows that they number their patients alike.
+    """
+    copies = (each for each in dataset.samples if each.pixel_digest in known.pixels and not each.blank)
+    of_copies = {each.patient for each in copies if each.patient}
+    alike = (
+        ids for name, ids in _patients_by_source(spec, known).items() if name == dataset.card.name or ids & of_copies
+    )
+    return of_copies.union(*alike)
+
+
+def _patients_by_source(spec: RunSpec, known: Known) -> dict[str, set[str]]:
+    prefixes = {
+        name: f"{name}/" if spec.others else "" for name in sources_of(spec.protocol, spec.dataset, spec.others)
+    }
+    return {
+        name: {each.removeprefix(prefix) for each in known.patients if each and each.startswith(prefix)}
+        for name, prefix in prefixes.items()
+    }
 
 
 @torch.no_grad()
@@ -121,4 +159,4 @@ def _grades(model: TrainedModel, dataset: Dataset, images: list[int], cache: Pat
     batches = feed.batches(np.array(images), np.zeros(len(images), bool), recipe.batch_size)
     keys = torch.from_numpy(image_keys(sample.sha256 for sample in samples)).split(recipe.batch_size)
     for hidden, batch_keys in zip(batches, keys, strict=True):
-        yield from model.network.from_hidden(hidden, batch_keys).grade.tolist()
+        yield from combine(model.network.by_split(hidden, batch_keys)).grade.tolist()

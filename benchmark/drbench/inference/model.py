@@ -20,6 +20,7 @@ from drbench.core.fits import chosen_fits
 from drbench.core.spec import PIPELINE_VERSION, WEIGHTS, RunSpec
 from drbench.core.system import cache_folder, expand_home
 from drbench.errors import InputError, Problems
+from drbench.inference.sets import Calibrated, Ranges, calibrate, vote
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
 from drbench.training.assembly import Assembly, method_class
@@ -75,6 +76,13 @@ class Graded:
     score: float
     probabilities: tuple[float, ...] | None = None
     """The probability of each grade, if every run's method gives them."""
+    grade_range: tuple[int, int] | None = None
+    """The lowest and the highest grade of its conformal set, if that was asked for."""
+
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        """The values in the order of `Predictor.columns`, after the path."""
+        return self.grade, self.score, *(self.grade_range or ()), *(self.probabilities or ())
 
 
 class Network(nn.Module):
@@ -97,11 +105,14 @@ class Network(nn.Module):
 
     def forward(self, pixels: Tensor, keys: Tensor) -> Prediction:
         """`pixels` are [N, H, W, 3], from 0 to 255. `keys` are those of `Features`."""
-        images = ((pixels.float() - self.mean) / self.deviation).permute(0, 3, 1, 2)
-        return self.from_hidden(hidden_of(self.graders[0].backbone, images, self.compute), keys)
+        return combine(self.by_split(self.hidden(pixels), keys))
 
-    def from_hidden(self, hidden: Hidden, keys: Tensor) -> Prediction:
-        return combine([grader.predict(grader.features(hidden, keys)) for grader in self.graders])
+    def hidden(self, pixels: Tensor) -> Hidden:
+        images = ((pixels.float() - self.mean) / self.deviation).permute(0, 3, 1, 2)
+        return hidden_of(self.graders[0].backbone, images, self.compute)
+
+    def by_split(self, hidden: Hidden, keys: Tensor) -> list[Prediction]:
+        return [grader.predict(grader.features(hidden, keys)) for grader in self.graders]
 
 
 class Predictor:
@@ -114,10 +125,11 @@ class Predictor:
     def runs(self) -> Sequence["TrainedModel"]:
         raise NotImplementedError
 
-    def columns(self, probabilities: bool = False) -> list[str]:
+    def columns(self, probabilities: bool = False, sets: float | None = None) -> list[str]:
         """The columns of `predict`. Raises `InputError` if probabilities are asked of a method that has none."""
+        columns = ["path", "grade", "score", *(() if sets is None else ("lowest_grade", "highest_grade"))]
         if not probabilities:
-            return ["path", "grade", "score"]
+            return columns
         if lacking := [run.spec for run in self.runs if not run.has_probabilities]:
             raise InputError(
                 *(
@@ -126,7 +138,7 @@ class Predictor:
                     for spec in lacking
                 )
             )
-        return [*self.columns(), *(f"probability_{grade}" for grade in range(self.runs[0].spec.description.num_grades))]
+        return [*columns, *(f"probability_{grade}" for grade in range(self.runs[0].spec.description.num_grades))]
 
     def predict(
         self,
@@ -134,33 +146,44 @@ class Predictor:
         *,
         crop: bool = True,
         probabilities: bool = False,
+        sets: float | None = None,
     ) -> pd.DataFrame:
         """`path`, `grade` and `score` for photographs or folders of them. Raises `DataError` if one is unreadable.
 
-        `probabilities` adds a column for each grade.
+        `probabilities` adds a column for each grade. `sets=0.9` adds `lowest_grade` and `highest_grade`: a range that
+        is calibrated to hold the true grade for 90% of images like the validation images.
         """
-        columns = self.columns(probabilities)
-        results = list(self.stream([paths] if isinstance(paths, str | PathLike) else paths, crop=crop))
+        columns = self.columns(probabilities, sets)
+        results = list(self.stream([paths] if isinstance(paths, str | PathLike) else paths, crop=crop, sets=sets))
         if problems := [str(result) for result in results if isinstance(result, DataError)]:
             raise DataError(*abridged(problems, "unreadable images"))
-        graded = (each for each in results if isinstance(each, Graded))
-        rows = [(str(each.path), each.grade, each.score, *(each.probabilities or ())) for each in graded]
+        rows = [(str(each.path), *each.numbers) for each in results if isinstance(each, Graded)]
         return pd.DataFrame([row[: len(columns)] for row in rows], columns=columns)
 
     def stream(
-        self, paths: Iterable[str | PathLike[str]], *, crop: bool = True, warn: Warn = warnings.warn
+        self,
+        paths: Iterable[str | PathLike[str]],
+        *,
+        crop: bool = True,
+        sets: float | None = None,
+        warn: Warn = warnings.warn,
     ) -> Iterator[Graded | DataError]:
         """Grade photographs with one batch in memory at a time. Without `crop`, they are taken as already cropped.
 
         `warn` hears of image files that are skipped, and of pictures that are blank or that the crop damages.
         """
+        calibrated = [] if sets is None else [calibrate(run.folder, sets) for run in self.runs]
         found = find_photographs(map(expand_home, paths), warn)
-        return self.grade_files(found, [Reader.of_photographs(run.spec, crop) for run in self.runs], warn)
+        return self.grade_files(found, [Reader.of_photographs(run.spec, crop) for run in self.runs], warn, calibrated)
 
     def grade_files(
-        self, found: Iterator[Path | DataError], readers: Sequence[Reader], warn: Warn
+        self,
+        found: Iterator[Path | DataError],
+        readers: Sequence[Reader],
+        warn: Warn,
+        calibrated: Sequence[Calibrated] = (),
     ) -> Iterator[Graded | DataError]:
-        """Grade files in batches, with one reader for each run."""
+        """Grade files in batches, with one reader for each run. If each run is calibrated, they get ranges too."""
         read, size = partial(read_photograph, readers=readers), CHUNK_ROWS[self.runs[0].network.compute.device.type]
         while batch := list(on_all_cores(read, list(itertools.islice(found, size)))):
             yield from (each for each in batch if isinstance(each, DataError))
@@ -168,16 +191,18 @@ class Predictor:
                 for warning in (warning for image in images for warning in image.warnings):
                     warn(warning)
                 pairs = zip(self.runs, readers, strict=True)
-                joint = combine([run.run_on([image.pictures[reader] for image in images]) for run, reader in pairs])
-                yield from graded_rows([image.path for image in images], joint)
+                by_run = [run.by_split([image.pictures[reader] for image in images]) for run, reader in pairs]
+                ranges = vote([*map(Calibrated.ranges_of, calibrated, by_run)]) if calibrated else None
+                yield from graded_rows([image.path for image in images], combine([*map(combine, by_run)]), ranges)
 
 
 class TrainedModel(Predictor):
     """The model of one finished run."""
 
-    def __init__(self, spec: RunSpec, assembly: Assembly, graders: Sequence[Grader]) -> None:
+    def __init__(self, folder: RunFolder, assembly: Assembly, graders: Sequence[Grader]) -> None:
         """There is a grader for each split of the run."""
-        self.spec = spec
+        self.folder = folder
+        self.spec = folder.spec
         self.assembly = assembly
         self.network = Network(graders, assembly.card.normalisation)
         self.graders = list(graders)
@@ -194,10 +219,14 @@ class TrainedModel(Predictor):
         with generators_restored():  # a plugin may sample, and its scores must not depend on this question
             return self.run_on([Picture(np.zeros((size, size, 3), np.uint8), "0")]).probabilities is not None
 
-    @torch.no_grad()
     def run_on(self, pictures: Sequence[Picture]) -> Prediction:
+        return combine(self.by_split(pictures))
+
+    @torch.no_grad()
+    def by_split(self, pictures: Sequence[Picture]) -> list[Prediction]:
         pixels = torch.from_numpy(np.stack([each.pixels for each in pictures])).to(self.network.compute.device)
-        return self.network(pixels, torch.from_numpy(image_keys(each.sha256 for each in pictures)))
+        keys = torch.from_numpy(image_keys(each.sha256 for each in pictures))
+        return self.network.by_split(self.network.hidden(pixels), keys)
 
 
 class Ensemble(Predictor):
@@ -245,6 +274,8 @@ def load_model(
     spec, who = folder.spec, f"The run {folder.run_id}"
     if not folder.is_done():
         raise InputError(f"{who} is {folder.state()}. Finish it with `bench run` first.")
+    if spec.description.imported:
+        raise InputError(f"{who} holds imported predictions, and no model. Name a run that was trained here.")
     if folder.is_unpacked():
         raise InputError(f"{who} came from a pack, which has no weights. Delete {folder.path}, and train it here.")
     if not all(file.exists() for file in folder.weights_files):
@@ -272,7 +303,7 @@ def load_model(
         graders = [
             trial.grader(own, compute, tensors) for trial, own, tensors in zip(trials, backbones, trained, strict=True)
         ]
-    return TrainedModel(spec, assembly, graders)
+    return TrainedModel(folder, assembly, graders)
 
 
 def read_photograph(path: Path | DataError, readers: Sequence[Reader]) -> Photograph | DataError:
@@ -300,10 +331,11 @@ def combine(predictions: Sequence[Prediction]) -> Prediction:
     return Prediction(grade, score, _mean(probabilities) if len(probabilities) == len(predictions) else None)
 
 
-def graded_rows(paths: Sequence[Path], prediction: Prediction) -> Iterator[Graded]:
+def graded_rows(paths: Sequence[Path], prediction: Prediction, ranges: Ranges | None = None) -> Iterator[Graded]:
     given = prediction.probabilities
     probabilities = [None] * len(paths) if given is None else [*map(tuple, given.tolist())]
-    return map(Graded, paths, prediction.grade.tolist(), prediction.score.tolist(), probabilities)
+    ends = [None] * len(paths) if ranges is None else [*map(tuple, ranges.T.tolist())]
+    return map(Graded, paths, prediction.grade.tolist(), prediction.score.tolist(), probabilities, ends)
 
 
 def _mean(tensors: Sequence[Tensor]) -> Tensor:
