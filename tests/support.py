@@ -312,7 +312,8 @@ def store_predictions(store, spec, truth, scores, patients=None):
     """A finished folder with these scores for each epoch and image."""
     grades = scores.round().clip(0, 4).astype(np.int16)
     folder = store_run(store, spec, [(qwk(truth, each), macro_f1(truth, each)) for each in grades])
-    np.savez(folder.predictions_file, truth=truth, patient=patients or [""] * len(truth), grade=grades, score=scores)
+    facts = {"truth": truth, "patient": patients or [""] * len(truth), "seen": np.zeros(len(truth), bool)}
+    np.savez(folder.predictions_file, **facts, grade=grades, score=scores)
     return folder
 
 

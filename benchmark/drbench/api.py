@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
-from drbench.core.fits import Rule
+from drbench.core.fits import DEFAULT_READING, Rule
 from drbench.core.settings import joined
 from drbench.core.system import RESULTS, expand_home
 from drbench.errors import InputError, RunsFailed
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from drbench.inference.model import Predictor, TrainedModel
 
-__all__ = ["compare", "load_results", "load_run", "run"]
+__all__ = ["compare", "load_results", "load_run", "predictions", "run"]
 
 Location = str | PathLike[str]
 Locations = Location | Iterable[Location]
@@ -52,7 +52,8 @@ def run(
     if dry_run:
         return pd.DataFrame(runner.preview().values())
     folders, requests = runner.run(), runner.places.store.requests()
-    frame = runs_frame([private_summary(folder, requests) for folder in folders if folder.is_done()], Rule.PAPER)
+    finished = [private_summary(folder, requests, [DEFAULT_READING]) for folder in folders if folder.is_done()]
+    frame = runs_frame(finished, DEFAULT_READING)
     if runner.study.executor == "local" and (failed := [folder for folder in folders if not folder.is_done()]):
         raise RunsFailed(
             [f"{each.spec.label} failed: {each.failure()}. Log: {each.log_file}" for each in failed], frame
@@ -68,19 +69,23 @@ def compare(
     select: Rule | str | None = None,
     study: Location | None = None,
     methods: Listed | None = None,
+    decode: str | None = None,
+    as_published: bool | None = None,
+    pairs: bool = False,
 ) -> "pd.DataFrame":
     """Each method against the baseline, as in the report's `comparisons.csv`. `margin` is in points. Needs no torch.
 
-    What is None comes from the study's file, or else has the default of `bench report`.
+    With `pairs`, every pair of rows, as in `pairs.csv`. What is None comes from the study's file, or else has
+    the default of `bench report`.
     """
     from drbench.report.findings import warnings_of
-    from drbench.report.frames import comparisons_frame
+    from drbench.report.frames import comparisons_frame, pairs_frame
     from drbench.report.verdicts import judge
 
     options = {"results": results, "baseline": baseline, "margin": margin, "select": select, "methods": methods}
-    found, verdicts = judge(read_study(study, **options))
+    found, verdicts = judge(read_study(study, **options, decode=decode, as_published=as_published))
     _warn([*found.warnings, *(warning for each in verdicts for warning in warnings_of(each))])
-    return comparisons_frame(verdicts)
+    return pairs_frame(verdicts) if pairs else comparisons_frame(verdicts)
 
 
 @overload
@@ -126,17 +131,39 @@ def load_run(
     return load_models(Store(expand_home(results)), joined(run_id).split(","), device, *files, float32)
 
 
-def load_results(results: Location = RESULTS, select: Rule | str = Rule.PAPER) -> "pd.DataFrame":
+def load_results(
+    results: Location = RESULTS, select: Rule | str = Rule.PAPER, *, decode: str = "native", as_published: bool = False
+) -> "pd.DataFrame":
     """One row per finished run, with the columns of the report's `runs.csv`. Needs no torch."""
     from drbench.report.frames import runs_frame
     from drbench.results.reading import read_results
 
-    study = read_study(results=results, select=select)
-    found = read_results(study)
+    study = read_study(results=results, select=select, decode=decode, as_published=as_published)
+    found = read_results(study, [study.reading])
     _warn(found.warnings)
     if found.standing.superseded or found.standing.other_version:
         _warn(["These runs are of several versions. Leave out the superseded ones, and average within a cell_id."])
-    return runs_frame(found.runs, study.select, found.standing.superseded)
+    return runs_frame(found.runs, study.reading, found.standing.superseded)
+
+
+def predictions(
+    run: str,
+    results: Location = RESULTS,
+    *,
+    select: Rule | str = Rule.PAPER,
+    decode: str = "native",
+    as_published: bool = False,
+) -> "pd.DataFrame":
+    """A row for each test image that the report counts, at its own fold's epoch. `run` is a unique prefix of an id."""
+    import pandas as pd
+
+    from drbench.results.predictions import image_columns
+
+    study = read_study(results=results, select=select, decode=decode, as_published=as_published)
+    folder = Store(study.results).find(run)
+    if not (folder.is_done() and (columns := image_columns(folder, study.reading))):
+        raise InputError(f"{folder.spec.label} has no predictions here: it is unfinished, or came from a pack.")
+    return pd.DataFrame(columns)
 
 
 def _warn(warnings: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Literal, TypeVar
 
 from drbench_datasets.cards import Card
-from drbench_datasets.dataset import Dataset
+from drbench_datasets.dataset import Dataset, Sample
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import digest_of
 from drbench_datasets.splitting import choose_groups, clusters_of, deal_groups, linked_groups
@@ -73,7 +73,9 @@ def shared_images(dataset: Dataset) -> list[str]:
     for other in others:
         if common := pictures & {sample.pixel_digest for sample in other.samples}:
             names = " and ".join(sorted([first.card.title, other.card.title]))
-            sentences.append(f"{names} have identical images: {len(common):,}. The target's results count them.")
+            sentences.append(
+                f"{names} have identical images: {len(common):,}. Tests leave out what a run has seen."
+            )
     return sentences
 
 
@@ -138,6 +140,18 @@ def scored_images(dataset: Dataset, protocol: str) -> list[int]:
     if protocol_of(protocol).has_folds:
         return list(range(len(dataset.samples)))
     return (protocol_of(protocol).has_validation and dataset.indices("test")) or dataset.indices("crossval")
+
+
+def known_samples(dataset: Dataset, splits: Sequence[Split]) -> list[Sample]:
+    """The images that a model of these splits has seen: its training images, and any separate validation images."""
+    return [dataset.samples[n] for n in sorted({n for each in splits for n in (*each.train, *(each.validation or ()))})]
+
+
+def seen_images(dataset: Dataset, split: Split) -> list[bool]:
+    """For each test image, whether a copy of it, or its patient, is among the `known_samples`."""
+    known = known_samples(dataset, [split])
+    pictures, patients = {each.pixel_digest for each in known}, {each.patient for each in known if each.patient}
+    return [dataset.samples[n].pixel_digest in pictures or dataset.samples[n].patient in patients for n in split.test]
 
 
 def sources_of(protocol: str, first: Part, others: Sequence[Part]) -> Sequence[Part]:

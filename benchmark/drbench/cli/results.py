@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 from drbench.cli import output
 from drbench.cli.options import Json, Results, StudyFile, expand_home, path_option, study_of
-from drbench.core.fits import Rule
+from drbench.core.fits import DEFAULT_READING, Rule
 from drbench.core.settings import describe
 from drbench.core.system import RESULTS, cache_folder, tracking_server
 from drbench.core.wording import count
@@ -74,9 +74,26 @@ def report(
         Rule | None,
         typer.Option(metavar="paper|code|last", help="The rule that chooses each run's epoch; paper by default."),
     ] = None,
+    decode: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DECODER",
+            help="Read every run with native (its own, the default), argmax, median, mean, rescaled or thresholds.",
+        ),
+    ] = None,
+    as_published: Annotated[
+        bool,
+        typer.Option(
+            "--as-published", help="As the D-ODR paper: the test images may choose the epoch, and all of them count."
+        ),
+    ] = False,
+    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Also split the results by a kept column.")] = None,
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Your method, for a table of it minus each rival.")
+    ] = None,
     baseline: Annotated[
         str | None,
-        typer.Option(metavar="METHOD", help=f"What the others are tested against; {DEFAULT_BASELINE} by default."),
+        typer.Option(metavar="ROW", help=f"What the others are tested against; {DEFAULT_BASELINE} by default."),
     ] = None,
     no_umap: Annotated[bool, typer.Option("--no-umap", help="Skip the slowest panels.")] = False,
     margin: Annotated[
@@ -93,7 +110,7 @@ def report(
         bool, typer.Option("--worst-cases", help="Also draw the images that most runs get most wrong.")
     ] = False,
     data: Annotated[
-        Path | None, path_option("--data", "For --worst-cases, if the data has moved.", envvar="DRBENCH_DATA")
+        Path | None, path_option("--data", "For --by and --worst-cases, if the data has moved.", envvar="DRBENCH_DATA")
     ] = None,
 ) -> None:
     """Write the tables, statistics and figures of the finished runs, and one page that holds them all."""
@@ -135,11 +152,14 @@ def pack(
     out: Annotated[Path, path_option("--out", "The pack's folder.")],
     study: StudyFile = None,
     results: Results = RESULTS,
+    predictions: Annotated[
+        bool, typer.Option("--predictions", help="Also each image's scores and true grade, for other decoders.")
+    ] = False,
 ) -> None:
     """Write each finished run's summary as a small file, with no weights, images, patients, names or paths."""
     from drbench.results import packs
 
-    _show_transfer(packs.pack(study_of(context), out), f"Packed into {out}")
+    _show_transfer(packs.pack(study_of(context), out, predictions=predictions), f"Packed into {out}")
 
 
 def unpack(
@@ -236,12 +256,13 @@ def show_report(study: Study, out: Path, *, umap: bool, worst_cases: bool = Fals
     if states := Counter(folder.state() for folder in written.unfinished):
         output.warn(f"Unfinished runs are left out: {_tally(states)}. See `bench status`.")
     output.say(
-        f"The report is in {out.absolute() / written.page}, beside runs.csv, comparisons.csv, "
-        "report.tex, tables/ and figures/."
+        f"The report is in {out.absolute() / written.page}, beside runs.csv, comparisons.csv, pairs.csv, "
+        "settings.csv, report.tex, tables/ and figures/."
     )
 
 
 def _record(folder: RunFolder, is_queued: bool, found: "Standing") -> dict[str, Any]:
+    from drbench.results.loading import load_summary
     from drbench.results.versions import short_version
 
     spec, state, job = folder.spec, folder.state(), SlurmJob.of(folder)
@@ -252,7 +273,9 @@ def _record(folder: RunFolder, is_queued: bool, found: "Standing") -> dict[str, 
         state = State.QUEUED
     chosen = {}
     if state is State.DONE:
-        chosen = folder.packed_summary().metrics if folder.is_unpacked() else folder.chosen().metrics
+        with suppress(InputError):  # the report says what is damaged
+            run = load_summary(folder, {}, [DEFAULT_READING])
+            chosen = run.metrics | {metric: run.value(metric, DEFAULT_READING) for metric in ("qwk", "f1")}
         epochs, fits = spec.recipe.epochs if folder.is_unpacked() else epochs, spec.fit_count
     return {
         "run_id": folder.run_id,

@@ -1,12 +1,13 @@
 """The fits of a run, one for each split and trial, and the rules that choose among their epochs and trials."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from drbench.core.decoders import Decode
 from drbench.core.settings import Value
 
 
@@ -23,6 +24,41 @@ DESCRIPTIONS = {
 }
 
 
+@dataclass(frozen=True)
+class Reading:
+    """One way to get results from a run's stored predictions. No reading needs any training."""
+
+    rule: Rule = Rule.PAPER
+    decode: Decode = "native"
+    """`native` keeps the grades that the run stored."""
+    as_published: bool = False
+    """The D-ODR paper's way: the test images may choose the epoch, and all of them count."""
+
+    @property
+    def shared(self) -> "Reading":
+        """With the decoder under which methods are compared a second time."""
+        return replace(self, decode="rescaled")
+
+    @property
+    def native(self) -> "Reading":
+        return replace(self, decode="native")
+
+    @property
+    def published(self) -> "Reading":
+        return replace(self, as_published=True)
+
+    @property
+    def key(self) -> str:
+        """Its name in a summary."""
+        decode = "" if self.decode == "native" else f"-{self.decode}"
+        return f"{self.rule}{decode}{'' if self.as_published else '-unbiased'}"
+
+
+DEFAULT_READING = Reading()
+PACKED_READINGS = tuple(each for own in map(Reading, Rule) for each in (own, own.shared, own.published))
+"""Those that a pack and MLflow hold."""
+
+
 def choose_epoch(qwk: ArrayLike, f1: ArrayLike, rule: Rule | str = Rule.PAPER) -> int:
     """The chosen epoch, counting from 1; the earliest on a tie."""
     kappas, f1s = np.asarray(qwk, np.float64), np.asarray(f1, np.float64)
@@ -31,14 +67,6 @@ def choose_epoch(qwk: ArrayLike, f1: ArrayLike, rule: Rule | str = Rule.PAPER) -
     merits = _scaled(kappas) + _scaled(f1s) if rule == Rule.PAPER else merit(kappas, f1s)
     # Only the front's weights are kept, and rounding must not let another epoch tie with it.
     return max(pareto_front(kappas, f1s), key=lambda epoch: round(merits[epoch - 1], 12))
-
-
-def choose_epochs(qwk: NDArray[np.floating], f1: NDArray[np.floating], rule: Rule) -> NDArray[np.int64]:
-    """`choose_epoch` for each column of [epochs, curves], but for ties closer than rounding."""
-    if rule is Rule.LAST:
-        return np.full(qwk.shape[1], len(qwk))
-    merits = _scaled(qwk) + _scaled(f1) if rule is Rule.PAPER else merit(qwk, f1)
-    return merits.round(12).argmax(axis=0) + 1
 
 
 def has_selection_bias(has_validation: bool, rule: Rule) -> bool:
@@ -129,6 +157,8 @@ class Evaluation:
     qwk: float
     f1: float
     ended: float
+    left_out_images: int | None = None
+    """The images that were not scored, since the run has seen their copy or patient. None if that is not known."""
 
 
 def latest_evaluations(evaluations: Iterable[Evaluation]) -> list[Evaluation]:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal
 
+from drbench.core.decoders import Decode
 from drbench.core.settings import Value, changed_values, describe, field_names, values_of
 from drbench.errors import InputError
 from drbench_datasets.cards import GRADE_FOLDERS
@@ -13,11 +14,12 @@ PIPELINE_VERSION = 1
 """Raise it when a change to training or preprocessing changes results. It is part of every run id and cache key."""
 
 MAX_TRIALS = 1000
+UNKNOWN_BACKBONE = "unknown"
+"""That of imported predictions, unless they are given a label."""
 
 TrainableBlocks = int | Literal["all", "none"]
 Augment = Literal["flip", "none", "dihedral", "strong"]
 Sampler = Literal["shuffle", "sqrt", "balanced"]
-Decode = Literal["native", "argmax", "median", "mean", "thresholds"]
 
 _RANGES = {
     "epochs": (1, 100_000),
@@ -122,6 +124,8 @@ class Description:
     """Of that file and the helpers in its folder."""
     swept: list[str] | None = None
     """The settings whose sweep it was first asked for in, so that a copy of its folder keeps its place in a report."""
+    imported: bool = False
+    """Whether `bench import` made it from somebody's predictions."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from drbench.core.system import module_command
 from drbench.launch.devices import Slot
 from drbench.results.folder import RunFolder
 from drbench.training.worker import DEVICE_FAILED, DISK_FULL, disk_full, is_disk_full
+from drbench_datasets.protocols import protocol_of
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,10 @@ class Outcome:
         chosen, diverged = folder.chosen(), folder.diverged_fits()
         epochs = f"epoch{'s' if len(chosen.epochs) > 1 else ''} {', '.join(map(str, chosen.epochs))}"
         lost = f"; {diverged} of {len(folder.fits())} fits diverged" if diverged else ""
-        return f"{folder.spec.label}: QWK {chosen.metrics['qwk']:.3f}, F1 {chosen.metrics['f1']:.3f} at {epochs}{lost}"
+        seen = (folder.predictions("seen") or {}).get("seen", ())
+        way = "" if protocol_of(folder.spec.protocol).has_validation and not any(seen) else " as published"
+        metrics = f"QWK {chosen.metrics['qwk']:.3f}, F1 {chosen.metrics['f1']:.3f}"
+        return f"{folder.spec.label}: {metrics}{way} at {epochs}{lost}"
 
 
 class Workers:

@@ -185,6 +185,9 @@ class Membership:
         if not self._study.file:
             named = self._study.named_methods
             return None if named and fold(spec.method) not in named else recorded or []
+        if spec.description.imported:  # no study can train it, so it joins those that share its table
+            tables = ((cell.dataset, cell.profile, cell.protocol, cell.tune) for cell in self.cells)
+            return [] if (spec.dataset, spec.profile, spec.protocol, spec.tune) in tables else None
         cells = [] if self._is_foreign(spec) else self._cells_by_name[fold(spec.method), spec.dataset]
         return min((list(cell.swept) for cell in cells if cell.holds(spec)), key=len, default=None)
 

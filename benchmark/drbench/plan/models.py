@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
+from drbench.core.decoders import NEED_PROBABILITIES
 from drbench.core.settings import Value, describe, field_names
 from drbench.core.spec import WEIGHTS
 from drbench.core.wording import Tell, ignore
@@ -18,7 +19,6 @@ from drbench.training.backbones import Backbone
 from drbench.training.checkpoints import open_checkpoint
 from drbench.training.contract import check_contract, gives_probabilities
 from drbench.training.device import generators_restored
-from drbench.training.grader import NEED_PROBABILITIES
 from drbench.training.plugins import place_of
 from drbench.training.tuning import draw_trials
 from drbench_datasets.cards import GRADE_FOLDERS
@@ -87,8 +87,8 @@ def check_models(
                 check_contract(variant.method, method.task, variant.config)
             if (decode := variant.recipe.decode) in NEED_PROBABILITIES and not gives_probabilities(method):
                 raise InputError(
-                    f"decode={decode} needs probabilities, and {variant.name} gives only a score. Use native or "
-                    f"thresholds for it, or name the methods that it is for, as in --set ce.decode={decode}."
+                    f"decode={decode} needs probabilities, and {variant.name} gives only a score. Use native, rescaled "
+                    f"or thresholds for it, or name the methods that it is for, as in --set ce.decode={decode}."
                 )
             own = [axis for axis in variant.search_space if axis.key in field_names(variant.config)]
             for drawn in filter(None, draw_trials(own, variant.tune).values()):

@@ -8,6 +8,7 @@ from typing import Any
 
 from drbench.core.backbones import TIMM_PREFIX, BackboneCard, backbone_card, network_of
 from drbench.core.catalogue import PROFILES, MethodCard, Profile
+from drbench.core.decoders import FITTED
 from drbench.core.settings import Value, build, differences, field_names, values_of
 from drbench.core.spec import WEIGHTS, Axis, Recipe
 from drbench.core.wording import Tell, ignore
@@ -144,8 +145,8 @@ def _others(cell: Cell, root: Root) -> tuple[str, ...]:
 def _variant(cell: Cell, method: Registered) -> Variant:
     profile = PROFILES[cell.profile]
     variant = replace(resolve(method, backbone_card(cell.backbone), profile, cell.settings), swept=cell.swept)
-    if variant.recipe.decode == "thresholds":
-        require_validation(cell.protocol, "decode=thresholds has nothing to fit its cuts on")
+    if variant.recipe.decode in FITTED:
+        require_validation(cell.protocol, f"decode={variant.recipe.decode} has nothing to fit its cuts on")
     if not cell.tune:
         return variant
     space = search_space(method, variant.config, build(Recipe, profile.settings).lr, fixed=method.preset.settings)

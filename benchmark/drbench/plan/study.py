@@ -15,7 +15,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
-from drbench.core.fits import Rule
+from drbench.core.decoders import Decode
+from drbench.core.fits import Reading, Rule
 from drbench.core.settings import joined, split_list
 from drbench.core.spec import MAX_TRIALS, WEIGHTS
 from drbench.core.system import RESULTS, expand_home
@@ -26,7 +27,7 @@ MAX_RUNS = 100_000
 DEFAULT_BASELINE = "mse"
 _SLURM_OPTIONS = ("partition", "account", "time", "memory", "cpus", "max_jobs", "sbatch")
 _GRID_OPTIONS = ("methods", "suite", "backbone", "datasets", "profile", "protocol", "tune", "seeds")
-REPORT_OPTIONS = ("baseline", "margin", "select", "specificity", "titles")
+REPORT_OPTIONS = ("baseline", "margin", "select", "decode", "as_published", "specificity", "by", "method", "titles")
 _ALIASES = {"set": "settings", "plugin": "plugins"}
 
 
@@ -171,7 +172,13 @@ class Study:
     margin: float = 1.0
     """In points: a smaller difference does not matter."""
     select: Annotated[Rule, _rule] = Rule.PAPER
+    decode: Annotated[Decode, _folded] = "native"
+    as_published: bool = False
     specificity: Annotated[int, _between(70, 99)] = 90
+    by: str | None = None
+    """A column of the label table, by whose values the results are split."""
+    method: str | None = None
+    """The author's own method, from which each rival is subtracted in one table."""
     titles: Annotated[dict[str, str], _titles] = field(default_factory=dict)
     """By the method's lower-case name."""
 
@@ -193,6 +200,10 @@ class Study:
         """The methods in lower case and in order. It is empty if the study takes any."""
         names = list(dict.fromkeys(map(fold, self.methods)))
         return [] if "all" in names else names
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.select, self.decode, self.as_published)
 
     def changed(self, *names: str) -> dict[str, Any]:
         """Those of the named fields that are not at their defaults."""

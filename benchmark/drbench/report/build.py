@@ -10,7 +10,7 @@ from drbench.plan.study import Study
 from drbench.report.chapter import Chapter, write_chapter
 from drbench.report.figures import draw
 from drbench.report.formats import latex_document, table_files, to_csv
-from drbench.report.frames import comparisons_frame, runs_frame
+from drbench.report.frames import comparisons_frame, pairs_frame, runs_frame, settings_frame
 from drbench.report.page import render_page
 from drbench.report.verdicts import judge
 from drbench.report.worst_cases import worst_case_files
@@ -43,8 +43,10 @@ def write_report(study: Study, out: Path, *, umap: bool = True, worst_cases: boo
     chapters = [write_chapter(each, draw(each, methods, no_umap), no_umap) for each in verdicts]
     chapters.sort(key=_importance)
     files = {
-        "runs.csv": to_csv(runs_frame(results.runs, study.select, results.standing.superseded)).encode(),
+        "runs.csv": to_csv(runs_frame(results.runs, study.reading, results.standing.superseded)).encode(),
         "comparisons.csv": to_csv(comparisons_frame(verdicts)).encode(),
+        "pairs.csv": to_csv(pairs_frame(verdicts)).encode(),
+        "settings.csv": to_csv(settings_frame(verdicts)).encode(),
     }
     for chapter in chapters:
         for table in chapter.tables:

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from drbench.core.wording import count, in_words
+from drbench.report.differences import verdict_tables, with_marks
 from drbench.report.domains import domain_means, targets, transfer
-from drbench.report.findings import answer, by_dataset, findings, headline, optimism, ranks, uncertainty, warnings_of
+from drbench.report.findings import answer, findings, warnings_of
 from drbench.report.grid import Comparison
 from drbench.report.means import beside_default, chosen_trials, plain_table_1, sweep_table
 from drbench.report.measures import calibration, cost, ordinal_measures, recall, screening
-from drbench.report.paper import beside_published, stage_aware, table_1, table_2
+from drbench.report.paper import beside_published, follows_paper, stage_aware, table_1, table_2
 from drbench.report.redo import commands_for_gaps
+from drbench.report.referral import referral_tables
+from drbench.report.subgroups import subgroup_table
 from drbench.report.table import Picture, Table
 from drbench.report.verdicts import Verdicts
 from drbench.results.store import Store
@@ -68,13 +71,11 @@ def _tables(verdicts: Verdicts) -> list[Table]:
         published = [beside_published(comparison, 1), beside_published(comparison, 2)]
     return [
         *means,
-        headline(verdicts),
+        *verdict_tables(verdicts),
+        with_marks(means[0], verdicts),
+        *filter(None, [subgroup_table(comparison)]),
         beside_default(comparison),
-        by_dataset(verdicts),
-        uncertainty(verdicts),
         chosen_trials(comparison),
-        ranks(comparison),
-        optimism(comparison),
         *published,
         stage_aware(comparison),
         transfer(comparison),
@@ -83,6 +84,7 @@ def _tables(verdicts: Verdicts) -> list[Table]:
         screening(comparison, by_patient=False),
         screening(comparison, by_patient=True),
         calibration(comparison),
+        *referral_tables(comparison),
         recall(comparison),
         cost(comparison),
     ]
@@ -91,7 +93,7 @@ def _tables(verdicts: Verdicts) -> list[Table]:
 def _omissions(comparison: Comparison, tables: list[Table], pictures: list[Picture], no_umap: str) -> Iterator[str]:
     """Say which parts of the D-ODR paper the chapter lacks, and why."""
     kinds = {name.partition("-")[0] for name in (*(each.name for each in tables), *(each.name for each in pictures))}
-    is_fixed = comparison.layout.is_fixed
+    is_fixed = follows_paper(comparison)
     if is_fixed and "sweeps" not in kinds:
         yield "Figure 2: no setting was swept. --suite fig2 runs the paper's sweeps."
     if is_fixed and "figure3" not in kinds:

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from drbench.core.fits import Evaluation, Rule, latest_evaluations
+from drbench.core.fits import DEFAULT_READING, Evaluation, latest_evaluations
 from drbench.core.wording import in_words
-from drbench.report.grid import METRICS, CellRuns, Comparison, departures_of
+from drbench.report.grid import METRICS, NOT_REREAD, CellRuns, Comparison, departures_of
 from drbench.report.means import SPREAD_NOTE, notes_on_means, rows_with_best
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
 from drbench.results.summary import DOMAIN_MEASURES, Summary
@@ -72,7 +72,18 @@ def transfer(comparison: Comparison) -> Table:
         if (cell, name) not in scores:
             return DASH
         mean = over_seeds([metrics[metric] for _, metrics in scores[cell, name]])
-        return replace(mean, cell_id=cell.spec.cell_id, tested_on=name)
+        counts = {
+            each.left_out_images for run, _ in scores[cell, name] for each in run.evaluations if each.dataset == name
+        }
+        remark = (
+            NOT_REREAD
+            if None in counts
+            else f"{most:,} left out"
+            if (most := max(filter(None, counts), default=0))
+            else ""
+        )
+        aside = ", ".join(filter(None, [mean.aside, remark]))
+        return replace(mean, aside=aside, cell_id=cell.spec.cell_id, tested_on=name)
 
     def row(cell: CellRuns) -> Row:
         return Row(comparison.label(cell.row), [entry(cell, name, metric) for name in titles for metric in METRICS])
@@ -88,8 +99,10 @@ def transfer(comparison: Comparison) -> Table:
     sections = [Section(f"Trained on {trained_on(name)}", [*map(row, own)]) for name, own in sources.items() if own]
     notes = [
         f"Percent. {SPREAD_NOTE}",
-        "The stored weights are those of the rule paper, so this table always uses it. The epoch was chosen on the "
-        "dataset that a run trained on, and never on the others.",
+        "The stored weights are those of the rule paper and of the run's own decoder, so this table always uses them. "
+        "The epoch was chosen on the dataset that a run trained on, and never on the others.",
+        f"Images whose copy or patient a run has seen are left out. Where {NOT_REREAD} is marked, that was not "
+        "checked: repeat its `bench eval`.",
         *sorted(departures.union(departures_of(cells))),
     ]
     return Table.of(comparison, "transfer", title, caption, columns, sections, notes, cells)
@@ -110,7 +123,7 @@ def transfer_scores(comparison: Comparison) -> dict[tuple[CellRuns, str], Scores
         if (
             others and fits_column and not comparison.protocol.pools_targets
         ):  # which tests a run on its targets, not on its source
-            own = [(run, {metric: run.chosen(metric, Rule.PAPER) for metric in METRICS}) for run in cell.runs]
+            own = [(run, {metric: run.value(metric, DEFAULT_READING) for metric in METRICS}) for run in cell.runs]
             found[cell, cell.spec.dataset] = own
         for run, each in others:
             found.setdefault((cell, each.dataset), []).append((run, {key: getattr(each, key) for key in METRICS}))
@@ -138,7 +151,7 @@ def _by_seed(cell: CellRuns | None, measure: str, target: str = "") -> dict[int,
     if cell is None:
         return {}
     if measure in METRICS and not target:
-        return {run.spec.seed: run.chosen(measure, cell.rule) for run in cell.runs}
+        return {run.spec.seed: run.value(measure, cell.reading) for run in cell.runs}
     evidence = cell.evidence_by_seed.items()
     measures = {seed: run.targets.get(target, {}) if target else run.measures for seed, run in evidence}
     return {seed: own[measure] for seed, own in measures.items() if measure in own}

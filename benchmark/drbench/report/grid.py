@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from drbench.core.catalogue import PROFILES
-from drbench.core.fits import Rule, has_selection_bias
+from drbench.core.fits import Reading, Rule, has_selection_bias
 from drbench.core.settings import Value, describe
-from drbench.core.spec import RunSpec, grades_retinopathy
+from drbench.core.spec import UNKNOWN_BACKBONE, RunSpec, grades_retinopathy
 from drbench.core.wording import in_words
 from drbench.plan.cells import missing_runs
 from drbench.plan.study import Study
@@ -21,6 +21,7 @@ from drbench_datasets.protocols import GDRBENCH_DOMAINS, GDRBENCH_TARGETS, Proto
 
 METRICS = {"qwk": "QWK", "f1": "F1"}
 FULL_SEEDS = 3
+IMPORTED, OWN_GRADES, NOT_REREAD = "imported", "own grades", "not re-read"
 
 Overrides = tuple[tuple[str, Value], ...]
 
@@ -63,11 +64,11 @@ class Layout:
 
 @dataclass(frozen=True, eq=False)
 class CellRuns:
-    """The finished runs of one cell, read under one rule for choosing the epoch."""
+    """The finished runs of one cell, under one reading."""
 
     runs: tuple[Summary, ...]
     """The runs, in the order of their seeds."""
-    rule: Rule
+    reading: Reading
     is_other_version: bool = False
 
     @property
@@ -83,7 +84,28 @@ class CellRuns:
     @property
     def evidence_by_seed(self) -> dict[int, Evidence]:
         """What each run's predictions show, if they were at hand when its summary was made."""
-        return {run.spec.seed: run.evidence[self.rule] for run in self.runs if run.evidence}
+        return {run.spec.seed: found for run in self.runs if (found := run.read(self.reading))}
+
+    @property
+    def shared_evidence_by_seed(self) -> dict[int, Evidence]:
+        """The same under the shared decoder, for the runs whose summaries have that."""
+        shared = self.reading.shared
+        return {run.spec.seed: run.evidence[run.key_of(shared)] for run in self.runs if run.has(shared)}
+
+    @cached_property
+    def marks(self) -> list[str]:
+        """How its numbers fall short of the reading, or come from elsewhere."""
+        reading, decoders = self.reading, {each.decode for each in self.evidence}
+        marks = {
+            IMPORTED: self.spec.description.imported,
+            OWN_GRADES: reading.decode != "native" and (decoders != {reading.decode} or self._lacks_evidence),
+            NOT_REREAD: any(run.left_out(reading) is None for run in self.runs),
+        }
+        return [mark for mark, applies in marks.items() if applies]
+
+    @property
+    def _lacks_evidence(self) -> bool:
+        return len(self.evidence) < len(self.runs)
 
     @property
     def evidence(self) -> list[Evidence]:
@@ -94,7 +116,7 @@ class CellRuns:
         return sum(run.diverged_fits for run in self.runs)
 
     def values(self, metric: str) -> list[float]:
-        return [run.chosen(metric, self.rule) for run in self.runs]
+        return [run.value(metric, self.reading) for run in self.runs]
 
     def mean(self, metric: str) -> float:
         return statistics.fmean(self.values(metric))
@@ -127,6 +149,16 @@ class Comparison:
         return self.study.select
 
     @property
+    def reading(self) -> Reading:
+        return self.study.reading
+
+    def read_as(self, reading: Reading) -> "Comparison":
+        """The same grid under another reading, which its summaries must have."""
+        study = replace(self.study, select=reading.rule, decode=reading.decode, as_published=reading.as_published)
+        cells = {key: replace(cell, reading=reading) for key, cell in self.cells.items()}
+        return replace(self, study=study, cells=cells)
+
+    @property
     def runs(self) -> list[Summary]:
         return [run for cell in self.cells.values() for run in cell.runs]
 
@@ -136,7 +168,7 @@ class Comparison:
 
     @cached_property
     def marks(self) -> Mapping[str, str]:
-        return self.layout.marks if self.layout.is_fixed or len(self.backbones) > 1 else {}
+        return self.layout.marks if self.layout.is_fixed or len(self.trained_backbones) > 1 else {}
 
     @property
     def name(self) -> str:
@@ -146,7 +178,12 @@ class Comparison:
 
     @property
     def has_selection_bias(self) -> bool:
-        """Whether the test images chose the epoch."""
+        """Whether the tables show the epoch that the test images chose."""
+        return self.is_cross_fitted and self.reading.as_published
+
+    @property
+    def is_cross_fitted(self) -> bool:
+        """Whether the verdicts score each part of the test images at the epoch that the other parts choose."""
         return has_selection_bias(self.protocol.has_validation, self.rule)
 
     @cached_property
@@ -180,6 +217,16 @@ class Comparison:
         return {name: titles[name] for name in sorted(titles, key=self.layout.backbone_order)}
 
     @cached_property
+    def trained_backbones(self) -> dict[str, str]:
+        """Without those that only label imported rows."""
+        trained = {cell.spec.backbone for cell in self.cells.values() if not cell.spec.description.imported}
+        return {name: title for name, title in self.backbones.items() if name in trained}
+
+    @cached_property
+    def trained_rows(self) -> list[RowKey]:
+        return [key for key in self.all_rows if IMPORTED not in self._marks_of[key]]
+
+    @cached_property
     def method_titles(self) -> dict[str, str]:
         cells = sorted(self.cells.values(), key=lambda cell: not cell.is_other_version)  # the current title wins
         specs = {cell.spec.method: cell.spec for cell in cells}
@@ -190,7 +237,7 @@ class Comparison:
     @cached_property
     def all_rows(self) -> list[RowKey]:
         rows, named = sorted({key for key, _ in self.cells}, key=self.layout.row_order), self.study.named_methods
-        return sorted(rows, key=lambda key: named.index(fold(key.method))) if named else rows
+        return sorted(rows, key=lambda key: [*named, fold(key.method)].index(fold(key.method))) if named else rows
 
     @cached_property
     def rows(self) -> list[RowKey]:
@@ -200,10 +247,10 @@ class Comparison:
     @cached_property
     def shared_overrides(self) -> dict[str, dict[str, Value]]:
         """For each backbone, the overrides that all of its rows have."""
-        return {
-            name: dict(set.intersection(*(set(key.overrides) for key in self.all_rows if key.backbone == name)))
-            for name in self.backbones
+        rows = {
+            name: [set(key.overrides) for key in self.trained_rows if key.backbone == name] for name in self.backbones
         }
+        return {name: dict(set.intersection(*own)) if own else {} for name, own in rows.items()}
 
     @cached_property
     def main_cells(self) -> list[CellRuns]:
@@ -236,8 +283,11 @@ class Comparison:
             parts.append(f"other version, plugin {key.version}" if namesake.is_plugin else "other version, built in")
         elif key.version:
             parts.append(f"other version, {key.version}")
-        if with_backbone and key.backbone not in self.marks and len(self.backbones) > 1:
+        marks = self._marks_of[key]
+        tells_apart = key.backbone != UNKNOWN_BACKBONE if IMPORTED in marks else len(self.trained_backbones) > 1
+        if with_backbone and key.backbone not in self.marks and tells_apart:
             parts.insert(0, self.backbones[key.backbone])
+        parts += marks
         return f" ({', '.join(parts)})" if parts else ""
 
     def label(self, key: RowKey) -> str:
@@ -246,10 +296,17 @@ class Comparison:
         return title + self.marks.get(key.backbone, "") + self.detail(key)
 
     @cached_property
+    def _marks_of(self) -> dict[RowKey, list[str]]:
+        found: dict[RowKey, list[str]] = defaultdict(list)
+        for (key, _), cell in self.cells.items():
+            found[key] = sorted({*found[key], *cell.marks})
+        return found
+
+    @cached_property
     def _namesakes(self) -> dict[RowKey, RunSpec]:
         """The rows of a plugin whose name now means a built-in method, and the reverse."""
         current = {(fold(key.method), cell.spec.is_plugin) for (key, _), cell in self.cells.items() if not key.version}
-        marked = {key: cell.spec for (key, _), cell in self.cells.items() if key.version}
+        marked = {key: cell.spec for (key, _), cell in self.cells.items() if key.version and IMPORTED not in cell.marks}
         return {key: spec for key, spec in marked.items() if (fold(key.method), not spec.is_plugin) in current}
 
     @cached_property
@@ -260,10 +317,16 @@ class Comparison:
     def conditions_of(self, cells: Iterable[CellRuns]) -> str:
         """The conditions for the caption of a table or a figure that shows only these cells."""
         specs = [cell.spec for cell in cells]
-        backbones = {name: title for name, title in self.backbones.items() if any(s.backbone == name for s in specs)}
+        used = {spec.backbone for spec in specs if not spec.description.imported}
+        backbones = {name: title for name, title in self.backbones.items() if name in used}
         legend = [f"{title} ({self.marks[name]})" if name in self.marks else title for name, title in backbones.items()]
-        text = f"Backbone: {', '.join(legend)}. Profile: {self.profile}; protocol: {self.protocol.name}"
+        text = f"Backbone: {', '.join(legend)}. " if legend else ""
+        text += f"Profile: {self.profile}; protocol: {self.protocol.name}"
         text += f", over {in_words([*self.domains.values()])}." if self.domains else "."
+        if self.reading.decode != "native":
+            text += f" Decoder: {self.reading.decode}."
+        if self.reading.as_published:
+            text += " Read as published."
         if self.tune:
             text += f" Every method is given {self.tune} trials."
         for backbone, title in backbones.items():
@@ -304,7 +367,7 @@ def comparisons_of(results: Results, study: Study, layout_for: Callable[[Study, 
         by_cell[run.spec.cell_id].append(run)
     comparisons: dict[tuple[str, str, int, tuple[str, ...]], Comparison] = {}
     for cell_id, own in by_cell.items():
-        cell, spec = CellRuns(tuple(own), study.select, cell_id in found.other_version), own[0].spec
+        cell, spec = CellRuns(tuple(own), study.reading, cell_id in found.other_version), own[0].spec
         if (key := table_of(spec)) not in comparisons:
             scale = spec.profile, protocol_of(spec.protocol), spec.tune
             comparisons[key] = Comparison(

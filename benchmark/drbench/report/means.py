@@ -8,11 +8,30 @@ from dataclasses import dataclass, replace
 from drbench.core.fits import DEFAULT, DESCRIPTIONS, SELECT, Rule
 from drbench.core.settings import Value, describe, show
 from drbench.core.spec import RunSpec
-from drbench.report.grid import METRICS, CellRuns, Comparison, Overrides, RowKey, departures_of
+from drbench.report.grid import (
+    IMPORTED,
+    METRICS,
+    NOT_REREAD,
+    OWN_GRADES,
+    CellRuns,
+    Comparison,
+    Overrides,
+    RowKey,
+    departures_of,
+)
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
 
 SPREAD_NOTE = "Mean ± standard deviation over seeds; n marks fewer than three seeds, and a dash what was not run."
 BEST = "the best mean among two or more rows of a backbone"
+_MARKS = {
+    IMPORTED: "A row marked imported was made elsewhere, so its training images and choice of epoch are unchecked: {}.",
+    OWN_GRADES: "A row marked own grades lacks the probabilities or the predictions that the decoder needs: {}.",
+    NOT_REREAD: (
+        "A row marked not re-read may count test images whose copy or patient it has seen, and without separate "
+        "validation images its measures other than QWK and F1 may be of an epoch that the test images chose. Its "
+        "predictions or its data are not here; repeat its `bench run` and `bench pack` where they are: {}."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +85,7 @@ def beside_default(comparison: Comparison) -> Table:
     def entries(cell: CellRuns) -> Iterator[Entry]:
         for metric in METRICS:
             runs = [run for run in cell.runs if DEFAULT + metric in run.metrics]
-            pairs = [(run.chosen(metric, cell.rule), run.chosen(DEFAULT + metric, cell.rule)) for run in runs]
+            pairs = [(run.value(metric, cell.reading), run.value(DEFAULT + metric, cell.reading)) for run in runs]
             yield mean_entry(cell, metric)
             yield over_seeds([default for _, default in pairs])
             yield over_seeds([tuned - default for tuned, default in pairs], signed=True)
@@ -188,7 +207,13 @@ def means_table(
 
 def notes_on_means(comparison: Comparison, cells: Sequence[CellRuns], bold: str = BEST) -> list[str]:
     spread = f"Percent. {SPREAD_NOTE} Bold: {bold}."
-    return [spread, epoch_note(comparison), *departures_of(cells), *caveats(comparison)]
+    return [
+        spread,
+        epoch_note(comparison),
+        *_left_out_notes(comparison, cells),
+        *departures_of(cells),
+        *caveats(comparison),
+    ]
 
 
 def epoch_note(comparison: Comparison) -> str:
@@ -198,6 +223,11 @@ def epoch_note(comparison: Comparison) -> str:
         images = "the validation images of what it trained on"
     elif comparison.has_selection_bias:
         images = "the test images, which biases every method upwards"
+    elif comparison.is_cross_fitted:
+        return (
+            f"Each fifth of the test images is scored at {DESCRIPTIONS[comparison.rule]} on the other four fifths, "
+            "so no image helps to choose its own epoch."
+        )
     where = "" if comparison.rule is Rule.LAST else f", chosen on {images}"
     if comparison.protocol.has_folds:
         return f"Each run pools the predictions of five folds. Each fold gives {DESCRIPTIONS[comparison.rule]}{where}."
@@ -211,6 +241,10 @@ def caveats(comparison: Comparison) -> list[str]:
         names = {f"{cell.spec.method} on {cell.spec.description.dataset_title}" for cell in cells}
         return listing(sentence, sorted(names))
 
+    def marked_as(mark: str) -> list[CellRuns]:
+        return [cell for cell in comparison.cells.values() if mark in cell.marks]
+
+    repacked = [cell for cell in comparison.cells.values() if any(each.keeps_epochs for each in cell.evidence)]
     marked = [cell for cell in comparison.cells.values() if cell.is_other_version]
     undone = [cell for cell in comparison.cells.values() if _equals_whole_method(cell.spec, comparison)]
     return [
@@ -218,6 +252,8 @@ def caveats(comparison: Comparison) -> list[str]:
         *naming(marked, "A row marked other version has other code than was last asked for: {}."),
         *naming(comparison.outdated, "The data or weights have changed, but no newer run has finished, for {}."),
         *naming(undone, "A --set has undone the ablation, so that it equals the whole method, for {}."),
+        *(note for mark, sentence in _MARKS.items() for note in naming(marked_as(mark), sentence)),
+        *naming(repacked, "A pack has one epoch's predictions, so the epoch was not chosen anew for this decoder: {}."),
     ]
 
 
@@ -225,6 +261,20 @@ def listing(sentence: str, cases: Iterable[str], separator: str = ", ") -> list[
     """The sentence with the cases in place of its braces, or no sentence if there are no cases."""
     listed = separator.join(cases)
     return [sentence.format(listed)] if listed else []
+
+
+def _left_out_notes(comparison: Comparison, cells: Sequence[CellRuns]) -> list[str]:
+    counts = defaultdict(set)
+    for cell in cells:
+        counts[cell.spec.dataset] |= {
+            f"{run.seen_images:,} of {run.metrics['reported_images']:,.0f}"
+            for run in cell.runs
+            if run.seen_images and run.left_out(cell.reading) is not None
+        }
+    cases = [f"{' or '.join(sorted(own))} in {comparison.datasets[name]}" for name, own in counts.items() if own]
+    fate = "counted, as published" if comparison.reading.as_published else "left out"
+    sentence = f"Test images whose copy or patient is among the training or validation images are {fate}: {{}}."
+    return listing(sentence, cases, "; ")
 
 
 def _equals_whole_method(ablation: RunSpec, comparison: Comparison) -> bool:

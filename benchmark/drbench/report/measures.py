@@ -23,6 +23,7 @@ _MEASURES = {
 _AUCS = {
     "probability_auc": Column("AUC over grades, percent", "Probabilities"),
     "score_auc": Column("AUC over grades, percent", "Score"),
+    "spearman": Column("Correlation, percent", "Spearman"),
 }
 _REFERABLE = {
     "sensitivity": Column("Referable, percent", "Sensitivity"),
@@ -48,8 +49,8 @@ def ordinal_measures(comparison: Comparison) -> Table:
     title, caption = "Ordinal measures", "Errors by their size."
     notes = [
         SPREAD_NOTE,
-        "Macro MAE weighs each true grade alike. MSE and the AUCs use scores or probabilities; the others use the "
-        "predicted grade.",
+        "Macro MAE weighs each true grade alike. MSE, the AUCs and Spearman's correlation use scores or "
+        "probabilities, and so need no decoder; the others use the predicted grade.",
         "The AUC over grades is the mean over all pairs of grades. That of the probabilities is GDRBench's, and a "
         "method without them has a dash.",
     ]
@@ -147,7 +148,10 @@ def cost(comparison: Comparison) -> Table:
         "Seconds are for training and validation, without starting up, caching and saving. Memory is the peak over "
         "seeds, and the host's includes the mapped caches. Runs that shared a device took longer."
     )
-    return Table.of(comparison, "cost", "Cost", caption, columns, dataset_sections(comparison, entries), [note])
+    trained = [cell for cell in comparison.main_cells if not cell.spec.description.imported]
+    return Table.of(
+        comparison, "cost", "Cost", caption, columns, dataset_sections(comparison, entries, trained), [note]
+    )
 
 
 def screenings(cell: CellRuns, from_grade: int, *, by_patient: bool) -> list[Screening]:
@@ -202,7 +206,7 @@ def _operating_point_note(sections: Sequence[Section], specificity: int) -> str:
     if any("optimistic" in entry.aside for entry in entries):
         return (
             f"Optimistic: no images were held out, so the threshold for {specificity}% specificity is fixed on the "
-            "test images. The protocols holdout and cv avoid this."
+            "test images."
         )
     return (
         f"The threshold is fixed for {specificity}% specificity on each split's validation images, and then applied to "

@@ -81,7 +81,8 @@ def table_2(comparison: Comparison) -> Table:
 
 
 def beside_published(comparison: Comparison, table: int) -> Table:
-    """Our means beside those that the D-ODR paper prints in its Table 1 or 2."""
+    """Our means beside those that the D-ODR paper prints in its Table 1 or 2, read in that paper's way."""
+    comparison = comparison.read_as(comparison.reading.native.published)
     text = resources.files(__package__).joinpath("published.csv").read_text(encoding="utf-8")
     rows = (row for row in csv.DictReader(text.splitlines()) if row["table"] == str(table))
     published = {(row["method"], row["backbone"], row["dataset"]): row for row in rows}
@@ -107,7 +108,8 @@ def beside_published(comparison: Comparison, table: int) -> Table:
 
 
 def stage_aware(comparison: Comparison) -> Table:
-    """Our runs of the stage-aware method below the numbers that its paper prints."""
+    """Our runs of the stage-aware method below the numbers that its paper prints, read as published."""
+    comparison = comparison.read_as(comparison.reading.native.published)
 
     def our_row(cell: CellRuns) -> Row:
         kappa = mean_entry(cell, "qwk", scale=1, digits=4)
@@ -139,9 +141,18 @@ def featured_methods(baseline: str) -> list[str]:
 
 
 def expected_rows(comparison: Comparison) -> list[RowKey]:
-    """The rows that were run, and those that Tables 1 and 2 keep a place for."""
-    placed = [*_table_1_rows(comparison), *_table_2_rows(comparison)] if comparison.layout.is_fixed else []
-    return sorted({*placed, *comparison.rows}, key=comparison.layout.row_order)
+    """The rows that were trained, and those that the paper's tables lack if the comparison sets out to fill them."""
+    rows = {row for row in comparison.rows if row in comparison.trained_rows}
+    if follows_paper(comparison):
+        rows |= {row for row in _table_1_rows(comparison) if row not in comparison.rows}
+    if comparison.layout.is_fixed and (comparison.study.suite or any(row.method in _ABLATIONS for row in rows)):
+        rows |= set(_table_2_rows(comparison))
+    return sorted(rows, key=comparison.layout.row_order)
+
+
+def follows_paper(comparison: Comparison) -> bool:
+    """Whether it has the paper's layout, and no method of the user's own choosing."""
+    return comparison.layout.is_fixed and all(row.method in _LAYOUT.methods for row in comparison.trained_rows)
 
 
 def table_datasets(comparison: Comparison) -> dict[str, str]:
@@ -155,7 +166,7 @@ def table_datasets(comparison: Comparison) -> dict[str, str]:
 
 def _table_1_rows(comparison: Comparison) -> list[RowKey]:
     run = [row for row in comparison.rows if row.method not in _ABLATIONS]
-    backbones = {row.backbone for row in run}
+    backbones = {row.backbone for row in run if row in comparison.trained_rows}
     return _with_empty_rows(run, [(c.method, c.backbone) for c in SUITES["table1"].rows if c.backbone in backbones])
 
 

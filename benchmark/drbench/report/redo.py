@@ -12,7 +12,7 @@ from drbench.core.spec import WEIGHTS
 from drbench.plan.study import Assignment, Study
 from drbench.report.domains import current_evaluations, transfer_scores
 from drbench.report.grid import FULL_SEEDS, Comparison, Overrides
-from drbench.report.paper import expected_rows, table_datasets
+from drbench.report.paper import expected_rows, follows_paper, table_datasets
 from drbench.report.verdicts import Verdicts
 from drbench_datasets.cards import CARDS
 from drbench_datasets.protocols import GDRBENCH, GDRBENCH_DOMAINS
@@ -34,11 +34,17 @@ def redo(all_verdicts: Sequence[Verdicts]) -> tuple[dict[str, str], list[str]]:
     else:
         texts = [each.to_toml() for comparison in comparisons for each in _studies_of(comparison)]
         flags = {"methods": ",".join(study.named_methods), **study.report_options()}
-        report = [word for key, value in flags.items() if value for word in (f"--{key}", str(value))]
+        words = (
+            (f"--{key.replace('_', '-')}", str(value))[: 1 if value is True else 2]
+            for key, value in flags.items()
+            if value
+        )
+        report = [word for flag in words for word in flag]
     studies = {"study.toml" if len(texts) == 1 else f"study-{n}.toml": text for n, text in enumerate(texts, 1)}
     commands = [
         *_data_commands(comparisons),
         *(f"bench run --study {name}" for name in studies),
+        *_imports(comparisons),
         *_evaluations(comparisons),
         shlex.join(["bench", "report", *report]),
     ]
@@ -49,10 +55,11 @@ def commands_for_gaps(comparison: Comparison) -> list[str]:
     """The commands that would fill the tables' empty and short cells, without --data and --results."""
     if comparison.study.file:
         return ["bench run --study FILE"] if comparison.missing else []
-    used = sorted({run.spec.seed for run in comparison.runs})
+    used = sorted({run.spec.seed for run in comparison.runs if not run.spec.description.imported})
     seeds, methods = tuple(sorted([*dict.fromkeys([*used, *range(FULL_SEEDS)])][:FULL_SEEDS])), defaultdict(list)
+    datasets = table_datasets(comparison) if follows_paper(comparison) or comparison.domains else comparison.datasets
     for row in (row for row in expected_rows(comparison) if not row.version):
-        cells = {name: comparison.cells.get((row, name)) for name in table_datasets(comparison)}
+        cells = {name: comparison.cells.get((row, name)) for name in datasets}
         if short := tuple(name for name, cell in cells.items() if cell is None or len(cell.runs) < FULL_SEEDS):
             overrides = tuple(sorted({**comparison.shared_overrides[row.backbone], **dict(row.overrides)}.items()))
             methods[(row.backbone, _datasets_flag(comparison, short), seeds), overrides].append(row.method)
@@ -81,6 +88,14 @@ def _data_command(name: str, title: str, synthetic: bool, is_uncropped: bool = F
     if name in CARDS:
         return CARDS[name].prepare_command + (no_crop if CARDS[name].digests else "")
     return f"bench data add {shlex.quote(title)} --images DIR --labels FILE{no_crop}"
+
+
+def _imports(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    for spec in (cell.spec for each in comparisons for cell in each.cells.values() if cell.spec.description.imported):
+        flags = (
+            word for key in ("dataset", "protocol", "profile", "backbone") for word in (f"--{key}", getattr(spec, key))
+        )
+        yield shlex.join(["bench", "import", "FILE...", "--as", spec.description.method_title, *flags])
 
 
 def _evaluations(comparisons: Sequence[Comparison]) -> Iterator[str]:
@@ -141,7 +156,7 @@ def _grids(comparison: Comparison) -> dict[_Grid, list[tuple[str, _Settings]]]:
     """List each method with its settings, by backbone, datasets and seeds. The rows of a sweep come as one."""
     grids: dict[_Grid, list[tuple[str, _Settings]]] = defaultdict(list)
     sweeps: dict[Any, list[str]] = defaultdict(list)
-    for row in (row for row in comparison.all_rows if not row.version):
+    for row in (row for row in comparison.trained_rows if not row.version):
         by_seeds: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for cell in comparison.cells_of([row]):
             by_seeds[tuple(run.spec.seed for run in cell.runs)].append(cell.spec.dataset)
@@ -158,7 +173,7 @@ def _grids(comparison: Comparison) -> dict[_Grid, list[tuple[str, _Settings]]]:
                 centre = replace(row, overrides=tuple(pair for pair in row.overrides if pair[0] != key))
                 sweeps[grid, centre, key].append(show(value))
     for (grid, centre, key), values in sweeps.items():
-        if len(values) == 1:  # alone, it would ask for a row of Table 1, which Holm's correction counts
+        if len(values) == 1:  # alone, it would ask for a row of Table 1, which the verdicts' correction counts
             usual = [cell.spec.settings for cell in comparison.cells_of([centre])[:1]]
             values[:0] = [show(each[key]) for each in usual if key in each]
         grids[grid].append((centre.method, (*_settings_of(centre.overrides), (key, tuple(values)))))

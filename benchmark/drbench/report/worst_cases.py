@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +10,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
-from drbench.core.fits import Rule
-from drbench.core.system import DATA
 from drbench.core.wording import Tell, count
 from drbench.errors import InputError
 from drbench.report.formats import to_csv
 from drbench.report.grid import Comparison
 from drbench.report.style import house_style, slug
-from drbench.results.folder import RunFolder
+from drbench.report.subgroups import data_roots
+from drbench.results.predictions import image_columns
 from drbench.results.store import Store
-from drbench.results.summarising import chosen_predictions
 from drbench_datasets.files import FileFinder
 from drbench_datasets.images import decode
 from drbench_datasets.root import Root
@@ -42,7 +39,9 @@ def worst_case_files(comparisons: Sequence[Comparison], warn: Tell) -> dict[str,
         for dataset, title in comparison.datasets.items():
             cells = comparison.cells_on(dataset)
             folders = [[store.folder(run.run_id) for run in cell.runs] for cell in cells]
-            predicted = [[found for each in own if (found := _predicted(each, comparison.rule))] for own in folders]
+            predicted = [
+                [found for each in own if (found := image_columns(each, comparison.reading))] for own in folders
+            ]
             used, wanted = sum(map(len, predicted)), sum(map(len, folders))
             if used < wanted:
                 warn(
@@ -52,7 +51,7 @@ def worst_case_files(comparisons: Sequence[Comparison], warn: Tell) -> dict[str,
             if not used:
                 continue
             cases = rank_cases([own for own in predicted if own])
-            roots = [study.data] if study.data else _recorded_roots([each for own in folders for each in own])
+            roots = data_roots(study.data, [each for own in folders for each in own])
             shown = cases.head(SHOWN)
             heading = f"The worst cases of {title}, over {count(used, 'run')} ({comparison.name})"
             name = f"{FOLDER}/{comparison.name}-{slug(dataset)}"
@@ -83,22 +82,6 @@ def rank_cases(by_method: Sequence[Sequence[dict[str, np.ndarray]]]) -> pd.DataF
     }
     ranked = pd.DataFrame(columns).iloc[np.lexsort((-np.abs(scores - truth), -columns["error"]))]
     return ranked[ranked.wrong_runs > 0].reset_index(drop=True)
-
-
-def _predicted(folder: RunFolder, rule: Rule) -> dict[str, np.ndarray] | None:
-    stored = folder.predictions("image", "truth", "split", "grade", "score")
-    if not (stored and stored.keys() >= {"image", "truth", "grade", "score"}):
-        return None
-    chosen = folder.chosen(rule)
-    return stored | {name: chosen_predictions(stored, name, chosen) for name in ("grade", "score")}
-
-
-def _recorded_roots(folders: Sequence[RunFolder]) -> list[Path]:
-    roots = []
-    for folder in folders:
-        with suppress(InputError, TypeError):  # an unpacked run has no job
-            roots.append(Path(folder.job().data))
-    return list(dict.fromkeys([*roots, DATA]))
 
 
 def _image_files(names: Sequence[str], roots: Sequence[Path], title: str) -> list[Path]:

@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -72,11 +73,11 @@ class Job:
     deterministic: bool = False
 
 
-def save_arrays(path: Path, arrays: NDArray[Any] | Mapping[str, Any]) -> None:
+def save_arrays(path: Path, arrays: NDArray[Any] | Mapping[str, Any], *, compressed: bool = False) -> None:
     """One array as `.npy`, or several as `.npz`."""
     buffer = io.BytesIO()  # when numpy writes to a file itself, its errors do not say that the disk is full
     if isinstance(arrays, Mapping):
-        np.savez(buffer, **arrays)
+        (np.savez_compressed if compressed else np.savez)(buffer, **arrays)
     else:
         np.save(buffer, arrays)
     write_bytes(path, buffer.getbuffer())
@@ -86,7 +87,7 @@ def load_arrays(path: Path, names: Sequence[str] = ()) -> dict[str, NDArray[Any]
     try:
         with np.load(path) as stored:
             return {name: stored[name] for name in names or stored if name in stored}
-    except (EOFError, OSError, ValueError, zipfile.BadZipFile):
+    except (EOFError, OSError, ValueError, zipfile.BadZipFile, zlib.error):
         return None
 
 
@@ -102,6 +103,7 @@ class RunFolder:
         self.chosen_file = path / "chosen.json"
         self.summary_file = path / "summary.json"
         self.packed_file = path / "packed.json"
+        self.packed_predictions_file = path / "packed.npz"
         self.failure_file = path / "failure.json"
         self.result_file = path / "result.json"
         self.predictions_file = path / "predictions.npz"
@@ -223,6 +225,10 @@ class RunFolder:
     def predictions(self, *names: str) -> dict[str, NDArray[Any]] | None:
         """Those of the named arrays that it has, or all. None if the file is missing or damaged."""
         return load_arrays(self.predictions_file, names)
+
+    def records_seen(self) -> bool:
+        """Whether its predictions say which test images have a copy or their patient among its other images."""
+        return bool(self.predictions("seen"))
 
     def write_chosen(self, by_rule: Mapping[Rule, Chosen]) -> None:
         write_json(self.chosen_file, {rule: asdict(chosen) for rule, chosen in by_rule.items()})

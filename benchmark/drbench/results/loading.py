@@ -2,26 +2,35 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from drbench.core.fits import latest_evaluations
+from drbench.core.fits import PACKED_READINGS, Reading, latest_evaluations
 from drbench.core.spec import fewest_swept
 from drbench.core.system import cache_folder
 from drbench.errors import InputError
-from drbench.results.folder import RunFolder, load_arrays
-from drbench.results.store import Request, Store
-from drbench.results.summary import Summary
+from drbench.results.folder import RunFolder
+from drbench.results.store import Request, corrections_file
+from drbench.results.summary import Evidence, Summary
 from drbench_datasets.files import digest_of, write_text
 
-_CONTENT_VERSION = 4  # raise it when a summary gains a field, so that runs whose predictions are here gain it
+_CONTENT_VERSION = 5  # raise it when a summary gains a field, so that runs whose predictions are here gain it
 
 
-def load_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
-    """A finished folder's summary, as it may be passed on. Raises `InputError` if the folder is damaged."""
-    run = folder.packed_summary() if folder.is_unpacked() else _cached_summary(folder)
+def load_summary(
+    folder: RunFolder, requests: Mapping[str, Request], readings: Sequence[Reading] = PACKED_READINGS
+) -> Summary:
+    """A finished folder's summary, as it may be passed on. Raises `InputError` if the folder is damaged.
+
+    It has those of the `readings` that the folder allows.
+    """
+    if folder.is_unpacked():
+        run = _unpacked_summary(folder, readings)
+    else:  # the same, whatever else has been asked of it
+        run = _cached_summary(folder, readings)
+        keys = {run.key_of(each) for own in readings for each in (own, own.native, own.native.published)}
+        run = replace(run, evidence={key: each for key, each in run.evidence.items() if key in keys})
     request = requests.get(folder.spec.cell_id, Request())
     return replace(
         run,
@@ -32,35 +41,49 @@ def load_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
     )
 
 
-def private_summary(folder: RunFolder, requests: Mapping[str, Request]) -> Summary:
+def private_summary(folder: RunFolder, requests: Mapping[str, Request], readings: Sequence[Reading]) -> Summary:
     """The summary for its author's own report, in which a setting that is a path is not replaced by its digest."""
-    run, about = load_summary(folder, requests), folder.spec.description
+    run, about = load_summary(folder, requests, readings), folder.spec.description
     about = replace(run.spec.description, settings=about.settings, overrides=about.overrides)
     return replace(run, spec=replace(run.spec, description=about))
 
 
-def _cached_summary(folder: RunFolder) -> Summary:
+def _unpacked_summary(folder: RunFolder, readings: Sequence[Reading]) -> Summary:
+    run = folder.packed_summary()
+    if all(map(run.has, readings)) or not folder.packed_predictions_file.exists():
+        return run
+    from drbench.results.predictions import with_packed_readings
+
+    return with_packed_readings(run, folder.packed_predictions_file, readings)
+
+
+def _cached_summary(folder: RunFolder, readings: Sequence[Reading]) -> Summary:
     """The first one is kept in the folder, whose files never change. Later ones go to the cache."""
     if damage := folder.damage():
         raise InputError(damage)
-    corrections = Store(folder.path.parents[1]).corrections_file(folder.spec)
-    signature, first = _signature(folder, corrections), None
+    signature, first, known = _signature(folder), None, dict[str, Evidence]()
     cached = cache_folder() / "summaries" / f"{signature}.json"
     for place in (cached, folder.summary_file):
         with suppress(InputError, OSError):
-            if (first := Summary.from_text(place.read_bytes(), place)).made_from == signature:
+            if (first := Summary.from_text(place.read_bytes(), place)).made_from != signature:
+                continue
+            if first.evidence and first.seen_images is None and _has_its_data(folder):
+                break
+            if not (lacking := [each for each in readings if not first.has(each)]):
                 return first
+            known, readings = first.evidence, lacking
+            break
     from drbench.results.summarising import summarise  # imports SciPy, which a summary at hand need not wait for
 
     try:
-        run = summarise(folder, load_arrays(corrections) or {})
+        run = summarise(folder, readings)
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{folder.path} is damaged ({error}). Delete it, and let `bench run` train it again."
         ) from None
-    if first and not run.evidence and first.first_epoch_ended == run.first_epoch_ended and first.has_numbers_of(run):
+    if first and not run.clusters and first.first_epoch_ended == run.first_epoch_ended and first.has_numbers_of(run):
         run = replace(first, spec=run.spec, environment=run.environment)  # the predictions were lost since
-    text = replace(run, made_from=signature).to_text()
+    text = replace(run, evidence=dict(sorted((known | run.evidence).items())), made_from=signature).to_text()
     run = Summary.from_text(text.encode(), folder.path)
     for place in [cached] if folder.summary_file.exists() else [folder.summary_file, cached]:
         with suppress(OSError):  # the folder may be read-only
@@ -69,11 +92,17 @@ def _cached_summary(folder: RunFolder) -> Summary:
     return run
 
 
-def _signature(folder: RunFolder, corrections: Path) -> str:
+def _has_its_data(folder: RunFolder) -> bool:
+    from drbench.results.summarising import data_of
+
+    return data_of(folder) is not None
+
+
+def _signature(folder: RunFolder) -> str:
     """A digest of the files' content, so that it survives copying. An archive lists its members' checksums."""
     files = (folder.spec_file, folder.history_file, folder.result_file, folder.chosen_file, folder.environment_file)
     sums = [zlib.crc32(file.read_bytes()) for file in files if file.exists()]
-    for file in (folder.predictions_file, corrections):
+    for file in (folder.predictions_file, corrections_file(folder)):
         with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
             sums += [member.CRC for member in archive.infolist()]
     return digest_of([_CONTENT_VERSION, sums])[:32]

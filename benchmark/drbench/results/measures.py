@@ -35,7 +35,7 @@ def measures(
     probabilities: NDArray[np.floating] | None = None,
     is_retinopathy: bool = True,
 ) -> dict[str, float]:
-    """A measure that these images cannot give is left out. `splits` says which split's model gave each score."""
+    """A measure that these images cannot give is left out. `splits` says which model gave each score."""
     confusion = confusion_matrix(truth, grades, num_grades)
     errors = np.abs(truth.astype(int) - grades)
     present = np.flatnonzero(confusion.sum(axis=1))
@@ -50,6 +50,8 @@ def measures(
     # Different models' scores have different scales, so their AUCs are averaged and not pooled.
     parts = [np.full(len(truth), True)] if splits is None else [splits == split for split in np.unique(splits)]
     found |= _aucs_over_grades(truth, scores, probabilities, parts)
+    if correlations := [each for own in parts if (each := _spearman(truth[own], scores[own])) is not None]:
+        found["spearman"] = np.mean(correlations)
     referable, referred = truth >= REFERABLE_FROM, grades >= REFERABLE_FROM
     if is_retinopathy and num_grades == len(GRADE_FOLDERS) and 0 < referable.sum() < len(truth):
         found["sensitivity"] = referred[referable].mean()
@@ -90,12 +92,15 @@ def _auc(positive: NDArray[np.floating], negative: NDArray[np.floating]) -> floa
     return float(below.mean() / (2 * len(negative)))
 
 
+def _spearman(truth: Integers, scores: Floats) -> float | None:
+    """The correlation of the ranks, with ties averaged. None if either side is constant."""
+    if not (np.ptp(truth) and np.ptp(scores)):
+        return None
+    ranks = [sum(np.sort(each).searchsorted(each, side) for side in ("left", "right")) for each in (truth, scores)]
+    return float(np.corrcoef(ranks)[0, 1])
+
+
 BINS = 10
-
-
-def are_distributions(probabilities: Floats) -> bool:
-    """Within the rounding of 16-bit arithmetic. A plugin may give anything."""
-    return bool((probabilities >= -0.01).all() and (np.abs(probabilities.sum(axis=1) - 1) < 0.02).all())
 
 
 def calibrate(truth: Integers, probabilities: Floats, weights: Weights) -> Calibration:
@@ -130,7 +135,9 @@ class Cases:
     truth: Integers
     scores: Floats
     splits: Integers
-    """Which split's model gave each score."""
+    """Whose validation images fix each one's threshold."""
+    models: Integers
+    """Which weights gave each score."""
     rows: Integers
     """Each one's row among the images."""
 
@@ -141,19 +148,19 @@ class Cases:
         order = keys.argsort(kind="stable")
         starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         truth, scores = (np.maximum.reduceat(each[order], starts) for each in (self.truth, self.scores))
-        return Cases(truth, scores, self.splits[order[starts]], self.rows[order[starts]])
+        return Cases(truth, scores, *(each[order[starts]] for each in (self.splits, self.models, self.rows)))
 
 
 def screen(
     test: Cases, validation: Cases | None, from_grade: int, weights: Weights, clusters: Integers
 ) -> Screening | None:
-    """None unless a split has cases on both sides of the grade.
+    """None unless a model has cases on both sides of the grade.
 
     `weights` has a row for each image: a 1, and then how often each resample draws it with its cluster.
     """
     positive = test.truth >= from_grade
-    parts = {split: test.splits == split for split in np.unique(test.splits)}
-    parts = {split: own for split, own in parts.items() if 0 < positive[own].sum() < own.sum()}
+    parts = {model: test.models == model for model in np.unique(test.models)}
+    parts = {model: own for model, own in parts.items() if 0 < positive[own].sum() < own.sum()}
     if not parts:
         return None
     independent = [len(np.unique(clusters[test.rows[side]])) for side in (positive, ~positive)]
@@ -161,10 +168,12 @@ def screen(
     passed = np.zeros(len(positive), int)
     if thresholds is not None:
         passed = (test.scores[:, None] > thresholds[test.splits]).sum(axis=1)
-    steps = _steps(test, positive, passed, weights)
+    steps = by_model = _steps(test, test.splits, positive, passed, weights)
+    if not np.array_equal(test.models, test.splits):
+        by_model = _steps(test, test.models, positive, np.zeros_like(passed), weights)
 
     # Different models' scores have different scales, so their curves are averaged and not pooled.
-    ordered, pairs = np.stack([_ordered_pairs(steps, split) for split in parts], axis=1)
+    ordered, pairs = np.stack([_ordered_pairs(by_model, model) for model in parts], axis=1)
     aucs = _ratio(_ratio(ordered, pairs, 0).sum(axis=0), (pairs > 0).sum(axis=0), np.nan)
     low, high = _limits(aucs, min(independent))
     roc = np.mean([_roc(test.scores[own & positive], test.scores[own & ~positive]) for own in parts.values()], 0)
@@ -193,9 +202,9 @@ class _Steps:
     """[steps, weightings]."""
 
 
-def _steps(cases: Cases, positive: NDArray[np.bool], passed: Integers, weights: Weights) -> _Steps:
-    order = np.lexsort((~positive, cases.scores, cases.splits))
-    splits, scores, positive, passed = cases.splits[order], cases.scores[order], positive[order], passed[order]
+def _steps(cases: Cases, splits: Integers, positive: NDArray[np.bool], passed: Integers, weights: Weights) -> _Steps:
+    order = np.lexsort((~positive, cases.scores, splits))
+    splits, scores, positive, passed = splits[order], cases.scores[order], positive[order], passed[order]
     is_new_split = splits[1:] != splits[:-1]
     is_new_score = is_new_split | (scores[1:] != scores[:-1])
     falls = positive[:-1] & ~positive[1:]

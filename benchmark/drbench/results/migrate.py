@@ -111,6 +111,8 @@ def summary(stored: dict[str, Any]) -> dict[str, Any]:
         evidence["measures"] = {
             key: each for key, each in evidence["measures"].items() if key not in _REFERABLE_MEASURES
         }
+    if spec["description"].get("splits", 1) > 1:  # folds have always kept copies and patients together
+        stored = {**stored, "seen_images": 0}
     return {**stored, "spec": spec, "curves": {_CURVES.get(key, key): each for key, each in stored["curves"].items()}}
 
 

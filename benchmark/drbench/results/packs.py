@@ -1,19 +1,25 @@
 """A pack is a folder with each finished run's summary in a file: small, and fit for git and for blind review."""
 
+import zipfile
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from drbench.core.fits import PACKED_READINGS, Reading, Rule
 from drbench.errors import InputError, Problems
 from drbench.plan.study import Study
+from drbench.results.folder import save_arrays
 from drbench.results.loading import load_summary
+from drbench.results.predictions import packed_predictions, with_packed_readings
 from drbench.results.reading import Results, read_results
 from drbench.results.store import Store
 from drbench.results.summary import Summary, public_spec
-from drbench_datasets.files import remove_scratch_files, write_text
+from drbench_datasets.files import remove_scratch_files, write_bytes, write_text
 
-MAX_BYTES = 1_000_000  # ten times the largest summary
+MAX_BYTES = 3_000_000  # ten times the largest summary
+MAX_PREDICTION_BYTES = 300_000_000  # unpacked; enough for two million images
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,11 @@ class Transfer:
         return merged if is_new else None
 
 
-def pack(study: Study, out: Path) -> Transfer:
+def pack(study: Study, out: Path, *, predictions: bool = False) -> Transfer:
+    """With `predictions`, each run's scores for single images go into an archive beside its summary."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a folder with --out.")
-    results = read_results(study)
+    results = read_results(study, PACKED_READINGS)
     done = Transfer(warnings=[*results.warnings])
     remove_scratch_files(out)
     packed: dict[str, Summary | None] = {}
@@ -60,6 +67,13 @@ def pack(study: Study, out: Path) -> Transfer:
         done.counts.update([] if kept else ["new"])
         if new := done.merge(kept, run, file) if kept else run:
             write_text(file, new.to_text())
+        if predictions and (kept or run).has_numbers_of(run):
+            if arrays := packed_predictions(Store(study.results).folder(run.run_id)):
+                save_arrays(file.with_suffix(".npz"), arrays, compressed=True)
+            elif run.evidence:
+                done.warnings.append(f"{run.spec.label} has no predictions here, so only its summary is packed.")
+    if not predictions and any(out.glob("*.npz")):
+        done.warnings.append(f"{out} still holds single images' scores from `--predictions`, in its .npz files.")
     return done
 
 
@@ -83,10 +97,12 @@ def unpack(source: Path, store: Store) -> Transfer:
     files = [source] if source.is_file() else sorted(path for path in source.glob("*.json") if path.name[0] != ".")
     if not files:
         raise InputError(f"{source} is no pack: it holds no .json file. Give the folder that `bench pack` wrote.")
-    problems, runs, done = Problems(), [], Transfer()
+    problems, runs, archives, done = Problems(), [], {}, Transfer()
     for file in files:
         with problems.collect():
-            runs.append(_read(file))
+            runs.append(run := _read(file))
+            if (archive := file.with_suffix(".npz")).exists():
+                archives[run.run_id] = _checked_archive(archive, run)
     problems.raise_any()
     store.survey()  # refuses a results folder of a newer format
     remove_scratch_files(store.path / "runs")
@@ -108,7 +124,26 @@ def unpack(source: Path, store: Store) -> Transfer:
                 if new.evaluations != kept.evaluations:
                     folder.add_evaluations(*new.evaluations)
                 store.note_requests({run.spec.cell_id: new.swept} if new.swept is not None else {}, is_asked=False)
+        if (
+            run.run_id in archives
+            and folder.is_unpacked()
+            and folder.is_done()
+            and folder.packed_summary().has_numbers_of(run)
+        ):
+            write_bytes(folder.packed_predictions_file, archives[run.run_id].read_bytes())
     return done
+
+
+def _checked_archive(file: Path, run: Summary) -> Path:
+    """Raises `InputError` unless it is of a size that predictions can have, and gives the summary's own result."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
+            raise InputError(f"{file} is too large for the predictions of a run. Move it out of the pack.")
+    last = Reading(Rule.LAST, as_published=True)  # which rests on no choice
+    found = with_packed_readings(replace(run, evidence={}), file, [last, *map(Reading, Rule)]).read(last)
+    if not found or abs(found.tested[0] - run.chosen("qwk", Rule.LAST)) > 1e-9:
+        raise InputError(f"{file} has other predictions than the summary beside it. Get both again from their source.")
+    return file
 
 
 def _read(file: Path) -> Summary:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from drbench.core.fits import DEFAULT_READING, Reading
 from drbench.core.system import tracking_server
 from drbench.errors import InputError
 from drbench.plan.cells import Cell, Membership
@@ -30,13 +31,17 @@ class Results:
     """False while one of the study's plugins has no run, since it may then define any name."""
 
 
-def read_results(study: Study) -> Results:
-    """The runs of a study file, or else those of the study's methods, or else all. Raises `InputError` for none."""
+def read_results(study: Study, readings: Sequence[Reading] = ()) -> Results:
+    """The runs of a study file, or else those of the study's methods, or else all. Raises `InputError` for none.
+
+    Without `readings`, their summaries have what the study's report needs.
+    """
+    readings = readings or (study.reading, study.reading.shared, study.reading.native.published, DEFAULT_READING)
     store, runs = Store(study.results), []
     (folders, warnings), requests = store.survey(), store.requests()
     for folder in (folder for folder in folders if folder.is_done()):
         try:
-            runs.append(private_summary(folder, requests))
+            runs.append(private_summary(folder, requests, readings))
         except InputError as error:
             warnings.append(f"{folder.spec.label} is left out: {error}")
     if tracking_server():

@@ -1,13 +1,13 @@
 """Metrics on resampled images, as pure functions of arrays. docs/report.md explains the choices."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from drbench.core.fits import Rule, choose_epochs
+from drbench.core.fits import Rule, choose_epoch
 from drbench.metrics import macro_f1_of, qwk_of
 from drbench.results.summary import RESAMPLES
 
@@ -57,14 +57,22 @@ def narrowed(weights: Floats) -> Weights:
     return weights.astype(np.int16) if weights.sum(axis=0).max() <= np.iinfo(np.int16).max else weights
 
 
-def weighted_metrics(truth: Integers, predicted: Integers, weights: Weights, num_grades: int) -> Floats:
-    """[images], [models, images], [images, weightings] → [QWK and F1, models, weightings]."""
+def weighted_confusions(truth: Integers, predicted: Integers, weights: Weights, num_grades: int) -> Weights:
+    """[images], [models, images], [images, weightings] → [models, weightings, true grade, predicted grade]."""
     models, images = predicted.shape
     rows = (np.arange(models)[:, None] * num_grades + truth) * num_grades + predicted
     ones = np.ones(rows.size, weights.dtype)
     cells = sparse.csc_array((ones, rows.T.ravel(), np.arange(images + 1) * models), (models * num_grades**2, images))
-    confusions = np.moveaxis((cells @ weights).reshape(models, num_grades, num_grades, -1), 3, 1)
-    return np.stack([qwk_of(confusions), macro_f1_of(confusions)])
+    return np.moveaxis((cells @ weights).reshape(models, num_grades, num_grades, -1), 3, 1)
+
+
+def metrics_of(confusions: Weights) -> Floats:
+    """[..., K, K] → [`TESTED_METRICS`, ...]. MAE is a share of the largest possible error."""
+    counts, scale = confusions.astype(float), np.arange(confusions.shape[-1])
+    counts[counts.sum((-2, -1)) == 0] = 1  # a resample of a few images may draw only those that are left out
+    errors, total = np.abs(scale[:, None] - scale) / scale[-1], counts.sum((-2, -1))
+    mae, accuracy = (np.einsum("...ij,ij", counts, each) / total for each in (errors, errors == 0))
+    return np.stack([qwk_of(counts), macro_f1_of(counts), mae, accuracy])
 
 
 def weighted_totals(
@@ -85,26 +93,9 @@ def percentile_limits(values: Floats) -> Floats:
     return np.stack([ordered[..., outside], ordered[..., count - 1 - outside]])
 
 
-def cross_fitted_grades(
-    truth: Integers, by_epoch: Integers, parts: Integers, num_grades: int, rules: Sequence[Rule]
-) -> dict[Rule, Integers]:
-    """[repeats, images]: each image's grade at the epoch that the images of the other parts choose."""
-    repeats, count = len(parts), parts.max() + 1
-    if count == 1 or not rules:  # with one patient there is nobody else to choose on
-        return {rule: by_epoch[[-1] * repeats] for rule in rules}
-    others = (parts[:, None] != np.arange(count)[:, None]).reshape(repeats * count, -1).T.astype(np.float32)
-    kappas, f1s = weighted_metrics(truth, by_epoch, narrowed(others), num_grades)
-    chosen = {rule: choose_epochs(kappas, f1s, rule).reshape(repeats, -1) - 1 for rule in rules}
-    return {rule: np.take_along_axis(by_epoch, np.take_along_axis(chosen[rule], parts, 1), 0) for rule in rules}
-
-
-def selection_optimisms(
-    truth: Integers, by_epoch: Integers, halves: Floats, num_grades: int, rules: Sequence[Rule]
-) -> dict[Rule, Floats]:
+def selection_optimism(truth: Integers, by_epoch: Integers, halves: Floats, num_grades: int, rule: Rule) -> Floats:
     """How much better, in QWK and F1, the chosen epoch looks on the half that chose it than on the other half."""
-    if not rules:
-        return {}
-    scores, own = weighted_metrics(truth, by_epoch, narrowed(halves), num_grades), np.arange(halves.shape[1])
-    other = np.roll(own, len(own) // 2)
-    chosen = {rule: choose_epochs(scores[0], scores[1], rule) - 1 for rule in rules}
-    return {rule: (scores[:, at, own] - scores[:, at, other]).mean(axis=1) for rule, at in chosen.items()}
+    scores = metrics_of(weighted_confusions(truth, by_epoch, narrowed(halves), num_grades))[:2]
+    own = np.arange(halves.shape[1])
+    at = np.array([choose_epoch(scores[0, :, half], scores[1, :, half], rule) - 1 for half in own])
+    return (scores[:, at, own] - scores[:, at, np.roll(own, len(own) // 2)]).mean(axis=1)

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from drbench.core.spec import RunSpec, fewest_swept
+from drbench.core.spec import fewest_swept
 from drbench.errors import InputError
 from drbench.results import migrate
 from drbench.results.folder import NewerFormat, RunFolder
@@ -110,10 +110,6 @@ class Store:
                 cells = {key: asdict(each) for key, each in requests.items()}
                 write_json(self.path / "requests.json", {"format": FORMAT, "cells": cells})
 
-    def corrections_file(self, spec: RunSpec) -> Path:
-        """Holds what the datasets' cards say now, where runs on those data recorded something else."""
-        return self.path / "corrections" / f"{digest_of([spec.protocol, spec.data_digest])[:16]}.npz"
-
     def require_runs(self) -> list[RunFolder]:
         if folders := self.folders():
             return folders
@@ -122,3 +118,9 @@ class Store:
 
 def _keys(stored: Any) -> list[str] | None:
     return None if stored is None else [*map(str, stored)]
+
+
+def corrections_file(folder: RunFolder) -> Path:
+    """Holds what the datasets' cards say now, where runs on those data recorded something else."""
+    name = digest_of([folder.spec.protocol, folder.spec.data_digest])[:16]
+    return folder.path.parents[1] / "corrections" / f"{name}.npz"

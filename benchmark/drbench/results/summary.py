@@ -17,18 +17,23 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, PlainSerializer, PlainValidator, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json, to_json
 
-from drbench.core.fits import COSTS, DEFAULT, SELECT, Evaluation, Rule, latest_evaluations
+from drbench.core.decoders import Decode
+from drbench.core.fits import COSTS, DEFAULT, SELECT, Evaluation, Reading, Rule, latest_evaluations
 from drbench.core.settings import Value, public_value
 from drbench.core.spec import RunSpec, fewest_swept
 from drbench.errors import InputError
 from drbench.results import migrate
 from drbench.results.migrate import SUMMARY_FORMAT
+from drbench.results.referral import Referral
+from drbench_datasets.protocols import protocol_of
 
 REFERABLE_FROM = 2
 SCREENED_GRADES = (REFERABLE_FROM, 3)
 """Screening asks whether an image has one of these grades or more."""
 DOMAIN_MEASURES = ("qwk", "accuracy", "f1", "probability_auc", "score_auc")
 """What the tables of `dg` and `esdg` show."""
+TESTED_METRICS = ("qwk", "f1", "mae", "accuracy")
+"""Those that get a verdict."""
 CURVES = ("train_loss", "test_qwk", "test_f1")
 # Stored summaries have a value for each of the next three, so a change needs a new SUMMARY_FORMAT.
 RESAMPLES = 1000
@@ -119,16 +124,16 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the predictions show under one rule, at each split's chosen epoch."""
+    """What the predictions show under one reading."""
 
     confusion: Annotated[NDArray[np.integer], _counts(), _PACKED]
     measures: dict[str, float]
     score_quantiles: dict[int, tuple[float, float, float, float, float]]
     """By true grade: the 5th, 25th, 50th, 75th and 95th percentiles."""
-    tested: tuple[Fraction, Fraction]
-    """The QWK and F1 that verdicts rest on. Where the test images chose the epoch, they are cross-fitted."""
-    resampled: Annotated[NDArray[np.floating], _fractions(2, RESAMPLES), _PACKED]
-    """[QWK and F1, resamples]: the same, on resamples that all runs on the same data share."""
+    tested: tuple[Fraction, ...]
+    """The first two or all of `TESTED_METRICS`, never at an epoch that the same images chose. See `estimate`."""
+    resampled: Annotated[NDArray[np.floating], _fractions(-1, RESAMPLES), _PACKED]
+    """[metrics, resamples]: the same, on resamples that all runs on the same data share."""
     optimism: tuple[float, float] | None
     """How much the choice of the epoch on the test images raises QWK and F1."""
     screening: dict[str, Screening] = field(default_factory=dict)
@@ -136,6 +141,20 @@ class Evidence:
     calibration: Calibration | None = None
     targets: dict[str, dict[str, Fraction]] = field(default_factory=dict)
     """Where several targets are pooled, the `DOMAIN_MEASURES` of each alone."""
+    referral: Referral | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The epoch, and QWK and F1 by their prefixes. Empty for the reading that the summary's own metrics have."""
+    decode: Decode = "native"
+    """The decoder that was applied, which is the run's own if it lacks what the reading's needs."""
+    keeps_epochs: bool = False
+    """Whether it was read from packed predictions, whose epochs were chosen under the run's own decoder."""
+
+    def estimate(self, metric: str) -> tuple[float, NDArray[np.floating]] | None:
+        """The value that a verdict rests on, and its resamples. None if the summary lacks them."""
+        if (index := TESTED_METRICS.index(metric)) >= len(self.tested):
+            return None
+        unit = len(self.confusion) - 1 if metric == "mae" else 1
+        return unit * self.tested[index], unit * self.resampled[index]
 
 
 @with_config(ConfigDict(strict=True, allow_inf_nan=False))
@@ -146,15 +165,17 @@ class Summary:
     run_id: str
     spec: Annotated[RunSpec, PlainSerializer(RunSpec.to_dict)]
     metrics: dict[str, float]
-    """The final ones, under their keys in MLflow."""
+    """The costs, and under each rule the results that training recorded, which are those as published."""
     ended: float
     environment: dict[str, str]
     curves: dict[str, list[float]]
     """Each of `CURVES`, and the numbers of their epochs as `epoch`."""
     first_epoch_ended: float = 0.0
     """Tells two trainings of one id apart."""
-    evidence: dict[Rule, Evidence] = field(default_factory=dict)
-    """Empty if the predictions were not at hand."""
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    """By `key_of` a reading. Empty if the predictions were not at hand."""
+    seen_images: Annotated[int, Field(ge=0)] | None = None
+    """How many test images have a copy or their patient among the run's other images. None if that is not known."""
     clusters: str = ""
     """The digest of which images are resampled together."""
     knows_patients: bool = False
@@ -174,6 +195,33 @@ class Summary:
 
     def chosen(self, metric: str, rule: Rule) -> float:
         return self.metrics[chosen_key(metric, rule)]
+
+    def key_of(self, reading: Reading) -> str:
+        """With separate validation images and nothing to leave out, the published way is the unbiased one."""
+        return (reading.published if has_validation(self.spec) and self.seen_images == 0 else reading).key
+
+    def has(self, reading: Reading) -> bool:
+        return self.key_of(reading) in self.evidence
+
+    def read(self, reading: Reading) -> Evidence | None:
+        """The evidence of this reading, or else of the nearest one. The report marks a row that lacks its own."""
+        keys = (self.key_of(each) for each in (reading, reading.native, reading.native.published))
+        return next((self.evidence[key] for key in keys if key in self.evidence), None)
+
+    def value(self, metric: str, reading: Reading) -> float:
+        """The epoch, or QWK or F1 with any prefix, as the tables show it."""
+        found, is_biased = self.read(reading), not (has_validation(self.spec) or reading.as_published)
+        if found and metric in found.metrics:
+            return found.metrics[metric]
+        if found and is_biased and metric in TESTED_METRICS:
+            return found.tested[TESTED_METRICS.index(metric)]
+        return self.chosen(metric, reading.rule)
+
+    def left_out(self, reading: Reading) -> int | None:
+        """How many test images `read` leaves out. None if it may count some that it should leave out."""
+        if reading.as_published or self.seen_images == 0:
+            return 0
+        return self.seen_images if self.has(reading) or self.has(reading.native) else None
 
     def has_numbers_of(self, other: "Summary") -> bool:
         return all(self.chosen(key, rule) == other.chosen(key, rule) for key in ("epoch", "qwk", "f1") for rule in Rule)
@@ -218,7 +266,8 @@ class Summary:
         return run
 
     def _detail(self) -> int:
-        return sum(len(each.measures) + len(each.screening) for each in self.evidence.values())
+        known = self.seen_images is not None
+        return known + sum(len(each.measures) + len(each.screening) for each in self.evidence.values())
 
     def _check(self) -> None:
         """What the types alone do not say. Raises `ValueError`, or `KeyError` for a missing number."""
@@ -226,15 +275,21 @@ class Summary:
         ranges: dict[str, tuple[float, float]] = {"epoch": (1, spec.recipe.epochs)}
         for prefix in (each for each in ("", SELECT, DEFAULT) if not each or f"{each}qwk" in self.metrics):
             ranges |= {f"{prefix}qwk": (-1, 1), f"{prefix}f1": (0, 1)}
+        limits = {"spearman": (-1, 1), **dict.fromkeys(_MEASURES_IN_GRADES, (0, grades**2))}
         numbers = [(key, self.chosen(key, rule), *ranges[key]) for key in ranges for rule in Rule]
         numbers += [(key, self.metrics[key], 0, 1e18) for key in COSTS]
         numbers += [
             (f"test_{key}", value, *ranges[key]) for key in ("qwk", "f1") for value in self.curves[f"test_{key}"]
         ]
         numbers += [(key, getattr(each, key), *ranges[key]) for each in self.evaluations for key in ("qwk", "f1")]
-        for each in (self.evidence[rule] for rule in Rule if self.evidence):
+        if self.evidence and not any(map(self.read, map(Reading, Rule))):
+            raise ValueError("its evidence is of no known reading")
+        for each in self.evidence.values():
+            numbers += [(key, value, *ranges[key]) for key, value in each.metrics.items() if key in ranges]
+            numbers.append(("the number of resampled metrics", len(each.resampled), *[max(len(each.tested), 2)] * 2))
+            numbers.append(("the number of tested metrics", len(each.tested), 2, len(each.resampled)))
             numbers.append(("the confusion's size", len(each.confusion), grades, grades))
-            numbers += [(key, v, 0, grades**2 if key in _MEASURES_IN_GRADES else 1) for key, v in each.measures.items()]
+            numbers += [(key, value, *limits.get(key, (0, 1))) for key, value in each.measures.items()]
             numbers += [("optimism", value, -2, 2) for value in each.optimism or ()]
         for key, value, low, high in numbers:
             if not low - 1e-9 <= value <= high + 1e-9:
@@ -255,6 +310,11 @@ _SCHEMA = TypeAdapter(Summary)
 def _cause(error: ValidationError) -> str:
     first = error.errors()[0]
     return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+
+
+def has_validation(spec: RunSpec) -> bool:
+    """Whether the run has predictions for separate validation images."""
+    return protocol_of(spec.protocol).has_validation and not spec.description.imported
 
 
 def public_spec(spec: RunSpec) -> RunSpec:

@@ -112,9 +112,12 @@ def without_usual_weights(specs: Collection[RunSpec]) -> list[RunSpec]:
 
 def _shared_versions(spec: RunSpec) -> dict[object, object]:
     """What all methods in a table must have in common."""
+    data: dict[object, object] = {("data", spec.protocol, spec.dataset, spec.domains): spec.data_digest}
+    if spec.description.imported:  # it owes nothing to our weights or pipeline
+        return data
     return {
+        **data,
         ("weights", spec.profile, spec.backbone, spec.description.overrides.get(WEIGHTS)): spec.weights.get(WEIGHTS),
         ("normalisation", spec.profile, spec.backbone): tuple(spec.normalisation),
-        ("data", spec.protocol, spec.dataset, spec.domains): spec.data_digest,
         ("pipeline",): spec.pipeline_version,
     }

@@ -2,18 +2,21 @@
 
 import csv
 import io
+import itertools
 import re
+import time
 from functools import cache
 
 import numpy as np
 from mlflow.entities import Metric, Param
 
-from drbench.core.fits import Epoch, public_name
+from drbench.core.fits import DEFAULT, DEFAULT_READING, SELECT, Epoch, Reading, Rule, public_name
 from drbench.core.settings import describe, show
 from drbench.core.spec import RunSpec
 from drbench.core.wording import path_for_csv
 from drbench.results.folder import RunFolder
-from drbench.results.summary import CURVES, Summary
+from drbench.results.predictions import image_columns
+from drbench.results.summary import CURVES, Summary, chosen_key
 
 SUMMARY = "summary.json"
 _MAX_NAME_LENGTH = 250
@@ -59,7 +62,18 @@ def epoch_metrics(epoch: Epoch) -> list[Metric]:
 
 def final_metrics(run: Summary) -> list[Metric]:
     """The chosen epoch's metrics have keys of their own, since MLflow shows a curve's last value and not its best."""
-    values = [(key, value, run.ended) for key, value in run.metrics.items()]
+    final, names = (
+        dict(run.metrics),
+        ["epoch", *(each + name for each in ("", SELECT, DEFAULT) for name in ("qwk", "f1"))],
+    )
+    for rule, name in itertools.product(Rule, (name for name in names if name in run.metrics)):
+        final[chosen_key(name, rule)] = run.value(name, Reading(rule))
+        if not name.startswith(SELECT):
+            final[f"{chosen_key(name, rule)}_as_published"] = run.chosen(name, rule)
+    if (left_out := run.left_out(DEFAULT_READING)) is not None:
+        final["left_out_images"] = left_out
+    # Among values of one step and time, MLflow shows the largest, and so a corrected one must be later.
+    values = [(key, value, time.time()) for key, value in final.items()]
     for each in run.evaluations:
         values += [(f"eval_{each.dataset}_{name}", getattr(each, name), each.ended) for name in ("qwk", "f1")]
     return [Metric(_legal(key), value, milliseconds(when), 0) for key, value, when in values]
@@ -80,20 +94,8 @@ def artifacts_of(folder: RunFolder, run: Summary | None) -> dict[str, bytes]:
     if run is None:
         return files
     files[SUMMARY] = run.to_text().encode()
-    stored = folder.predictions("image", "truth", "split", "grade", "score", "probabilities") or {}
-    if stored.keys() >= {"image", "truth", "grade", "score"}:
-        splits = stored.get("split", np.zeros(len(stored["truth"]), int))
-        epochs = np.array(folder.chosen().epochs)[splits]
-        at = epochs - 1, np.arange(len(splits))
-        columns = {
-            "image": [*map(path_for_csv, stored["image"].tolist())],
-            "truth": stored["truth"],
-            "grade": stored["grade"][at],
-            "score": stored["score"][at],
-        }
-        if "probabilities" in stored:
-            columns |= {f"p{grade}": column for grade, column in enumerate(stored["probabilities"][at].T)}
-        columns |= {"split": splits, "epoch": epochs}
+    if columns := image_columns(folder, DEFAULT_READING):
+        columns["image"] = np.array([*map(path_for_csv, columns["image"].tolist())])
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([list(columns), *zip(*columns.values(), strict=True)])
         files["predictions.csv"] = text.getvalue().encode(errors="replace")

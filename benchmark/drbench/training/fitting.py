@@ -40,7 +40,7 @@ from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.files import remove_scratch_files, write_json
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import Split, ranges_of
+from drbench_datasets.protocols import Split, known_samples, ranges_of, seen_images
 from drbench_datasets.splitting import group_numbers
 
 logger = logging.getLogger(__name__)
@@ -193,7 +193,7 @@ class _JoinedSplits:
     """Joins one fit of each split into the predictions, the history and the metrics of a whole run."""
 
     def __init__(self, dataset: Dataset, splits: Sequence[Split]) -> None:
-        self._dataset = dataset
+        self._dataset, self._splits = dataset, splits
         self._grades = np.array([sample.grade for sample in dataset.samples])
         self._parts = [_predicted_images(split) for split in splits]
         self._images = {prefix: np.concatenate([each[prefix] for each in self._parts]) for prefix in self._parts[0]}
@@ -214,6 +214,10 @@ class _JoinedSplits:
             first = max(groups, default=-1) + 1
             groups += [first + each for each in group_numbers([samples[n] for n in tested.tolist() if n in images])]
         columns["group"] = np.array(groups)
+        columns["seen"] = np.concatenate([seen_images(self._dataset, each) for each in self._splits])[self.orders[""]]
+        known = known_samples(self._dataset, self._splits)
+        columns["known_pixels"] = np.unique([sample.pixel_digest for sample in known])
+        columns["known_patients"] = np.unique(np.array([sample.patient for sample in known if sample.patient], str))
         if len(ranges) > 1:
             facts["dataset"] = np.repeat(list(ranges), [len(images) for images in ranges.values()])
         for prefix, order in self.orders.items():

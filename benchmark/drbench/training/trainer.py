@@ -17,7 +17,7 @@ from drbench.training.augmentation import StrongAugmentation, draw_epoch
 from drbench.training.backbones import Hidden
 from drbench.training.caches import Feed, Indices, to_device
 from drbench.training.device import Compute, seed_generators
-from drbench.training.grader import Grader, grades_by
+from drbench.training.grader import Grader
 from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
 from drbench_methods import Features
@@ -156,9 +156,7 @@ class Trainer:
         features = []
         predicted = {prefix: self._predict(images) for prefix, images in parts.items()}
         if grader.decoder.cuts is not None:
-            cuts = grader.decoder.fit(predicted[SELECT][0]["score"], self.grades[parts[SELECT]])
-            for arrays, _ in predicted.values():
-                arrays["grade"] = grades_by(cuts, arrays["score"])
+            grader.decoder.refit({key: arrays for key, (arrays, _) in predicted.items()}, self.grades[parts[SELECT]])
         for prefix, images in parts.items():
             arrays, counts = predicted[prefix]
             features.append(arrays.pop("features"))

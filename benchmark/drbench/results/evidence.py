@@ -1,0 +1,163 @@
+"""Measures one reading of a run: its metrics, their resamples, and the clinical measures."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from drbench.core.decoders import Array
+from drbench.core.fits import DEFAULT, SELECT, Reading, has_selection_bias
+from drbench.core.spec import RunSpec, grades_retinopathy
+from drbench.metrics import confusion_matrix, macro_f1, qwk
+from drbench.results import resampling
+from drbench.results.measures import Cases, calibrate, measures, screen
+from drbench.results.readings import Division, Graded, Reader
+from drbench.results.referral import refer
+from drbench.results.resampling import Floats, Integers, Weights
+from drbench.results.summary import (
+    DOMAIN_MEASURES,
+    FRACTION_STEPS,
+    SCREENED_GRADES,
+    Evidence,
+    Screening,
+    has_validation,
+    screening_key,
+)
+from drbench_datasets.protocols import protocol_of
+
+_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+
+_Targets = tuple[tuple[str, int, int], ...]
+"""Under `dg` and `esdg`: each target's name, and where its images start and stop."""
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """The random choices of images that all runs on a dataset share, whichever images a run leaves out."""
+
+    clusters: Integers
+    weights: Weights
+    """The images as they are, and then the bootstrap's resamples."""
+    targets: dict[str, slice]
+
+
+class Examiner:
+    """Makes the evidence of one run's readings."""
+
+    def __init__(self, stored: Mapping[str, Array], spec: RunSpec) -> None:
+        self._stored, self._spec, self._num_grades = stored, spec, spec.description.num_grades
+        self._reader, self._draws = Reader(stored, self._num_grades), _draws(tuple(stored["group"]), _targets(stored))
+        defaults = {name.removeprefix(DEFAULT): array for name, array in stored.items() if name.startswith(DEFAULT)}
+        self._trial_0 = Reader({**stored, **defaults}, self._num_grades) if defaults else None
+
+    def evidence(self, reading: Reading) -> Evidence | None:
+        """None if the reading leaves no image. What holds counts or curves is of its first division."""
+        if not reading.as_published and self._stored.get("seen", np.False_).all():
+            return None
+        divisions, num_grades = self._reader.divisions(reading), self._num_grades
+        test, is_retinopathy = divisions[0].test, grades_retinopathy(self._spec)
+        must_cross_fit = reading.as_published and not has_validation(self._spec)
+        tested = self._reader.divisions(reading, cross_fitted=True) if must_cross_fit else divisions
+        weights = self._draws.weights[test.rows]
+        grades = np.stack([each.test.grades for each in tested])
+        confusions = resampling.weighted_confusions(test.truth, grades, weights, num_grades)
+        resampled = resampling.metrics_of(confusions).mean(axis=1)
+        return Evidence(
+            confusion_matrix(test.truth, test.grades, num_grades),
+            _means(self._measures(each.test, slice(None), is_retinopathy) for each in divisions),
+            {int(grade): _quantiles(test.scores[test.truth == grade]) for grade in np.unique(test.truth)},
+            tested=tuple(resampled[:, 0].tolist()),
+            resampled=np.rint(resampled[:, 1:] * FRACTION_STEPS) / FRACTION_STEPS,
+            optimism=self._optimism(reading),
+            screening=self._screening(divisions[0]) if is_retinopathy else {},
+            calibration=None if test.probabilities is None else calibrate(test.truth, test.probabilities, weights),
+            targets=self._each_target(test),
+            referral=refer(divisions[0], num_grades),
+            metrics={} if reading == reading.native.published else self._metrics(reading, divisions),
+            decode=self._reader.decoder_for(reading.decode),
+        )
+
+    def _metrics(self, reading: Reading, divisions: list[Division]) -> dict[str, float]:
+        parts = {"": [each.test for each in divisions]}
+        if has_validation(self._spec) and divisions[0].validation:
+            parts[SELECT] = [divisions[0].validation]
+        if self._trial_0:
+            parts[DEFAULT] = [each.test for each in self._trial_0.divisions(reading)]
+        found: dict[str, float] = {"epoch": statistics.median_low(n for each in divisions for n in each.epochs)}
+        for prefix, own in parts.items():
+            means = _means(self._agreement(each, slice(None)) for each in own)
+            found |= {prefix + name: value for name, value in means.items()}
+        return found
+
+    def _agreement(self, images: Graded, rows: slice) -> dict[str, float]:
+        own = images.truth[rows], images.grades[rows], self._num_grades
+        return {"qwk": qwk(*own), "f1": macro_f1(*own)}
+
+    def _measures(self, images: Graded, rows: slice, is_retinopathy: bool) -> dict[str, float]:
+        own = images.truth[rows], images.grades[rows], images.scores[rows], self._num_grades, images.models[rows]
+        probabilities = None if images.probabilities is None else images.probabilities[rows]
+        return measures(*own, probabilities=probabilities, is_retinopathy=is_retinopathy)
+
+    def _each_target(self, test: Graded) -> dict[str, dict[str, float]]:
+        found = {}
+        for name, stored in self._draws.targets.items() if protocol_of(self._spec.protocol).pools_targets else ():
+            rows = slice(*test.rows.searchsorted([stored.start, stored.stop]))
+            if rows.start < rows.stop:
+                own = self._measures(test, rows, is_retinopathy=False) | self._agreement(test, rows)
+                found[name] = {key: own[key] for key in DOMAIN_MEASURES if key in own}
+        return found
+
+    def _optimism(self, reading: Reading) -> tuple[float, float] | None:
+        is_biased = has_selection_bias(protocol_of(self._spec.protocol).has_validation, reading.rule)
+        if not (is_biased and reading == reading.native.published and self._draws.clusters.any()):
+            return None
+        stored, halves = self._stored, resampling.halving_weights(self._draws.clusters)
+        gains = resampling.selection_optimism(stored["truth"], stored["grade"], halves, self._num_grades, reading.rule)
+        return float(gains[0]), float(gains[1])
+
+    def _screening(self, division: Division) -> dict[str, Screening]:
+        def cases(images: Graded, by_patient: bool) -> Cases:
+            own = Cases(images.truth, images.scores, images.splits, images.models, images.rows)
+            return own.worse_eyes(images.patients.tolist()) if by_patient else own
+
+        found = {}
+        for by_patient in (False, True) if any(division.test.patients) else (False,):
+            test = cases(division.test, by_patient)
+            validation = cases(division.validation, by_patient) if division.validation else None
+            for grade in SCREENED_GRADES:
+                if screening := screen(test, validation, grade, self._draws.weights, self._draws.clusters):
+                    found[screening_key(grade, by_patient=by_patient)] = screening
+        return found
+
+
+def _targets(stored: Mapping[str, Array]) -> _Targets:
+    if "dataset" not in stored:
+        return ()
+    names, starts, sizes = np.unique(stored["dataset"], return_index=True, return_counts=True)
+    return tuple(zip(names.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True))
+
+
+@lru_cache(maxsize=1)  # runs come dataset by dataset, and these are large
+def _draws(numbers: tuple[int, ...], bounds: _Targets) -> _Draws:
+    clusters, targets = np.array(numbers), {name: slice(start, stop) for name, start, stop in bounds}
+    drawn = resampling.target_weights(clusters, targets) if targets else resampling.bootstrap_weights(clusters)
+    weights = np.column_stack([np.ones(len(clusters), np.float32), drawn])
+    return _Draws(clusters, resampling.narrowed(weights), targets)
+
+
+def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each measure's mean, over the divisions that give it."""
+    values = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    return {name: statistics.fmean(own) for name, own in values.items()}
+
+
+def _quantiles(scores: Floats) -> tuple[float, float, float, float, float]:
+    """np.quantile's values, without its overhead."""
+    found = np.interp(_QUANTILES, np.linspace(0, 1, len(scores)), np.sort(scores))
+    return tuple(float(f"{value:.4g}") for value in found)  # type: ignore[return-value]
