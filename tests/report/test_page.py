@@ -45,7 +45,7 @@ def test_the_answer_ranks_only_means_over_the_same_datasets(store):
     kappa, f1, scope = chapters(store)[0].answer
     assert kappa.startswith("CORN† has the highest QWK averaged over APTOS and IDRiD: 75.0, ahead of MSE† with 70.0.")
     assert f1.startswith("MSE† has the highest F1") and f1.endswith("It is the baseline.") and "out GOL†" in scope
-    assert "that is APTOS alone, since some methods lack IDRiD" in tables(store)["ranks"].caption
+    assert "for lack of a dataset: GOL†" in tables(store)["ranks"].caption
     cell(store, "gol", "idrid", 0.65)
     assert chapters(store)[0].answer[0].startswith("CORN† and GOL† share the highest QWK")
 
@@ -58,7 +58,7 @@ def test_the_findings_give_the_verdict_on_the_best_and_each_datasets_own_interva
     [contrast], [chapter] = verdicts(store)[0].contrasts, chapters(store)
     aptos, idrid = (100 * contrast.by_dataset[name]["qwk"].half_width() for name in ("aptos", "idrid"))
     assert f"±{aptos:.1f} on APTOS and ±{idrid:.1f} on IDRiD" in " ".join(chapter.findings) and idrid > 2 * aptos
-    assert "It is better than MSE†: the difference at cross-fitted epochs is +" in chapter.answer[0]
+    assert "It is better than MSE†: the difference is +" in chapter.answer[0]
 
 
 def test_captions_of_tables_and_figures_name_only_their_own_backbones(store, tmp_path):

@@ -1,20 +1,28 @@
 """Do the verdicts hold up? With DRBENCH_TEST_REPETITIONS=500 and -s, this prints the numbers in docs/report.md."""
 
+import itertools
 import os
 
 import numpy as np
 import pytest
 
-from drbench.core.fits import Rule, choose_epoch
+from drbench.core.fits import Reading, choose_epoch
+from drbench.metrics import macro_f1_of, qwk_of
 from drbench.report.statistics import average, paired_difference
 from drbench.report.verdicts import judge_family
-from drbench.results import resampling
-from drbench.results.resampling import bootstrap_weights, weighted_metrics
+from drbench.results.readings import read
+from drbench.results.resampling import bootstrap_weights, weighted_confusions
 from drbench_datasets.protocols import make_splits
 from support import dataset_of
 
 REPETITIONS = int(os.environ.get("DRBENCH_TEST_REPETITIONS", "120"))
 SHARES = [0.4, 0.15, 0.25, 0.1, 0.1]
+
+
+def weighted_metrics(truth, predicted, weights, num_grades):
+    """[QWK and F1, models, weightings]."""
+    confusions = weighted_confusions(truth, predicted, weights, num_grades)
+    return np.stack([qwk_of(confusions), macro_f1_of(confusions)])
 
 
 def weights_for(clusters):
@@ -45,15 +53,15 @@ def noisy_and_steady(rng, truth):
 @pytest.mark.parametrize(("methods", "datasets", "images"), [(guessers, 1, 103), (noisy_and_steady, 4, 400)])
 def test_equal_methods_are_seldom_called_different_once_the_epochs_are_cross_fitted(methods, datasets, images):
     rng, weights, trials = np.random.default_rng(0), weights_for(np.arange(images)), REPETITIONS
-    parts = resampling.cross_fitting_parts(np.arange(images))
 
-    def as_in_table_1(truth, by_epoch):
+    def as_published(truth, by_epoch):
         return by_epoch[[choose_epoch(*weighted_metrics(truth, by_epoch, weights[:, :1], 5)[..., 0]) - 1]]
 
     def cross_fitted(truth, by_epoch):
-        return resampling.cross_fitted_grades(truth, by_epoch, parts, 5, [Rule.PAPER])[Rule.PAPER]
+        stored = {"truth": truth, "grade": by_epoch, "score": by_epoch, "group": np.arange(images)}
+        return np.array([division.test.grades for division in read(stored, Reading(), 5)])
 
-    false = {as_in_table_1: np.zeros(2), cross_fitted: np.zeros(2)}
+    false = {as_published: np.zeros(2), cross_fitted: np.zeros(2)}
     for _ in range(trials):
         worlds = [(truth, [*methods(rng, truth)]) for truth in rng.choice(5, (datasets, images), p=SHARES)]
         for choose, count in false.items():
@@ -64,7 +72,29 @@ def test_equal_methods_are_seldom_called_different_once_the_epochs_are_cross_fit
             verdicts = [judge_family([average(each)], 0.01)[0].verdict for each in zip(*found, strict=True)]
             count += np.isin(verdicts, ["better", "worse"])
     print(methods.__name__, {choose.__name__: count / trials for choose, count in false.items()})
-    assert (false[cross_fitted] <= 0.07 * trials).all() and (false[as_in_table_1] > 0.1 * trials).all()
+    assert (false[cross_fitted] <= 0.07 * trials).all() and (false[as_published] > 0.1 * trials).all()
+
+
+@pytest.mark.parametrize(
+    ("seeds", "seed_spread", "own_share"), [(3, 0.15, 0.1), (5, 0.15, 0.1), (3, 0.04, 0.3), (3, 0, 0.002)]
+)
+def test_ten_equal_methods_seldom_give_any_false_verdict_among_all_pairs(seeds, seed_spread, own_share):
+    """The seeds differ in the size of their errors, and own a share of the errors' variance."""
+    rng, images, trials = np.random.default_rng(0), 400, max(REPETITIONS, 200)
+    weights = np.column_stack([np.ones(images, np.float32), bootstrap_weights(np.arange(images), 300)])
+    false, uncorrected = 0, 0
+    for _ in range(trials):
+        truth = rng.choice(5, images, p=SHARES)
+        lasting = np.sqrt(0.5) * (rng.normal(size=images) + rng.normal(size=(10, 1, images)))
+        errors = np.sqrt(1 - own_share) * lasting + np.sqrt(own_share) * rng.normal(size=(10, seeds, images))
+        grades = (truth + (0.8 + seed_spread * rng.normal(size=(10, seeds, 1))) * errors).round().clip(0, 4).astype(int)
+        kappas = weighted_metrics(truth, grades.reshape(-1, images), weights, 5)[0].reshape(10, seeds, -1)
+        pairs = (ours - theirs for ours, theirs in itertools.combinations(kappas, 2))
+        judged = judge_family([paired_difference(each[:, 0], each[:, 1:].mean(axis=0)) for each in pairs], 0.01)
+        false += any(each.verdict in ("better", "worse") for each in judged)
+        uncorrected += any(each.p_uncorrected < 0.05 for each in judged)
+    print(f"{seeds} seeds, {seed_spread}, {own_share}: {false / trials:.1%}, uncorrected {uncorrected / trials:.1%}")
+    assert false <= 0.07 * trials < uncorrected
 
 
 def draw_patients(rng, count):

@@ -4,12 +4,12 @@ import pytest
 from scipy import stats
 
 from drbench import api
-from drbench.core.fits import Rule
+from drbench.core.fits import Reading
 from drbench.errors import InputError
-from drbench.report.statistics import Difference, paired_difference
+from drbench.report.statistics import Difference, p_values, paired_difference
 from drbench.report.verdicts import judge_family
 from drbench.results.measures import measures
-from drbench.results.resampling import cross_fitted_grades, cross_fitting_parts
+from drbench.results.readings import read
 from support import command, made_up_spec, predictions, report_on, simulate_run, store_predictions, store_run
 
 
@@ -17,32 +17,39 @@ def overall(frame, metric="qwk"):
     return frame[(frame.dataset == "all") & (frame.metric == metric)].set_index("method")
 
 
-def test_guessing_anew_in_each_epoch_wins_table_1_and_no_verdict(store, tmp_path):
+def test_guessing_anew_in_each_epoch_wins_the_published_table_1_and_no_verdict(store, tmp_path):
     rng = np.random.default_rng(0)
     truth = rng.integers(5, size=103)
     for seed in range(10):
         store_predictions(store, made_up_spec("mse", seed=seed), truth, rng.integers(5, size=(1, 103)).repeat(100, 0))
         store_predictions(store, made_up_spec("restless", seed=seed), truth, rng.integers(5, size=(100, 103)))
     means, found = api.load_results(store.path).groupby("method").qwk.mean(), api.compare(store.path)
-    assert means["restless"] - means["mse"] > 0.12
-    assert set(found.verdict) == {"cannot tell"} and found.cross_fitted.all() and found.difference.abs().max() < 0.08
-    report_on(store, tmp_path)
-    assert "not those of Table 1's means" in (tmp_path / "tables/differences-paper.md").read_text()
+    assert overall(found).difference.item() == pytest.approx(means["restless"] - means["mse"], abs=1e-6)
+    assert set(found.verdict) == {"cannot tell"} and found.cross_fitted.all() and abs(means["restless"]) < 0.05
+    for as_published in (False, True):
+        [chapter] = report_on(store, tmp_path, as_published=as_published).chapters
+        assert ("not those of Table 1's" in (tmp_path / "tables/differences-paper.md").read_text()) == as_published
+        assert ("biases Table 1" in " ".join(chapter.findings)) == as_published
+    published = pd.read_csv(tmp_path / "runs.csv").groupby("method").qwk.mean()
+    assert published["restless"] - published["mse"] > 0.12
+    assert set(pd.read_csv(tmp_path / "comparisons.csv").verdict) == {"cannot tell"}
     last = api.load_results(store.path, "last").groupby("method").qwk.mean()
     assert overall(api.compare(store.path, select="last")).difference.item() == pytest.approx(last.diff().iloc[1])
 
 
 def test_no_patients_own_grades_choose_their_epoch():
     rng, clusters = np.random.default_rng(0), np.arange(60) // 3
-    truth, by_epoch, parts = rng.integers(5, size=60), rng.integers(5, size=(40, 60)), cross_fitting_parts(clusters, 1)
-    own = parts[0] == 0
-    assert (parts[0, ::3].repeat(3) == parts[0]).all() and own.sum() == 12
-    before, after = (
-        cross_fitted_grades(t, by_epoch, parts, 5, [Rule.PAPER])[Rule.PAPER][0]
-        for t in (truth, np.where(own, 4, truth))
-    )
-    assert (before[own] == after[own]).all() and (before != after).any()
-    assert (cross_fitted_grades(truth, by_epoch, 0 * parts, 5, [Rule.PAPER])[Rule.PAPER] == by_epoch[-1]).all()
+    truth, by_epoch = rng.integers(5, size=60), rng.integers(5, size=(40, 60))
+
+    def graded(truth, group=clusters):
+        return read({"truth": truth, "grade": by_epoch, "score": by_epoch, "group": group}, Reading(), 5)[0].test
+
+    before = graded(truth)
+    own = before.splits == 0
+    assert (before.splits[::3].repeat(3) == before.splits).all() and own.sum() == 12
+    after = graded(np.where(own, 4, truth))
+    assert (before.grades[own] == after.grades[own]).all() and (before.grades != after.grades).any()
+    assert (graded(truth, 0 * clusters).grades == by_epoch[-1]).all()
 
 
 @pytest.mark.parametrize("margin", [0.002, 0.01, 0.05])
@@ -52,7 +59,9 @@ def test_without_image_noise_equivalence_is_two_one_sided_t_tests(margin):
         stats.ttest_1samp(by_seed, -margin, alternative="greater"),
         stats.ttest_1samp(by_seed, margin, alternative="less"),
     )
-    assert paired_difference(by_seed, np.zeros(9)).equivalence_p(margin) == pytest.approx(max(s.pvalue for s in sides))
+    assert p_values([paired_difference(by_seed, np.zeros(9))], margin)[1][0] == pytest.approx(
+        max(s.pvalue for s in sides)
+    )
 
 
 def test_better_and_worse_come_first_and_each_question_has_its_own_correction():

@@ -38,7 +38,7 @@ def test_the_answer_names_the_best_of_those_that_share_the_datasets(store):
     assert kappa.startswith("CORN† has the highest QWK averaged over APTOS and IDRiD: 70.0, ahead of MSE† with 60.0.")
     assert f1.startswith("MSE†, CORN† and D-ODR† share the highest F1") and scope.endswith("leaves out GOL†.")
     assert page.index(kappa) < page.index("<table")
-    assert "that is APTOS alone, since some methods lack IDRiD" in table(chapter, "ranks").caption
+    assert [row.label for row in table(chapter, "ranks").rows] == ["CORN†", "MSE†", "D-ODR†"]
 
 
 def test_the_terms_cover_the_profile_and_every_built_in_method(store):

@@ -18,10 +18,12 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from drbench.core.fits import Rule
 from drbench.core.settings import show
 from drbench.core.wording import in_words, over_datasets
+from drbench.report.differences import MARKS, baseline_title, marks_in_words, shows_shared
 from drbench.report.grid import METRICS, CellRuns, Comparison, RowKey
-from drbench.report.means import Sweep, sweeps
+from drbench.report.means import Sweep
 from drbench.report.measures import calibrations, is_optimistic, mean_estimate, screenings
 from drbench.report.paper import featured_methods
+from drbench.report.ranks import RANKS_NOTE, has_tested_ranks, letter_of, ranking, ranks_caption
 from drbench.report.style import (
     add_legend,
     finish,
@@ -31,9 +33,10 @@ from drbench.report.style import (
     method_colours,
     panels,
     png_of,
+    row_panels,
 )
 from drbench.report.table import Picture
-from drbench.report.verdicts import Verdicts
+from drbench.report.verdicts import SHARED, UNSURE, Judgement, SweepTests, Verdicts
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
 from drbench.results.summary import FALSE_POSITIVE_RATES, SCREENED_GRADES, Estimate, Evidence
@@ -46,6 +49,7 @@ _SYMBOLS = {"lambda": "λ", "batch_size": "batch size"}
 _LINES = {"qwk": {"linestyle": "-", "marker": "o"}, "f1": {"linestyle": "--", "marker": "s"}}
 _UMAP_NEIGHBOURS = 15
 _MAX_FEATURED = 3
+_FEWEST_RANKED = 3
 _SQUARE_PANEL = (3.2, 2.9)  # inches
 _TICKS = (0, 25, 50, 75, 100)
 _FEWEST_IN_A_BIN = 5
@@ -57,7 +61,8 @@ def draw(verdicts: Verdicts, methods: Iterable[str], no_umap: str) -> list[Pictu
     with house_style():
         return [
             *intervals(verdicts, colours),
-            *sensitivity(comparison, colours),
+            *ranks(verdicts, colours),
+            *sensitivity(verdicts, colours),
             *representations(verdicts, colours, no_umap),
             *roc_curves(comparison, colours, by_patient=False),
             *roc_curves(comparison, colours, by_patient=True),
@@ -79,28 +84,57 @@ def intervals(verdicts: Verdicts, colours: Mapping[str, str]) -> Iterator[Pictur
         labels.append(f"{label} ({contrast.inequality})" if contrast.inequality else label)
     caption = (
         f"Paired differences {over_datasets(titles)}, with uncorrected 95% intervals. A filled circle is better or "
-        "worse after Holm's correction, and a square is equivalent; for an open circle we cannot tell."
+        "worse after the correction for these rows, and a square is equivalent; for an open circle we cannot tell."
     )
-    wide, narrow = (_intervals(verdicts, labels, colours, rows) for rows in (1, len(METRICS)))
+    if shows_shared(comparison) and any((None, SHARED + "qwk") in each.judgements for each in verdicts.contrasts):
+        caption += " The grey line below each is the same difference with both rows read by the same decoder."
+    wide, narrow = (_intervals(verdicts, labels, colours, is_narrow=each) for each in (False, True))
     picture = finish(wide, comparison, ["differences"], "Differences from the baseline", caption, verdicts.cells)
     yield replace(picture, narrow_png=png_of(narrow, comparison.warning))
 
 
-def sensitivity(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:
-    """Figure 2: QWK and F1 against the values of each swept setting."""
-    found = sweeps(comparison)
+def ranks(verdicts: Verdicts, colours: Mapping[str, str]) -> Iterator[Picture]:
+    """Each row's rank with its interval, and in QWK the groups that cannot be told apart."""
+    comparison, by_qwk = verdicts.comparison, ranking(verdicts, "qwk")
+    if len(by_qwk) < _FEWEST_RANKED or not has_tested_ranks(verdicts):
+        return
+    figure, axes = row_panels([comparison.label(row) for row in by_qwk], len(METRICS))
+    positions, own_colours = range(len(by_qwk)), [colours[row.method] for row in by_qwk]
+    for (metric, name), axis in zip(METRICS.items(), axes, strict=True):
+        found = list(map(ranking(verdicts, metric).__getitem__, by_qwk))
+        axis.hlines(positions, *zip(*(each.interval for each in found), strict=True), own_colours)
+        axis.scatter([each.rank for each in found], positions, 25, own_colours, zorder=3)
+        axis.set(xlabel=f"rank in {name}", xticks=range(1, len(found) + 1, math.ceil(len(found) / 7)))
+        axis.set_xlim(0.5, len(found) + 0.5)
+    groups, step = 1 + max(each.groups[-1] for each in by_qwk.values()), len(by_qwk) / 18
+    for group in range(groups):
+        members = [position for position, each in enumerate(by_qwk.values()) if group in each.groups]
+        x = len(by_qwk) + step * (group + 2)
+        axes[0].vlines(x, members[0] - 0.3, members[-1] + 0.3, "#777777", linewidth=2.5)
+        axes[0].text(x, -0.55, letter_of(group), ha="center", va="bottom", fontsize="small")
+    axes[0].set_xlim(0.5, len(by_qwk) + step * (groups + 2))
+    caption = f"{ranks_caption(verdicts)} {RANKS_NOTE} The grey bars are the groups in QWK."
+    yield finish(figure, comparison, ["ranks"], "Ranks and their intervals", caption, comparison.cells_of(by_qwk))
+
+
+def sensitivity(verdicts: Verdicts, colours: Mapping[str, str]) -> Iterator[Picture]:
+    """Figure 2: QWK and F1 against the values of each swept setting, with each value's verdict against the default."""
+    comparison, found = verdicts.comparison, verdicts.settings
     for start in range(0, len(found), _SWEEPS_A_FIGURE):
         shown = found[start : start + _SWEEPS_A_FIGURE]
-        cells = [cell for sweep in shown for cell in sweep.cells]
+        cells = [cell for tests in shown for cell in tests.sweep.cells]
         datasets = comparison.datasets_of(cells)
         figure, axes = panels(len(datasets), len(shown), sharey="row")
         for dataset, row in zip(datasets, axes, strict=True):
-            for sweep, axis in zip(shown, row, strict=True):
-                _draw_sweep(axis, comparison, sweep, dataset, colours)
+            for tests, axis in zip(shown, row, strict=True):
+                _draw_sweep(axis, comparison, tests.sweep, dataset, colours)
+                _mark_sweep(axis, comparison, tests, dataset, colours)
             row[0].set_ylabel("percent")
         methods = {comparison.method_titles[cell.row.method]: {"color": colours[cell.row.method]} for cell in cells}
         add_legend(figure, {**methods, **{METRICS[key]: {"color": "grey", **line} for key, line in _LINES.items()}})
         caption = "Means over seeds, with ± one standard deviation shaded."
+        if any(tests.between_values for tests in shown):
+            caption += f" Against the unmarked value, corrected within each panel: {marks_in_words(comparison)}."
         name = ["figure2", str(start // _SWEEPS_A_FIGURE + 1)] if start else ["figure2"]
         yield finish(figure, comparison, name, "Figure 2: sensitivity", caption, cells)
 
@@ -189,8 +223,9 @@ def confusion_matrices(comparison: Comparison, colours: Mapping[str, str]) -> It
 
 def training_curves(comparison: Comparison, colours: Mapping[str, str]) -> Iterator[Picture]:
     for backbone, title in comparison.backbones.items():
-        cells, styles = comparison.cells_of(comparison.rows_on(backbone)), line_styles(comparison, backbone, colours)
-        datasets = comparison.datasets_of(cells)
+        if not (cells := [cell for cell in _trained(comparison) if cell.row.backbone == backbone]):
+            continue
+        datasets, styles = comparison.datasets_of(cells), line_styles(comparison, backbone, colours)
         figure, axes = panels(len(datasets), len(_CURVES), (3.0, 2.4))
         for dataset, line in zip(datasets, axes, strict=True):
             for (key, label), axis in zip(_CURVES.items(), line, strict=True):
@@ -203,32 +238,43 @@ def training_curves(comparison: Comparison, colours: Mapping[str, str]) -> Itera
             if line[0].dataLim.ymin > 0 and line[0].dataLim.ymax > 30 * line[0].dataLim.ymin:
                 line[0].set_yscale("log")
                 line[0].yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_formatter=NullFormatter())
-        fix_margins(figure, axes, add_legend(figure, {comparison.label(row): style for row, style in styles.items()}))
+        fix_margins(figure, axes, add_legend(figure, {comparison.label(each.row): styles[each.row] for each in cells}))
         caption = "Means over seeds. Each method has its own loss, so their levels do not compare."
         yield finish(figure, comparison, ["curves", backbone], f"Training curves: {title}", caption, cells)
 
 
-def _intervals(verdicts: Verdicts, labels: list[str], colours: Mapping[str, str], rows: int) -> Figure:
-    comparison, contrasts = verdicts.comparison, verdicts.contrasts
-    labels = [textwrap.fill(label, 45 if rows == 1 else 24) for label in labels]
-    row_height = 0.11 + 0.15 * max(label.count("\n") + 1 for label in labels)
-    figure, grid = panels(rows, len(METRICS) // rows, (3.6, 0.5 + row_height * len(contrasts)), sharey=True)
-    axes = grid.ravel()
-    baseline = comparison.method_titles[contrasts[0].baseline.method]
+def _intervals(verdicts: Verdicts, labels: list[str], colours: Mapping[str, str], *, is_narrow: bool) -> Figure:
+    figure, axes = row_panels(labels, len(METRICS), is_narrow=is_narrow)
     for (metric, name), axis in zip(METRICS.items(), axes, strict=True):
         axis.axvline(0, color="black", linewidth=0.8)
-        for position, contrast in enumerate(contrasts):
-            difference, colour = contrast.overall(metric), colours[contrast.row.method]
-            verdict = contrast.verdict(metric)
-            fill, marker = "white" if verdict == "cannot tell" else colour, "s" if verdict == "equivalent" else "o"
-            reach = 100 * difference.half_width() if difference.interval else None
-            axis.errorbar(
-                100 * difference.estimate, position, xerr=reach, fmt=marker, color=colour, markerfacecolor=fill
-            )
-        axis.set_xlabel(f"{name} minus {baseline}'s, in points")
-    axes[0].set_yticks(range(len(contrasts)), labels)
-    axes[0].set_ylim(len(contrasts) - 0.5, -0.5)
+        for position, contrast in enumerate(verdicts.contrasts):
+            lines = [
+                (metric, position, colours[contrast.row.method], 5.0),
+                (SHARED + metric, position + 0.35, "#999", 3),
+            ]
+            for key, y, colour, size in lines if shows_shared(verdicts.comparison) else lines[:1]:
+                if judgement := contrast.judgements.get((None, key)):
+                    _draw_interval(axis, judgement, y, colour, size)
+        axis.set_xlabel(textwrap.fill(f"{name} minus {baseline_title(verdicts)}'s, in points", 40))
+        axis.locator_params("x", nbins=5)
     return figure
+
+
+def _draw_interval(axis: Any, judgement: Judgement, y: float, colour: str, size: float) -> None:
+    estimate, verdict = judgement.difference.estimate, judgement.verdict
+    low, high = judgement.difference.interval or (estimate, estimate)
+    marker = {"marker": "s" if verdict == "equivalent" else "o", "markersize": size, "markevery": [1]}
+    fill = "white" if verdict == UNSURE else colour
+    axis.plot(100 * np.array([low, estimate, high]), [y] * 3, color=colour, linewidth=size / 4, mfc=fill, **marker)
+
+
+def _mark_sweep(axis: Any, comparison: Comparison, tests: SweepTests, dataset: str, colours: Mapping[str, str]) -> None:
+    for each, metric in itertools.product(tests.between_values, METRICS):
+        if judgement := each.judgements.get((dataset, metric)):
+            mean = comparison.cells[each.row, dataset].mean(metric)
+            point = tests.sweep.values.index(tests.values[each.row]), 100 * mean
+            style = {"color": colours[each.row.method], "textcoords": "offset points", "va": "center"}
+            axis.annotate(MARKS[judgement.verdict], point, (4, 4), **style)
 
 
 def _draw_sweep(axis: Any, comparison: Comparison, sweep: Sweep, dataset: str, colours: Mapping[str, str]) -> None:
@@ -255,12 +301,17 @@ def _draw_sweep(axis: Any, comparison: Comparison, sweep: Sweep, dataset: str, c
     axis.set(xlabel=_SYMBOLS.get(sweep.key, sweep.key) + held, ylabel="", title=title)
 
 
+def _trained(comparison: Comparison) -> list[CellRuns]:
+    """The main rows' cells, without the imported ones, which have no curves or features."""
+    return [cell for cell in comparison.cells_of(comparison.rows) if not cell.spec.description.imported]
+
+
 def _featured(comparison: Comparison, baseline: str) -> list[str]:
     """The methods of Figure 3, the baseline first. A study of one's own features its plugins, or its last method."""
     if comparison.layout.is_fixed:
         return featured_methods(baseline)
     plugins = dict.fromkeys(cell.row.method for cell in comparison.main_cells if cell.spec.is_plugin)
-    last = [row.method for row in comparison.rows if row.method != baseline][-1:]
+    last = [cell.row.method for cell in _trained(comparison) if cell.row.method != baseline][-1:]
     return [baseline, *([name for name in plugins if name != baseline][:_MAX_FEATURED] or last)]
 
 
@@ -279,7 +330,7 @@ def _figure_3(comparison: Comparison, cells: list[CellRuns], colours: Mapping[st
         if column:
             axes[-1, column].sharey(axes[-1, 0])
         axes[0, column].set_title(textwrap.fill(f"{comparison.label(cell.row)} on {dataset}, seed {run.spec.seed}", 45))
-        _draw_scores(axes[-1, column], run.evidence[cell.rule], colours[cell.row.method])
+        _draw_scores(axes[-1, column], cell.evidence[0], colours[cell.row.method])
         if not no_umap:
             features, truth = mapped[column]
             _draw_umap(axes[0, column], features, np.array(palette)[truth])

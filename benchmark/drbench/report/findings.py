@@ -1,37 +1,41 @@
-"""What a comparison shows, in sentences and in tables: which method is best, and which differences are real."""
+"""What a comparison shows, in sentences: which method is best, which differences are real, and what causes them."""
 
-import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
-import numpy as np
-from scipy.stats import rankdata
-
-from drbench.core.settings import show
 from drbench.core.wording import in_words, over_datasets
+from drbench.report.differences import (
+    CROSS_FITTING_NOTE,
+    baseline_title,
+    correction_in_words,
+    inequality_notes,
+    left_out_notes,
+    margin_in_words,
+    one_file_notes,
+    setting_label,
+    shows_shared,
+    what_would_settle,
+    with_interval,
+)
 from drbench.report.grid import FULL_SEEDS, METRICS, Comparison, RowKey
-from drbench.report.means import SPREAD_NOTE, caveats, epoch_note, listing
+from drbench.report.means import SPREAD_NOTE, caveats, listing
 from drbench.report.statistics import Difference
-from drbench.report.table import DASH, Column, Entry, Row, Section, Table, few_seeds, number, over_seeds
-from drbench.report.verdicts import Contrast, Verdicts
+from drbench.report.table import Column, Entry, Row, Section, Table, number, over_seeds
+from drbench.report.verdicts import ERROR_METRICS, SHARED, TESTED_METRICS, UNSURE, Contrast, Judgement, Verdicts
 from drbench.results.resampling import HALVINGS
 
 _MIXED_PATIENTS = (
     "The runs on {} disagree on which images belong to one patient, so their intervals are unreliable. `bench run` on "
     "the data corrects those whose folders are here."
 )
-_CROSS_FITTING_NOTE = (
-    "These differences are not those of Table 1's means. There the epoch is chosen on the test images, which "
-    "favours a method whose epochs vary more. Here each fifth of the patients is scored at the epoch that the other "
-    "four fifths choose."
-)
+_REAL = ("better", "worse")
 
 
 def answer(verdicts: Verdicts) -> list[str]:
     """Say which method has the highest mean in each metric, and whether it differs from the baseline."""
     comparison = verdicts.comparison
-    rows, datasets = _ranked(comparison)
+    rows, datasets = verdicts.grid
     if not datasets:
         return ["No two methods were run on the same dataset, so there is nothing to compare."]
     sentences = [_best(verdicts, rows, datasets, metric) for metric in METRICS]
@@ -43,24 +47,29 @@ def answer(verdicts: Verdicts) -> list[str]:
 
 def findings(verdicts: Verdicts) -> list[str]:
     """Give every row's verdict, the width of the intervals, and the size of any selection bias."""
-    comparison, contrasts, baseline = verdicts.comparison, verdicts.contrasts, verdicts.baseline
-    name = comparison.method_titles.get(baseline, baseline)
+    comparison, contrasts, name = verdicts.comparison, verdicts.contrasts, baseline_title(verdicts)
     sentences = [_verdicts(verdicts, metric, name) for metric in METRICS if contrasts]
-    compared = {contrast.row for contrast in contrasts}
-    if others := [comparison.label(row) for row in comparison.rows if row.method != baseline and row not in compared]:
+    for metric, title in METRICS.items():
+        decided = [each for each in contrasts if any(map(_is_real, _both_readings(each, metric)))]
+        leads = [text for each in decided if (text := _lead(comparison, each, metric))]
+        sentences += listing(f"{title} and the decoder. {{}}", leads, " ")
+    compared = {*verdicts.baseline_rows, *(contrast.row for contrast in contrasts)}
+    if others := [comparison.label(row) for row in comparison.rows if row not in compared]:
         sentences.append(
             f"Not compared, since {name} was not run on the same backbone, data and seeds: {', '.join(others)}."
         )
-    sentences += [*_left_out_notes(verdicts), *_resolution(verdicts)]
-    if gains := [each.optimism for cell in comparison.cells.values() for each in cell.evidence if each.optimism]:
+    sentences += [*_settings(verdicts), *left_out_notes(comparison, contrasts), *_resolution(verdicts)]
+    sentences += _lacking(verdicts)
+    gains = [each.optimism for cell in comparison.cells.values() for each in cell.evidence if each.optimism]
+    if gains and comparison.has_selection_bias:
         kappa, f1 = (number(100 * statistics.fmean(gain[n] for gain in gains)) for n in (0, 1))
         sentences.append(
             f"Choosing the epoch on the test images biases Table 1 upwards: by {kappa} points of QWK and {f1} of "
-            "F1 on average, in a test on halves of the images that tends to overstate it. The protocols holdout and "
-            "cv avoid this."
+            "F1 on average, in a test on halves of the images that tends to overstate it. A report without "
+            "--as-published avoids this."
         )
     if contrasts and comparison.has_selection_bias:
-        sentences.append(_CROSS_FITTING_NOTE)
+        sentences.append(CROSS_FITTING_NOTE)
     return sentences
 
 
@@ -80,88 +89,9 @@ def warnings_of(verdicts: Verdicts) -> list[str]:
         *listing("The study lacks runs of {}.", comparison.missing),
         *listing(_MIXED_PATIENTS, mixed),
         *caveats(comparison),
-        *_inequality_notes(verdicts),
+        *inequality_notes(comparison, verdicts.contrasts),
+        *one_file_notes(comparison, verdicts.contrasts),
     ]
-
-
-def headline(verdicts: Verdicts) -> Table:
-    """Each row's difference from the baseline, averaged over the datasets, with its verdict."""
-
-    def entries(contrast: Contrast) -> Iterator[Entry]:
-        for metric in METRICS:
-            judgement = contrast.judgements[None, metric]
-            p, is_tested = judgement.p, judgement.difference.interval is not None
-            yield _with_interval(judgement.difference, contrast.fewest_seeds)
-            yield Entry("<0.001" if p < 0.001 else number(p, 3), numbers={"": p}) if is_tested else DASH
-            yield Entry(judgement.verdict, bold=judgement.verdict != "cannot tell", aside=contrast.inequality)
-            yield Entry("yes" if judgement.within_margin else "not shown") if is_tested else DASH
-        yield Entry(str(len(contrast.averaged)))
-
-    comparison, title = verdicts.comparison, "Is the difference real?"
-    caption = f"Paired differences from the baseline, {over_datasets(verdicts.averaged_titles)}."
-    names = ("Difference", "p (Holm)", "Verdict", "Within margin")
-    columns = [*Column.grid(METRICS.values(), names), Column("", "Datasets")]
-    sections = [Section("", [Row(_versus(comparison, each), list(entries(each))) for each in verdicts.contrasts])]
-    notes = [
-        _interval_note(comparison),
-        "The verdict and p have Holm's correction across these rows, at 5% for each metric; the intervals do not. "
-        f"Within margin: two one-sided tests, with a correction of their own, put it within "
-        f"{_margin_in_words(comparison)}. That makes it equivalent, unless it is better or worse. Cannot tell does "
-        "not mean equal.",
-        *_left_out_notes(verdicts),
-        *_inequality_notes(verdicts),
-        _epoch_note(comparison),
-    ]
-    return Table.of(comparison, "differences", title, caption, columns, sections, notes, verdicts.cells)
-
-
-def by_dataset(verdicts: Verdicts) -> Table:
-    comparison, title = verdicts.comparison, "Differences on each dataset"
-    caption = "Uncorrected intervals: among many, some will exclude zero by chance."
-    columns = Column.grid([""], METRICS.values())
-    sections = _sections(verdicts, lambda difference, seeds: [_with_interval(difference, seeds)])
-    notes = [_interval_note(comparison), *_inequality_notes(verdicts), _epoch_note(comparison)]
-    return Table.of(comparison, "differences-by-dataset", title, caption, columns, sections, notes, verdicts.cells)
-
-
-def uncertainty(verdicts: Verdicts) -> Table:
-    """How much of each interval is owed to the seeds, and how much to the images."""
-
-    def entries(difference: Difference, seeds: int) -> list[Entry]:
-        if not difference.interval:
-            return [DASH] * 4
-        from_seeds, from_images = difference.half_widths()
-        points = [Entry.of(100 * each) for each in (difference.half_width(), from_seeds, from_images)]
-        return [*points, Entry("seeds" if from_seeds > from_images else "images")]
-
-    comparison, title = verdicts.comparison, "Would more seeds help?"
-    caption = (
-        "How far each 95% interval reaches to each side, in points, and how far it would from the seeds alone and "
-        "from the images alone."
-    )
-    columns = Column.grid(METRICS.values(), ("Half-width", "Seeds", "Images", "Needs more"))
-    sections = _sections(verdicts, entries, with_average=len(comparison.datasets) > 1)
-    notes = ["The parts add as squares. More seeds shrink the seeds' part towards zero, and the other only a little."]
-    return Table.of(comparison, "uncertainty", title, caption, columns, sections, notes, verdicts.cells)
-
-
-def ranks(comparison: Comparison) -> Table:
-    """Each row's mean rank among the rows of its backbone, over the datasets that all of them have."""
-    caption = "1 is the best. Ranks are among a backbone's methods, over the datasets that all of them have."
-    sections, shown = [], []
-    for backbone, title in comparison.backbones.items():
-        keys = comparison.rows_on(backbone)
-        if len(keys) < 2 or not (used := comparison.common_datasets(keys)):
-            continue
-        means = [[[comparison.cells[key, name].mean(metric) for metric in METRICS] for name in used] for key in keys]
-        found = dict(zip(keys, rankdata(np.negative(means), axis=0).mean(axis=1).tolist(), strict=True))
-        keys.sort(key=lambda key: found[key][0])
-        rows = [Row(comparison.label(key), [Entry.of(rank, 2) for rank in found[key]]) for key in keys]
-        sections.append(Section(f"Backbone: {title}", rows))
-        shown += comparison.cells_of(keys)
-        caption += f" On {title}, that is {_ranked_on(comparison, keys, used)}."
-    columns, notes = Column.grid([""], METRICS.values()), ["A rank ignores the size of a difference, and its noise."]
-    return Table.of(comparison, "ranks", "Mean rank", caption, columns, sections, notes, shown)
 
 
 def optimism(comparison: Comparison) -> Table:
@@ -181,15 +111,6 @@ def optimism(comparison: Comparison) -> Table:
     sections = [Section("", [Row(comparison.label(key), list(entries(key))) for key in comparison.rows])]
     note = "Half the images are noisier than all of them, so this tends to overstate the effect on Table 1."
     return Table.of(comparison, "optimism", "Selection bias", caption, columns, sections, [SPREAD_NOTE, note])
-
-
-def _ranked(comparison: Comparison) -> tuple[list[RowKey], list[str]]:
-    """The rows and datasets of the largest full grid of two or more rows. Other means would not compare."""
-    grids, pairs = [], itertools.combinations(comparison.rows, 2)
-    for datasets in sorted({tuple(comparison.common_datasets(pair)) for pair in pairs}):
-        rows = [row for row in comparison.rows if all((row, name) in comparison.cells for name in datasets)]
-        grids.append((rows, list(datasets)))
-    return max(grids, key=lambda grid: (len(grid[0]) * len(grid[1]), len(grid[1])), default=([], []))
 
 
 def _best(verdicts: Verdicts, rows: list[RowKey], datasets: list[str], metric: str) -> str:
@@ -217,44 +138,94 @@ def _against_baseline(verdicts: Verdicts, row: RowKey, datasets: list[str], metr
     comparison = verdicts.comparison
     contrast = next((each for each in verdicts.contrasts if each.row == row), None)
     if contrast is None:
-        return (
-            " It is the baseline." if row.method == verdicts.baseline else " It has no baseline to be tested against."
-        )
-    baseline, verdict = comparison.label(contrast.baseline), contrast.verdict(metric)
+        return " It is the baseline." if row in verdicts.baseline_rows else " It has no baseline to be tested against."
+    baseline, judgement = comparison.label(contrast.baseline), contrast.judgements[None, metric]
     opening = {
-        "cannot tell": f"We cannot tell it from {baseline}",
-        "equivalent": f"It is equivalent to {baseline}, within {_margin_in_words(comparison)}",
-    }.get(verdict, f"It is {verdict} than {baseline}")
-    size = _with_interval(contrast.overall(metric), contrast.fewest_seeds).plain
+        UNSURE: f"We cannot tell it from {baseline}",
+        "equivalent": f"It is equivalent to {baseline}, within {margin_in_words(comparison)}",
+    }.get(judgement.verdict, f"It is {judgement.verdict} than {baseline}")
+    size = with_interval(contrast, None, judgement).plain + _reason(judgement)
     titles = [comparison.datasets[name] for name in contrast.averaged]
     where = "" if contrast.averaged == datasets else f" {over_datasets(titles)}"
     epochs = " at cross-fitted epochs" if comparison.has_selection_bias else ""
-    return f" {opening}{_inequality(contrast)}: the difference{where}{epochs} is {size}."
+    text = f" {opening}{_inequality(contrast)}: the difference{where}{epochs} is {size}."
+    if judgement.verdict == UNSURE:
+        text += f" The study {what_would_settle(contrast, None, judgement)}."
+    return f"{text} {_lead(comparison, contrast, metric)}".rstrip()
+
+
+def _lead(comparison: Comparison, contrast: Contrast, metric: str) -> str:
+    """Say how much of a difference is left when both rows are read by one decoder, if that is known."""
+    if not (shows_shared(comparison) and (shared := contrast.judgements.get((None, SHARED + metric)))):
+        return ""
+    own, left = contrast.overall(metric).estimate, shared.difference.estimate
+    first, second = map(comparison.label, (contrast.row, contrast.baseline)[:: 1 if own >= 0 else -1])
+    ending = {
+        UNSURE: f"we cannot tell them apart{_reason(shared, 'since the interval')}",
+        "equivalent": f"they are equivalent, within {margin_in_words(comparison)}",
+    }.get(shared.verdict, "that difference is real")
+    turn = "it trails " if own * round(left, 3) < 0 else ""
+    return (
+        f"{first} leads {second} by {number(100 * abs(own))}; with the same decoder, {turn}by "
+        f"{number(100 * abs(left))}, and {ending}."
+    )
+
+
+def _both_readings(contrast: Contrast, metric: str) -> list[Judgement]:
+    return [each for key in (metric, SHARED + metric) if (each := contrast.judgements.get((None, key)))]
+
+
+def _is_real(judgement: Judgement) -> bool:
+    return judgement.verdict in _REAL
+
+
+def _reason(judgement: Judgement, opening: str = "which") -> str:
+    return f", {opening} {correction_in_words(judgement)}" if judgement.is_lost_to_correction else ""
 
 
 def _verdicts(verdicts: Verdicts, metric: str, baseline: str) -> str:
-    label, margin = verdicts.comparison.label, _margin_in_words(verdicts.comparison)
+    label, margin = verdicts.comparison.label, margin_in_words(verdicts.comparison)
 
-    def having(verdict: str) -> list[Contrast]:
-        return [contrast for contrast in verdicts.contrasts if contrast.verdict(metric) == verdict]
-
-    def sized(contrast: Contrast) -> str:
+    def described(contrast: Contrast) -> str:
         judgement = contrast.judgements[None, metric]
-        is_small = judgement.within_margin and judgement.verdict != "equivalent"
-        remark = f", but by less than {margin}" if is_small else ""
-        size = _with_interval(judgement.difference, contrast.fewest_seeds).text
-        return f"{label(contrast.row)} {size}{_inequality(contrast)}{remark}"
+        remark = f", but by less than {margin}" if judgement.within_margin and _is_real(judgement) else ""
+        size = with_interval(contrast, None, judgement).text
+        return f"{label(contrast.row)} {size}{_inequality(contrast)}{remark}{_reason(judgement)}"
 
     openings = {
         "better": f"Better than {baseline}",
         "worse": f"Worse than {baseline}",
         "equivalent": f"Equivalent to {baseline}, within {margin}",
+        UNSURE: f"We cannot tell these from {baseline}",
     }
-    parts = [f"{text}: {'; '.join(map(sized, having(word)))}." for word, text in openings.items() if having(word)]
-    if unsure := having("cannot tell"):
-        names = ", ".join(label(each.row) + _inequality(each) for each in unsure)
-        parts.append(f"We cannot tell these from {baseline}: {names}.")
+    found = {
+        word: [described(each) for each in verdicts.contrasts if each.verdict(metric) == word] for word in openings
+    }
+    parts = [f"{text}: {'; '.join(found[word])}." for word, text in openings.items() if found[word]]
     return f"{METRICS[metric]}. {' '.join(parts)}"
+
+
+def _settings(verdicts: Verdicts) -> Iterator[str]:
+    """For each sweep, give the verdict in QWK of each value against the default."""
+    for tests in verdicts.settings:
+        cases = [
+            f"{setting_label(verdicts.comparison, tests, each)}: {judgement.verdict}, "
+            f"{with_interval(each, None, judgement).plain}{_reason(judgement)}"
+            for each in tests.between_values
+            for judgement in [each.judgements[None, "qwk"]]
+        ]
+        yield from listing("Settings, in points of QWK. {}.", cases, ". ")
+
+
+def _lacking(verdicts: Verdicts) -> list[str]:
+    """Say once which tests are empty since a summary lacks their resamples."""
+    wanted = {SHARED + "qwk": "with the same decoder", **{key: f"of {TESTED_METRICS[key]}" for key in ERROR_METRICS}}
+    lacking = [text for key, text in wanted.items() if any((None, key) not in e.judgements for e in verdicts.contrasts)]
+    sentence = (
+        "Some or all tests {} are left empty, since the runs' summaries lack what they need. Packing the runs again "
+        "where they were trained adds it."
+    )
+    return [sentence.format(in_words(lacking).replace("Accuracy", "accuracy"))] if lacking else []
 
 
 def _inequality(contrast: Contrast) -> str:
@@ -277,7 +248,11 @@ def _resolution(verdicts: Verdicts) -> Iterator[str]:
     by_dataset = {
         title: _median_width(own)
         for name, title in titles.items()
-        if (own := [each.by_dataset[name]["qwk"] for each in contrasts if each.seeds.get(name, 0) > 1])
+        if (
+            own := [
+                found.difference for each in contrasts if (found := each.judgements.get((name, "qwk"))) and found.tests
+            ]
+        )
     }
     widths = in_words([f"±{number(100 * each.half_width())} on {title}" for title, each in by_dataset.items()])
     average = f" That of the average over the datasets is ±{number(100 * typical.half_width())}."
@@ -290,71 +265,3 @@ def _resolution(verdicts: Verdicts) -> Iterator[str]:
 
 def _median_width(differences: list[Difference]) -> Difference:
     return sorted(differences, key=lambda each: each.half_width())[len(differences) // 2]
-
-
-def _ranked_on(comparison: Comparison, keys: Sequence[RowKey], used: Sequence[str]) -> str:
-    text = in_words([comparison.datasets[name] for name in used]) + (" alone" if len(used) == 1 else "")
-    others = [title for name, title in comparison.datasets_of(comparison.cells_of(keys)).items() if name not in used]
-    return f"{text}, since some methods lack {in_words(others)}" if others else text
-
-
-def _sections(
-    verdicts: Verdicts, entries: Callable[[Difference, int], list[Entry]], *, with_average: bool = False
-) -> Iterator[Section]:
-    """A section for each dataset, with a row for each contrast. `entries` gets a metric's difference and its seeds."""
-    titles: list[tuple[str | None, str]] = [(None, "Average")] if with_average else []
-    for name, title in (*titles, *verdicts.comparison.datasets.items()):
-        rows = []
-        for each in (each for each in verdicts.contrasts if name is None or name in each.seeds):
-            seeds = each.seeds[name] if name else each.fewest_seeds
-            found = [entry for metric in METRICS for entry in entries(each.judgements[name, metric].difference, seeds)]
-            rows.append(Row(_versus(verdicts.comparison, each), found))
-        yield Section(title, rows)
-
-
-def _versus(comparison: Comparison, contrast: Contrast) -> str:
-    return f"{comparison.label(contrast.row)} vs {comparison.label(contrast.baseline)}"
-
-
-def _with_interval(difference: Difference, seeds: int) -> Entry:
-    text, numbers = number(100 * difference.estimate, signed=True), {"": 100 * difference.estimate}
-    if interval := difference.interval:
-        numbers |= {"low": 100 * interval[0], "high": 100 * interval[1]}
-        text += f" [{number(numbers['low'], signed=True)}, {number(numbers['high'], signed=True)}]"
-    return Entry(text, aside=few_seeds(seeds), numbers=numbers)
-
-
-def _margin_in_words(comparison: Comparison) -> str:
-    return "1 point" if comparison.study.margin == 1 else f"{show(comparison.study.margin)} points"
-
-
-def _left_out_notes(verdicts: Verdicts) -> list[str]:
-    comparison = verdicts.comparison
-    cases = [
-        f"{' and '.join(comparison.datasets[name] for name in each.left_out)} for {comparison.label(each.row)}"
-        for each in verdicts.contrasts
-        if each.left_out
-    ]
-    return listing("One seed gives no interval, so the average leaves out {}.", cases, "; ")
-
-
-def _inequality_notes(verdicts: Verdicts) -> list[str]:
-    cases = [
-        f"{_versus(verdicts.comparison, each)} ({each.inequality})" for each in verdicts.contrasts if each.inequality
-    ]
-    return listing("These rows differ in a shared setting too, so the method may not be the cause: {}.", cases, "; ")
-
-
-def _epoch_note(comparison: Comparison) -> str:
-    return _CROSS_FITTING_NOTE if comparison.has_selection_bias else epoch_note(comparison)
-
-
-def _interval_note(comparison: Comparison) -> str:
-    unit = "by patient where that is known" if comparison.knows_patients else "not by patient, since none are known"
-    text = (
-        f"Points, with a 95% interval that covers seed noise and the sampling of the test images ({unit}). "
-        "n marks fewer than three paired seeds; one seed gives no interval."
-    )
-    if comparison.protocol.pools_targets:
-        text += " The sources share targets, so each target is resampled once, and they are averaged in each resample."
-    return text

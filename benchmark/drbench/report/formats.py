@@ -27,6 +27,11 @@ _SPECIAL = {
     "–": "--",
     "−": "$-$",
     "→": r"$\rightarrow$",
+    "↑": r"$\uparrow$",
+    "↓": r"$\downarrow$",
+    "≈": r"$\approx$",
+    "“": "``",
+    "”": "''",
     "±": r"$\pm$",
     "†": r"$^{\dagger}$",
     "‡": r"$^{\ddagger}$",
@@ -197,7 +202,7 @@ def _line(*cells: str) -> str:
 def _entry(entry: Entry) -> str:
     text = _latex_escape(entry.text.replace(" ± ", "±"))
     text = rf"\textbf{{{text}}}" if entry.bold else text
-    return rf"{text}\,{{\scriptsize({entry.aside})}}" if entry.aside else text
+    return rf"{text}\,{{\scriptsize({_latex_escape(entry.aside)})}}" if entry.aside else text
 
 
 def _markdown_escape(text: str) -> str:

@@ -1,43 +1,47 @@
-"""`runs.csv` and `comparisons.csv`, as the data frames that the Python API also returns."""
+"""The CSV files of runs and of tests, as the data frames that the Python API also returns."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pandas as pd
 
-from drbench.core.fits import Rule
-from drbench.core.settings import describe
-from drbench.report.verdicts import Contrast, Verdicts
+from drbench.core.fits import Reading
+from drbench.core.settings import describe, show
+from drbench.report.verdicts import SHARED, TESTED_METRICS, Contrast, Verdicts
 from drbench.results.summary import Summary
 from drbench.results.versions import short_version
 
 _NAMES = ("method", "backbone", "dataset", "seed", "profile", "protocol")
 _MEASURES = {"accuracy": "accuracy", "auc": "probability_auc", "score_auc": "score_auc"}
+_MEASURES |= {"mae": "mae", "spearman": "spearman"}
 """The name in a summary of each measure, by its column."""
 _RUN_COLUMNS = (
     *("run_id", *_NAMES, "epoch", "qwk", "f1", "select", "cell_id", "superseded", "synthetic", "overrides"),
     *("trained_parameters", "seconds", "peak_memory", "data_digest", "reported_images", "tune", "diverged_fits"),
-    *("version", *_MEASURES, "others"),
+    *("version", "accuracy", "auc", "score_auc", "others", "mae", "spearman", "decode", "left_out_images"),
 )
 _COMPARISON_COLUMNS = (
     *("method", "baseline", "backbone", "profile", "protocol", "dataset", "metric"),
     *("difference", "low", "high", "p", "verdict", "within_margin", "margin", "p_equivalence", "p_uncorrected"),
     *("seeds", "half_width_seeds", "half_width_images", "left_out"),
     *("tune", "overrides", "baseline_overrides", "select", "cross_fitted", "other_version", "domains"),
-    "unequal_settings",
+    *("unequal_settings", "shared_difference", "shared_low", "shared_high", "shared_verdict"),
+    *("baseline_backbone", "family", "family_size", "detectable", "seeds_needed", "images_only", "decode"),
 )
 
 
-def runs_frame(runs: Iterable[Summary], rule: Rule, superseded: Collection[str] = ()) -> pd.DataFrame:
+def runs_frame(runs: Iterable[Summary], reading: Reading, superseded: Collection[str] = ()) -> pd.DataFrame:
     """A row for each run. `superseded` has the ids of cells."""
     rows = [
         {
             "run_id": run.run_id,
             **{key: getattr(run.spec, key) for key in _NAMES},
-            "epoch": int(run.chosen("epoch", rule)),
-            "qwk": run.chosen("qwk", rule),
-            "f1": run.chosen("f1", rule),
-            "select": str(rule),
+            "epoch": int(run.value("epoch", reading)),
+            "qwk": run.value("qwk", reading),
+            "f1": run.value("f1", reading),
+            "select": str(reading.rule),
+            "decode": reading.decode if run.has(reading) else "native",
+            "left_out_images": run.left_out(reading),
             "cell_id": run.spec.cell_id,
             "superseded": run.spec.cell_id in superseded,
             "synthetic": run.spec.description.synthetic,
@@ -51,31 +55,58 @@ def runs_frame(runs: Iterable[Summary], rule: Rule, superseded: Collection[str] 
             "diverged_fits": run.diverged_fits,
             "version": short_version(run.spec),
             "others": ", ".join(run.spec.others),
-            **{key: run.evidence[rule].measures.get(name) for key, name in _MEASURES.items() if run.evidence},
+            **{key: evidence.measures.get(name) for key, name in _MEASURES.items() if evidence},
         }
-        for run in runs
+        for run, evidence in ((run, run.read(reading)) for run in runs)
     ]
     order = ["profile", "protocol", "tune", "dataset", "others", "backbone", "method", "overrides", "cell_id", "seed"]
-    types = {"reported_images": "Int64", **dict.fromkeys(_MEASURES, "float64")}
+    types = {"reported_images": "Int64", "left_out_images": "Int64", **dict.fromkeys(_MEASURES, "float64")}
     return pd.DataFrame(rows, columns=_RUN_COLUMNS).astype(types).sort_values(order, ignore_index=True)
 
 
 def comparisons_frame(all_verdicts: Sequence[Verdicts]) -> pd.DataFrame:
-    """A row for each contrast and metric, on each dataset and on their average."""
-    rows = [
-        _row(verdicts, contrast, dataset, metric)
+    """Each row against the baseline in each metric, on each dataset and on their average."""
+    return _frame(row for verdicts in all_verdicts for each in verdicts.contrasts for row in _rows(verdicts, each))
+
+
+def pairs_frame(all_verdicts: Sequence[Verdicts]) -> pd.DataFrame:
+    """The same for every pair of rows."""
+    return _frame(row for verdicts in all_verdicts for each in verdicts.pairs for row in _rows(verdicts, each))
+
+
+def settings_frame(all_verdicts: Sequence[Verdicts]) -> pd.DataFrame:
+    """The same for each value of a swept setting against the default, and for the methods within each value."""
+    rows = (
+        row
+        | {"setting": own.sweep.key, "value": show(own.values[each.row]), "against": show(own.values[each.baseline])}
         for verdicts in all_verdicts
-        for contrast in verdicts.contrasts
-        for dataset, metric in contrast.judgements
-    ]
-    return pd.DataFrame(rows, columns=_COMPARISON_COLUMNS)
+        for own in verdicts.settings
+        for each in (*own.between_values, *own.between_methods)
+        for row in _rows(verdicts, each)
+    )
+    return _frame(rows, "setting", "value", "against")
+
+
+def _frame(rows: Iterable[dict[str, object]], *more_columns: str) -> pd.DataFrame:
+    types = {"seeds_needed": "Int64", **dict.fromkeys(("shared_difference", "shared_low", "shared_high"), "float64")}
+    return pd.DataFrame(list(rows), columns=[*_COMPARISON_COLUMNS, *more_columns]).astype(types)
+
+
+def _rows(verdicts: Verdicts, contrast: Contrast) -> Iterator[dict[str, object]]:
+    for dataset, metric in (key for key in contrast.judgements if key[1] in TESTED_METRICS):
+        row = _row(verdicts, contrast, dataset, metric)
+        if shared := contrast.judgements.get((dataset, SHARED + metric)):
+            low, high = shared.difference.interval or (math.nan, math.nan)
+            row |= {"shared_difference": shared.difference.estimate, "shared_low": low, "shared_high": high}
+            row["shared_verdict"] = shared.verdict
+        yield row
 
 
 def _row(verdicts: Verdicts, contrast: Contrast, dataset: str | None, metric: str) -> dict[str, object]:
     comparison, judgement = verdicts.comparison, contrast.judgements[dataset, metric]
     difference = judgement.difference
     low, high = difference.interval or (math.nan, math.nan)
-    from_seeds, from_images = difference.half_widths() if difference.interval else (math.nan, math.nan)
+    from_seeds, from_images = difference.half_widths() if judgement.tests else (math.nan, math.nan)
     return {
         "method": contrast.row.method,
         "baseline": contrast.baseline.method,
@@ -92,8 +123,8 @@ def _row(verdicts: Verdicts, contrast: Contrast, dataset: str | None, metric: st
         "within_margin": judgement.within_margin,
         "margin": comparison.study.margin / 100,
         "p_equivalence": judgement.p_equivalence,
-        "p_uncorrected": difference.p_value if difference.interval else math.nan,
-        "seeds": contrast.seeds[dataset] if dataset else contrast.fewest_seeds,
+        "p_uncorrected": judgement.p_uncorrected,
+        "seeds": contrast.seeds_on(dataset),
         "half_width_seeds": from_seeds,
         "half_width_images": from_images,
         "left_out": "" if dataset else ", ".join(contrast.left_out),
@@ -101,8 +132,15 @@ def _row(verdicts: Verdicts, contrast: Contrast, dataset: str | None, metric: st
         "overrides": describe(dict(contrast.row.overrides)),
         "baseline_overrides": describe(dict(contrast.baseline.overrides)),
         "select": str(comparison.rule),
-        "cross_fitted": comparison.has_selection_bias,
+        "cross_fitted": comparison.is_cross_fitted,
         "other_version": contrast.row.version,
         "domains": ", ".join(comparison.domains),
         "unequal_settings": contrast.inequality,
+        "baseline_backbone": contrast.baseline.backbone,
+        "family": contrast.family,
+        "family_size": judgement.tests,
+        "detectable": judgement.detectable,
+        "seeds_needed": judgement.seeds_needed(contrast.seeds_on(dataset)),
+        "images_only": difference.covers_images_alone,
+        "decode": comparison.reading.decode,
     }

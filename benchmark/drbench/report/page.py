@@ -46,13 +46,17 @@ _GENERAL = {
     "Baseline, verdict": "Each method is tested against the baseline on the same backbone, images and seeds. It is "
     "better or worse if the difference is unlikely to be noise, and equivalent if it surely lies within the margin. "
     "Otherwise we cannot tell.",
-    "Holm's correction": "It makes each test stricter, so that among several methods none wins by chance.",
+    "Family, correction": "A family is the tests that are read together. Westfall and Young's correction makes each "
+    "stricter, so that none of them wins by chance. A pair's p-value therefore depends on its family.",
+    "Decoder": "The rule that turns a network's output into a grade. With the same decoder, both methods' scores are "
+    "shifted and scaled to the grades' mean and spread, and rounded. What is left of a difference then is not the "
+    "decoder's doing.",
     "Validation, test": "The validation images choose the epoch at which training is stopped. The test images "
     "give the numbers.",
 }
 _CROSS_FITTING = (
     "Each fifth of the patients is scored at the epoch that the other four fifths choose, so that no image chooses its "
-    "own. Verdicts use these epochs, and Table 1 does not."
+    "own."
 )
 _DOMAINS = (
     "Datasets, or domains, from different hospitals. A model learns from its sources, and sees no image of a target "
@@ -132,7 +136,7 @@ def terms(comparisons: Sequence[Comparison]) -> dict[str, str]:
     """The glossary: the general terms, and those of the profiles, protocols and methods that occur."""
     found = dict(_GENERAL)
     for comparison in comparisons:
-        if comparison.has_selection_bias:
+        if comparison.is_cross_fitted:
             found["Cross-fitted"] = _CROSS_FITTING
         if comparison.domains:
             found["Source, target"] = _DOMAINS
@@ -192,10 +196,13 @@ def _width(text: str) -> float:
 
 def _training(comparisons: Sequence[Comparison]) -> str:
     """Say what most runs on each backbone trained, since a backbone and a flag can change what a profile says."""
-    specs = [cell.spec for each in comparisons for cell in each.cells_of(each.rows)]
+    specs = [cell.spec for each in comparisons for cell in each.main_cells if not cell.spec.description.imported]
+    if not specs:
+        return "Every row is imported, so nothing is known of how it was trained."
     parts = []
     for backbone, title in {name: title for each in comparisons for name, title in each.backbones.items()}.items():
-        own = [spec for spec in specs if spec.backbone == backbone]
+        if not (own := [spec for spec in specs if spec.backbone == backbone]):
+            continue
         recipe = statistics.mode([s.recipe for s in own if not s.description.overrides] or [s.recipe for s in own])
         blocks = recipe.trainable_blocks
         trained = {

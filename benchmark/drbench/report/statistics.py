@@ -1,16 +1,22 @@
 """Uncertainty, as pure functions of arrays. docs/report.md explains the choices."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy import optimize, special
+from numpy.typing import NDArray
+from scipy import special
 
 from drbench.results.resampling import Floats
 
 ALPHA = 0.05
+POWER = 0.8
+MOST_SEEDS = 100
 
 _SMALLEST_P = 1e-12
+_TINY = 1e-300
+_BISECTIONS = 40
 
 
 @dataclass(frozen=True)
@@ -20,69 +26,145 @@ class Difference:
     estimate: float
     seed_variance: float
     seed_freedom: float
-    """Degrees of freedom. With one seed there are none, and so no interval."""
+    """Degrees of freedom. With one seed there are none, and so no interval. Those of a fixed model are infinite."""
     image_variance: float
+    resampled: Floats = field(default_factory=lambda: np.zeros(1), compare=False, repr=False)
+    """The estimate on each resample of the images, which shows how it moves together with other differences."""
 
     def half_width(self, alpha: float = ALPHA) -> float:
         """Each variance gets its own quantile (Banerjee's interval). Pooling them undercovers with three seeds."""
-        return float(np.hypot(*self.half_widths(alpha)))
+        return math.hypot(*self.half_widths(alpha))
 
     def half_widths(self, alpha: float = ALPHA) -> tuple[float, float]:
         """The half-widths from the seeds alone and from the images alone. Their squares add up to the whole's."""
         t, z = special.stdtrit(self.seed_freedom, alpha / 2), special.ndtri(alpha / 2)
-        return float(abs(t) * np.sqrt(self.seed_variance)), float(abs(z) * np.sqrt(self.image_variance))
+        return float(abs(t) * math.sqrt(self.seed_variance)), float(abs(z) * math.sqrt(self.image_variance))
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        return (self.estimate - self.half_width(), self.estimate + self.half_width()) if self.seed_freedom else None
+        reach = self.half_width()
+        return (self.estimate - reach, self.estimate + reach) if self.seed_freedom else None
 
     @property
-    def p_value(self) -> float:
-        """The level at which the interval just reaches zero."""
-        return self._level_reaching(abs(self.estimate))
+    def covers_images_alone(self) -> bool:
+        return math.isinf(self.seed_freedom)
 
-    def equivalence_p(self, margin: float) -> float:
-        """The larger p of two one-sided tests: that the difference lies above −margin, and below +margin."""
-        room = margin - abs(self.estimate)
-        one_sided = self._level_reaching(abs(room)) / 2
-        return 1.0 if not self.seed_freedom else one_sided if room > 0 else 1 - one_sided
+    def detectable(self, alpha: float) -> float:
+        """The smallest true difference that a test at this level finds with the probability `POWER`."""
+        return self.half_width(alpha) + self.half_width(2 * (1 - POWER))
 
-    def _level_reaching(self, distance: float) -> float:
-        if not self.seed_freedom or self.half_width(1) >= distance:
-            return 1.0
-        if self.half_width(_SMALLEST_P) <= distance:
-            return _SMALLEST_P
-        return float(optimize.brentq(lambda alpha: self.half_width(alpha) - distance, _SMALLEST_P, 1))
+    def seeds_to_narrow(self, seeds: int, reach: float, alpha: float) -> int | None:
+        """The fewest seeds, more than today's, that bring the half-width below `reach`. None if `MOST_SEEDS` do not."""
+        room = max(reach, 0) ** 2 - special.ndtri(alpha / 2) ** 2 * self.image_variance
+        if room <= 0 or seeds < 2:
+            return None
+        more = np.arange(seeds + 1, MOST_SEEDS + 1)
+        freedoms = self.seed_freedom * (more - 1) / (seeds - 1)
+        levels = 2 * special.stdtr(freedoms, -np.sqrt(room * more / (seeds * self.seed_variance + _TINY)))
+        return min(more[levels < alpha].tolist(), default=None)
 
 
 def paired_difference(by_seed: Floats, resampled: Floats) -> Difference:
     """Combine each seed's difference on the real images with the seeds' mean difference on each resample of them."""
     seeds = len(by_seed)
     seed_variance = by_seed.var(ddof=1) / seeds if seeds > 1 else 0
-    return Difference(float(by_seed.mean()), float(seed_variance), seeds - 1, float(resampled.var(ddof=1)))
+    return Difference(float(by_seed.mean()), float(seed_variance), seeds - 1, float(resampled.var(ddof=1)), resampled)
 
 
-def average(differences: Sequence[Difference]) -> Difference:
-    """The mean over independent datasets, with Satterthwaite's degrees of freedom for the seeds' part."""
-    count = len(differences)
-    variances = np.array([each.seed_variance for each in differences])
-    freedoms = np.array([each.seed_freedom for each in differences])
-    freedom = freedoms.min()
-    if freedom and variances.any():
-        freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()
+def unpaired_difference(ours: Floats, theirs: Floats, resampled: Floats) -> Difference:
+    """The same for two rows whose seeds have nothing to do with each other. The images are still paired."""
+    sides = [paired_difference(each, resampled) for each in (ours, theirs)]
+    return Difference(sides[0].estimate - sides[1].estimate, *_seeds_part(sides), sides[0].image_variance, resampled)
+
+
+def average(differences: Sequence[Difference], *, share_images: bool = False) -> Difference:
+    """The mean over datasets. Where they share images, their luck does not cancel, so each resample is averaged."""
+    count, (seed_variance, freedom) = len(differences), _seeds_part(differences)
     estimate = sum(each.estimate for each in differences) / count
+    resampled = np.sum([each.resampled for each in differences], axis=0) / count
     image_variance = sum(each.image_variance for each in differences) / count**2
-    return Difference(estimate, float(variances.sum() / count**2), float(freedom), image_variance)
+    found = Difference(estimate, seed_variance / count**2, freedom, image_variance, resampled)
+    return replace(found, image_variance=float(resampled.var(ddof=1))) if share_images else found
 
 
-def average_on_shared_images(differences: Sequence[Difference], resampled: Sequence[Floats]) -> Difference:
-    """Average differences on the same resamples. Their luck does not cancel, so each resample is averaged first."""
-    return replace(average(differences), image_variance=float(np.mean(resampled, axis=0).var(ddof=1)))
+def p_values(differences: Sequence[Difference], margin: float) -> tuple[Floats, Floats]:
+    """The uncorrected p-values of a difference and of equivalence, for differences that have an interval.
+
+    The first is the level at which the interval just reaches zero. The second is the larger p of two one-sided tests:
+    that the difference lies above −margin, and below +margin.
+    """
+    sizes = np.abs([each.estimate for each in differences])
+    of_zero, of_margin = _levels_reaching(differences, np.array([sizes, np.abs(margin - sizes)]))
+    return of_zero, np.where(sizes < margin, of_margin / 2, 1 - of_margin / 2)
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
+def westfall_young(differences: Sequence[Difference], uncorrected: Floats) -> tuple[Floats, float]:
+    """Correct p-values by the step-down method of the largest statistic, and give the level that a first must reach.
+
+    Holm multiplies a p-value by the number of tests that are left. Here that number is scaled by how the statistics
+    cluster under the null: the resamples in which any exceeds the observed one, over all such excesses. Unlike a plain
+    count of resamples, this is exact for one test and is not cut off at one in a thousand.
+    """
+    order, count = np.argsort(uncorrected, kind="stable"), len(differences)
+    null = _null_statistics([differences[n] for n in order])
+    largest = np.maximum.accumulate(null[::-1])[::-1]
+
+    def tests_in_effect(step: int, p: float) -> float:
+        bound = float(-special.ndtri(p / 2))
+        excesses = np.count_nonzero(null[step:] > bound)
+        return float((count - step) * (np.count_nonzero(largest[step] > bound) / excesses if excesses else 1))
+
+    corrected = np.empty(count)
+    corrected[order] = np.maximum.accumulate([p * tests_in_effect(n, p) for n, p in enumerate(uncorrected[order])])
+    return corrected.clip(max=1), ALPHA / tests_in_effect(0, ALPHA / tests_in_effect(0, ALPHA / count))
+
+
+def holm(uncorrected: Floats) -> list[float]:
     """Adjust a family of p-values by Holm's step-down method."""
-    order = np.argsort(p_values, kind="stable")
+    order = np.argsort(uncorrected, kind="stable")
     adjusted = np.empty(len(order))
-    adjusted[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    adjusted[order] = np.maximum.accumulate(np.asarray(uncorrected)[order] * np.arange(len(order), 0, -1))
     return adjusted.clip(max=1).tolist()
+
+
+def _seeds_part(differences: Sequence[Difference]) -> tuple[float, float]:
+    """The sum of independent seed variances, and Satterthwaite's degrees of freedom for it."""
+    variance, fewest = sum(each.seed_variance for each in differences), min(each.seed_freedom for each in differences)
+    if not (fewest and variance):
+        return variance, float(fewest)
+    return variance, 1 / sum((each.seed_variance / variance) ** 2 / each.seed_freedom for each in differences)
+
+
+def _levels_reaching(differences: Sequence[Difference], distances: Floats) -> Floats:
+    """The levels at which the half-widths equal the distances.
+
+    It bisects, for all at once, the seeds' share of the squared distance, until both parts have the same level.
+    """
+    parts = [(each.seed_freedom, each.seed_variance + _TINY, each.image_variance + _TINY) for each in differences]
+    freedoms, seed_variances, image_variances = np.transpose(parts)
+
+    def of_seeds(share: Floats) -> Floats:
+        return np.asarray(2 * special.stdtr(freedoms, -distances * np.sqrt(share / seed_variances)))
+
+    def of_images(share: Floats) -> Floats:
+        return np.asarray(2 * special.ndtr(-distances * np.sqrt((1 - share) / image_variances)))
+
+    low, width = np.zeros_like(distances), 1.0
+    for _ in range(_BISECTIONS):
+        width /= 2
+        low += width * (of_seeds(low + width) > of_images(low + width))
+    return np.maximum(of_seeds(low + width), of_images(low)).clip(_SMALLEST_P, 1)
+
+
+def _null_statistics(differences: Sequence[Difference]) -> NDArray[np.float32]:
+    """[differences, resamples]: the size of each standardised difference, if the true one were zero.
+
+    A few seeds cannot show how the seed noise of two differences is related, so it is drawn independently, which is
+    the strictest case. It weighs as much as it does in the interval.
+    """
+    images = np.array([each.resampled * math.copysign(1, each.estimate) for each in differences], np.float32)
+    images -= images.mean(axis=1, keepdims=True)
+    images /= images.std(axis=1, keepdims=True) + np.finfo(np.float32).tiny
+    seeds = np.random.default_rng(0).standard_normal(images.shape, np.float32)
+    angles = np.array([[math.atan2(*each.half_widths())] for each in differences], np.float32)
+    return np.asarray(np.abs(np.sin(angles) * seeds + np.cos(angles) * images))

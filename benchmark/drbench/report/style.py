@@ -5,16 +5,20 @@ import io
 import itertools
 import math
 import re
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 import seaborn as sns
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
 
 from drbench.report.grid import CellRuns, Comparison, RowKey
 from drbench.report.table import Picture
@@ -83,6 +87,24 @@ def house_style() -> Iterator[None]:
 def panels(rows: int, columns: int, size: tuple[float, float] = (2.7, 2.1), **options: Any) -> tuple[Figure, Any]:
     figure = Figure((max(3.8, size[0] * columns), size[1] * rows + 0.5), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def row_panels(labels: Sequence[str], count: int, *, is_narrow: bool = False) -> tuple[Figure, Any]:
+    """Panels with a line for each label, side by side or, for a phone, one above the other. Their margins are fixed."""
+    labels = [textwrap.fill(label, 24 if is_narrow else 45) for label in labels]
+    font, lines = FontProperties(size=mpl.rcParams["ytick.labelsize"]), "\n".join(labels).splitlines()
+    left = 0.25 + max(text_to_path.get_text_width_height_descent(line, font, False)[0] for line in lines) / 72
+    height = 0.1 + len(labels) * (0.09 + 0.14 * max(label.count("\n") + 1 for label in labels))
+    rows, columns, width = (count, 1, 2.2) if is_narrow else (1, count, 2.8)
+    figure = Figure((left + columns * (width + 0.3), 0.35 + rows * (height + 0.6)))
+    (across, down), axes = figure.get_size_inches(), figure.subplots(rows, columns, squeeze=False)
+    figure.subplots_adjust(left / across, 0.6 / down, 1 - 0.3 / across, 1 - 0.35 / down, 0.3 / width, 0.6 / height)
+    for (_, column), axis in np.ndenumerate(axes):
+        axis.set(ylim=(len(labels) - 0.5, -0.5), yticks=[])
+        for position, label in enumerate([] if column else labels):  # far quicker than a tick for each
+            axis.text(-0.03, position, label, transform=axis.get_yaxis_transform(), ha="right", va="center", font=font)
+        axis.hlines(range(len(labels)), 0, 1, "#e8e8e8", linewidth=0.8, transform=axis.get_yaxis_transform(), zorder=0)
+    return figure, axes.ravel()
 
 
 def add_legend(figure: Figure, lines: Mapping[str, Mapping[str, Any]]) -> int:

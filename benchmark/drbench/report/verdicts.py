@@ -1,34 +1,58 @@
-"""Tests each method against the baseline. `bench report` and `drbench.api.compare` share this."""
+"""Tests rows against each other, in families of tests. `bench report` and `drbench.api.compare` share this."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from drbench.core.catalogue import METHODS
 from drbench.core.settings import Value, show, values_of
 from drbench.core.spec import NO_FILE, SHARED_KEYS, WEIGHTS, RunSpec
-from drbench.errors import unknown
+from drbench.errors import InputError, unknown
 from drbench.plan.study import DEFAULT_BASELINE, Study
 from drbench.report.grid import METRICS, CellRuns, Comparison, RowKey, comparisons_of
+from drbench.report.means import Sweep, sweeps
 from drbench.report.paper import layout_for
-from drbench.report.statistics import ALPHA, Difference, average, average_on_shared_images, holm, paired_difference
+from drbench.report.statistics import (
+    ALPHA,
+    Difference,
+    average,
+    holm,
+    p_values,
+    paired_difference,
+    unpaired_difference,
+    westfall_young,
+)
 from drbench.results.reading import Results, read_results
 from drbench.results.resampling import Floats
 from drbench.results.store import Store
 from drbench_datasets.files import fold
 
+ERROR_METRICS = {"mae": "MAE", "accuracy": "Accuracy"}
+TESTED_METRICS = METRICS | ERROR_METRICS
+SHARED = "shared_"
+"""Before the name of a metric, it means that both rows are read by the decoder `rescaled`."""
+UNSURE = "cannot tell"
+
 
 @dataclass(frozen=True)
 class Judgement:
-    """One difference, with its tests after the correction for its family."""
+    """One difference, with its tests after the correction for its family. One seed gives no tests."""
 
     difference: Difference
+    margin: float
+    lower_is_better: bool = False
     p: float = math.nan
-    """The p-value of a difference, after Holm's correction. One seed gives none."""
     p_equivalence: float = math.nan
-    """The p-value of equivalence within the margin, corrected likewise."""
+    p_uncorrected: float = math.nan
+    tests: int = 0
+    """The size of its family."""
+    level: float = math.nan
+    """What an uncorrected p-value must fall below to give a verdict, whatever the family's other tests show."""
 
     @property
     def within_margin(self) -> bool:
@@ -37,61 +61,161 @@ class Judgement:
     @property
     def verdict(self) -> str:
         if self.p < ALPHA:
-            return "better" if self.difference.estimate > 0 else "worse"
-        return "equivalent" if self.within_margin else "cannot tell"
+            return "better" if (self.difference.estimate > 0) != self.lower_is_better else "worse"
+        return "equivalent" if self.within_margin else UNSURE
+
+    @property
+    def is_lost_to_correction(self) -> bool:
+        """Whether the interval excludes zero although we cannot tell."""
+        return self.verdict == UNSURE and self.p_uncorrected < ALPHA
+
+    @property
+    def detectable(self) -> float:
+        return self.difference.detectable(self.level)
+
+    def seeds_needed(self, seeds: int) -> int | None:
+        """How many seeds would turn "cannot tell" into a verdict, if the estimate and the seeds' spread stayed."""
+        if self.verdict != UNSURE or not self.tests:
+            return None
+        size = abs(self.difference.estimate)
+        goals = (size, self.level), (self.margin - size, 2 * ALPHA / self.tests)
+        return min(filter(None, (self.difference.seeds_to_narrow(seeds, *goal) for goal in goals)), default=None)
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """One row against the baseline, on each dataset and on their average."""
+    """One row minus another, on each dataset and on their average."""
 
     row: RowKey
     baseline: RowKey
     by_dataset: dict[str, dict[str, Difference]]
-    """The row's difference from the baseline, by dataset and metric."""
+    """The differences by dataset and metric. A metric is absent if any of the runs lacks it."""
     seeds: dict[str, int]
     inequality: str
-    """The shared settings in which the two rows differ. A verdict names them, since they may be its cause."""
+    """The shared settings in which two methods' rows differ. A verdict names them, since they may be its cause."""
+    family: str
+    """In words, the tests with which it is corrected."""
     judgements: dict[tuple[str | None, str], Judgement] = field(default_factory=dict)
     """The tests, by dataset (None is the average over the datasets) and metric."""
-    shared_resamples: dict[str, dict[str, Floats]] = field(default_factory=dict, compare=False)
-    """Where the datasets' runs share test images: by dataset and metric, the difference on each resample."""
 
-    @property
+    @cached_property
     def averaged(self) -> list[str]:
         """The datasets of the average. One with a single seed has no interval, and would leave it without one."""
-        return [name for name, seeds in self.seeds.items() if seeds > 1] or list(self.seeds)
+        return [name for name, own in self.by_dataset.items() if own["qwk"].seed_freedom] or list(self.seeds)
 
     @property
     def left_out(self) -> list[str]:
         return [name for name in self.seeds if name not in self.averaged]
 
-    @property
-    def fewest_seeds(self) -> int:
-        return min(self.seeds[name] for name in self.averaged)
+    def seeds_on(self, dataset: str | None) -> int:
+        """The number of seeds on a dataset, or for the average the fewest on any."""
+        return min(self.seeds[name] for name in ([dataset] if dataset else self.averaged))
 
     def overall(self, metric: str) -> Difference:
-        differences = [self.by_dataset[name][metric] for name in self.averaged]
-        if not self.shared_resamples:
-            return average(differences)
-        return average_on_shared_images(differences, [self.shared_resamples[name][metric] for name in self.averaged])
+        return self.judgements[None, metric].difference
 
     def verdict(self, metric: str) -> str:
         return self.judgements[None, metric].verdict
 
 
 @dataclass(frozen=True)
+class SweepTests:
+    """The tests of one panel of Figure 2."""
+
+    sweep: Sweep
+    values: dict[RowKey, Value]
+    between_values: list[Contrast]
+    between_methods: list[Contrast]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The rows that `METHOD[@BACKBONE][,KEY=VALUE...]` names."""
+
+    method: str
+    backbone: str = ""
+    settings: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Choice":
+        name, *settings = (part.strip() for part in text.split(","))
+        method, _, backbone = name.partition("@")
+        pairs = (each.partition("=") for each in settings)
+        return cls(fold(method), fold(backbone), tuple((key.strip(), value.strip()) for key, _, value in pairs))
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.backbone or self.settings)
+
+    def rows(self, comparison: Comparison) -> list[RowKey]:
+        """The rows that fit, the plainest first."""
+
+        def fits(row: RowKey) -> bool:
+            settings = comparison.cells_of([row])[0].spec.settings
+            has_settings = all(key in settings and _is_value(text, settings[key]) for key, text in self.settings)
+            return fold(row.method) == self.method and self.backbone in ("", fold(row.backbone)) and has_settings
+
+        return sorted(filter(fits, comparison.all_rows), key=lambda row: (bool(row.version), len(row.overrides)))
+
+
+@dataclass(frozen=True)
 class Verdicts:
-    """A comparison, and each of its rows against the baseline."""
+    """A comparison and its families of tests, each of which is computed when it is first asked for."""
 
     comparison: Comparison
-    contrasts: list[Contrast]
-    baseline: str
+    baseline_choice: Choice
+    own_choice: Choice | None = None
+
+    @cached_property
+    def baseline_rows(self) -> list[RowKey]:
+        return self.baseline_choice.rows(self.comparison)
+
+    @property
+    def baseline(self) -> str:
+        """The baseline's method."""
+        return self.baseline_rows[0].method if self.baseline_rows else self.baseline_choice.method
+
+    @cached_property
+    def contrasts(self) -> list[Contrast]:
+        """Each row minus the baseline."""
+        return self.family("the rows against the baseline", self._opposite(self.baseline_choice))
+
+    @cached_property
+    def against_rivals(self) -> list[Contrast]:
+        """The row of `--method` minus each other one."""
+        found = self._opposite(self.own_choice, across_backbones=True) if self.own_choice else []
+        return self.family("one method against its rivals", [(ours, rival) for rival, ours in found])
+
+    @cached_property
+    def pairs(self) -> list[Contrast]:
+        """Each row minus each earlier one."""
+        return self.family("all pairs of rows", every_pair(self.comparison.rows))
+
+    @cached_property
+    def settings(self) -> list[SweepTests]:
+        return [self._sweep_tests(sweep) for sweep in sweeps(self.comparison)]
+
+    @cached_property
+    def grid(self) -> tuple[list[RowKey], list[str]]:
+        """The rows and datasets of the largest full grid of two or more rows. Other means would not compare."""
+        comparison, grids = self.comparison, []
+        for datasets in sorted({tuple(comparison.common_datasets(pair)) for pair in every_pair(comparison.rows)}):
+            rows = [row for row in comparison.rows if all((row, name) in comparison.cells for name in datasets)]
+            grids.append((rows, list(datasets)))
+        return max(grids, key=lambda grid: (len(grid[0]) * len(grid[1]), len(grid[1])), default=([], []))
+
+    @cached_property
+    def grid_pairs(self) -> list[Contrast]:
+        """The pairs within `grid`, on which the ranks rest."""
+        rows, datasets = self.grid
+        if len(rows) * len(datasets) == len(self.comparison.main_cells):
+            return self.pairs
+        return self.family("all pairs of the ranked rows", every_pair(rows), datasets)
 
     @property
     def cells(self) -> list[CellRuns]:
-        """The cells of the rows that are tested against the baseline."""
-        return self.comparison.cells_of(each.row for each in self.contrasts)
+        """The cells of the rows that are tested against the baseline, and the baseline's."""
+        return cells_in(self.comparison, self.contrasts)
 
     @property
     def averaged_titles(self) -> list[str]:
@@ -99,87 +223,181 @@ class Verdicts:
         averaged = {name for contrast in self.contrasts for name in contrast.averaged}
         return [title for name, title in self.comparison.datasets.items() if name in averaged]
 
+    def family(self, name: str, pairs: Iterable[tuple[RowKey, RowKey]], datasets: Sequence[str] = ()) -> list[Contrast]:
+        """Test pairs of rows, with one correction for each dataset and metric. `datasets` limits them to some."""
+        comparison = self.comparison
+        contrasts = list(filter(None, (self._contrast(*pair, name, datasets) for pair in pairs)))
+        for dataset, prefix, metric in itertools.product((None, *comparison.datasets), ("", SHARED), TESTED_METRICS):
+            members, differences = [], []
+            for contrast in contrasts:
+                names = [dataset] if dataset else contrast.averaged
+                parts = [part for name in names if (part := contrast.by_dataset.get(name, {}).get(prefix + metric))]
+                if len(parts) == len(names):
+                    members.append(contrast)
+                    share_images = comparison.protocol.pools_targets
+                    differences.append(parts[0] if dataset else average(parts, share_images=share_images))
+            judged = judge_family(differences, comparison.study.margin / 100, lower_is_better=metric == "mae")
+            for contrast, judgement in zip(members, judged, strict=True):
+                contrast.judgements[dataset, prefix + metric] = judgement
+        return contrasts
+
+    @cached_property
+    def _estimates(self) -> dict[CellRuns, dict[str, dict[int, Floats]]]:
+        """By cell, metric and seed: the value on the real images, followed by that on each resample."""
+        return {
+            cell: {
+                prefix + metric: {seed: np.append(*own) for seed, run in runs.items() if (own := run.estimate(metric))}
+                for prefix, runs in (("", cell.evidence_by_seed), (SHARED, cell.shared_evidence_by_seed))
+                for metric in TESTED_METRICS
+            }
+            for cell in self.comparison.cells.values()
+        }
+
+    def _contrast(self, row: RowKey, other: RowKey, family: str, datasets: Sequence[str]) -> Contrast | None:
+        by_dataset, seeds = {}, {}
+        for dataset in datasets or self.comparison.common_datasets([row, other]):
+            cells = self.comparison.cells[row, dataset], self.comparison.cells[other, dataset]
+            ours, theirs = (self._estimates[cell] for cell in cells)
+            imported = [cell.spec.description.imported for cell in cells]
+            used = [list(ours["qwk"]), list(theirs["qwk"])]
+            if not any(imported):
+                used = [[seed for seed in used[0] if seed in used[1]]] * 2
+            if all(used):
+                seeds[dataset] = min(map(len, used))
+                by_dataset[dataset] = {
+                    key: _difference([ours[key][n] for n in used[0]], [theirs[key][n] for n in used[1]], imported)
+                    for key in ours
+                    if ours[key].keys() >= {*used[0]} and theirs[key].keys() >= {*used[1]}
+                }
+        if not seeds:
+            return None
+        specs = (self.comparison.cells[key, next(iter(seeds))].spec for key in (row, other))
+        return Contrast(row, other, by_dataset, seeds, _inequality(*specs), family)
+
+    def _opposite(self, choice: Choice, *, across_backbones: bool = False) -> list[tuple[RowKey, RowKey]]:
+        """Pair each row with the chosen row that it is tested against.
+
+        A plain method stands for its row on the same backbone whose shared settings are closest. The backbone of an
+        imported row is only a label.
+        """
+        comparison, chosen, found = self.comparison, choice.rows(self.comparison), []
+        imported = {row for (row, _), cell in comparison.cells.items() if cell.spec.description.imported}
+        for row in comparison.rows:
+            candidates = [other for other in chosen if other.backbone == row.backbone]
+            if across_backbones or not choice.is_plain or imported & {row, *chosen}:
+                candidates = candidates or chosen
+            if candidates and not (choice.is_plain and row in chosen):
+                found.append((row, _closest(row, candidates) if choice.is_plain else candidates[0]))
+        return [(row, other) for row, other in found if row != other]
+
+    def _sweep_tests(self, sweep: Sweep) -> SweepTests:
+        """Test each value against the default, or the first without one; and within a value, the methods."""
+        values = {cell.row: sweep.value_of(cell) for cell in sweep.cells}
+        order = sweep.values
+        rows = sorted(values, key=lambda row: (self.comparison.layout.row_order(row)[:2], order.index(values[row])))
+        between_values, between_methods = [], []
+        for row in rows:
+            line = [other for other in rows if (other.method, other.version) == (row.method, row.version)]
+            if row != (default := min(line, key=lambda other: other.overrides != sweep.held)):
+                between_values.append((row, default))
+            rivals = [other for other in rows if values[other] == values[row]]
+            if row != (baseline := min(rivals, key=lambda other: other.method != self.baseline)):
+                between_methods.append((row, baseline))
+        return SweepTests(
+            sweep,
+            values,
+            self.family(f"the values of {sweep.key}", between_values),
+            self.family(f"the methods at each value of {sweep.key}", between_methods),
+        )
+
 
 def judge(study: Study) -> tuple[Results, list[Verdicts]]:
-    """Read the study's runs, arrange them in comparisons, and test each row against the baseline."""
+    """Read the study's runs and arrange them in comparisons. Raises `InputError` for a row that none of them has."""
     named = study.named_methods
-    baseline = study.baseline or (named[0] if named and DEFAULT_BASELINE not in named else DEFAULT_BASELINE)
-    if named and fold(baseline) not in named:
-        study = replace(study, methods=(baseline, *named))
+    default = named[0] if named and DEFAULT_BASELINE not in named else DEFAULT_BASELINE
+    baseline = Choice.parse(study.baseline) if study.baseline else Choice(default)
+    own = Choice.parse(study.method) if study.method else None
+    if named and (added := [each.method for each in (baseline, own) if each and each.method not in named]):
+        study = replace(study, methods=(*added, *named))
     results = read_results(study)
     if not results.knows_plugins:  # the title may be meant for a plugin of that name
         study = replace(study, titles={name: title for name, title in study.titles.items() if name not in METHODS})
-    methods = {fold(run.spec.method): run.spec.method for run in results.runs}
-    if fold(baseline) not in (DEFAULT_BASELINE, *methods, *(named if study.file else ())):
-        raise unknown("baseline among the finished runs", baseline, sorted({DEFAULT_BASELINE, *methods}))
-    if not study.file and (strays := [name for name in named if name not in methods]):
+    methods, awaited = {fold(run.spec.method) for run in results.runs}, named if study.file else []
+    if baseline.method not in (DEFAULT_BASELINE, *methods, *awaited):
+        raise unknown("baseline among the finished runs", baseline.method, sorted({DEFAULT_BASELINE, *methods}))
+    if strays := [name for name in (*named, *([own.method] if own else [])) if name not in (*methods, *awaited)]:
         known = sorted({each.spec.method for each in Store(study.results).folders()})
         raise unknown("method among the finished runs", strays[0], known)
-    baseline, comparisons = methods.get(fold(baseline), baseline), comparisons_of(results, study, layout_for)
-    return results, [Verdicts(each, _contrasts(each, baseline), baseline) for each in comparisons]
+    comparisons = comparisons_of(results, study, layout_for)
+    for flag, choice in {"--baseline": baseline, "--method": own}.items():
+        if choice and not choice.is_plain and not any(map(choice.rows, comparisons)):
+            rows = {_as_choice(row) for each in comparisons for row in Choice(choice.method).rows(each)}
+            raise InputError(
+                f"No finished row fits {flag}, which takes METHOD[@BACKBONE][,KEY=VALUE...]. "
+                f"The rows of {choice.method} are: {'; '.join(sorted(rows)) or 'none'}."
+            )
+    return results, [Verdicts(each, baseline, own) for each in comparisons]
 
 
-def judge_family(differences: Sequence[Difference], margin: float) -> list[Judgement]:
-    """Test the differences that have an interval, with one Holm correction for difference and one for equivalence."""
-    testable = [each for each in differences if each.interval]
-    p_values = holm([each.p_value for each in testable]), holm([each.equivalence_p(margin) for each in testable])
-    corrected = zip(*p_values, strict=True)
-    return [Judgement(each, *next(corrected)) if each.interval else Judgement(each) for each in differences]
+def judge_family(differences: Sequence[Difference], margin: float, *, lower_is_better: bool = False) -> list[Judgement]:
+    """Test the differences that have an interval, with one correction for difference and another for equivalence."""
+    judged = [Judgement(each, margin, lower_is_better) for each in differences]
+    if testable := {n: each for n, each in enumerate(differences) if each.seed_freedom}:
+        uncorrected, of_equivalence = p_values([*testable.values()], margin)
+        corrected, level = westfall_young([*testable.values()], uncorrected)
+        found = zip(testable, corrected.tolist(), holm(of_equivalence), uncorrected.tolist(), strict=True)
+        for n, p, p_equivalence, raw in found:
+            judged[n] = Judgement(testable[n], margin, lower_is_better, p, p_equivalence, raw, len(testable), level)
+    return judged
 
 
-def _contrasts(comparison: Comparison, baseline: str) -> list[Contrast]:
-    """A contrast for each row that shares a backbone, data and seeds with the baseline."""
-    found, margin = [], comparison.study.margin / 100
-    for row in comparison.rows:
-        if row.method == baseline or (other := _baseline_of(row, comparison, baseline)) is None:
-            continue
-        by_dataset, seeds, resampled = {}, {}, {}
-        for dataset in comparison.datasets:
-            cells = comparison.cells.get((row, dataset)), comparison.cells.get((other, dataset))
-            if cells[0] and cells[1] and (paired := _paired(cells[0], cells[1])):
-                by_dataset[dataset], seeds[dataset], resampled[dataset] = paired
-        if by_dataset:
-            shared = resampled if comparison.protocol.pools_targets else {}
-            inequality = _inequality(*(comparison.cells[key, next(iter(seeds))].spec for key in (row, other)))
-            found.append(Contrast(row, other, by_dataset, seeds, inequality, shared_resamples=shared))
-    for name in (None, *comparison.datasets):
-        family = [each for each in found if name is None or name in each.by_dataset]
-        for metric in METRICS:
-            differences = [each.by_dataset[name][metric] if name else each.overall(metric) for each in family]
-            for contrast, judgement in zip(family, judge_family(differences, margin), strict=True):
-                contrast.judgements[name, metric] = judgement
-    return found
+def every_pair(rows: Sequence[RowKey]) -> list[tuple[RowKey, RowKey]]:
+    return [(later, earlier) for earlier, later in itertools.combinations(rows, 2)]
 
 
-def _baseline_of(row: RowKey, comparison: Comparison, baseline: str) -> RowKey | None:
-    """The baseline's row on the same backbone whose shared settings are closest."""
+def cells_in(comparison: Comparison, contrasts: Iterable[Contrast]) -> list[CellRuns]:
+    return comparison.cells_of(dict.fromkeys(row for each in contrasts for row in (each.row, each.baseline)))
 
+
+def _difference(ours: Sequence[Floats], theirs: Sequence[Floats], imported: Sequence[bool]) -> Difference:
+    """Each side has an array for each seed. Imported files are paired with nobody's seeds, and one is a fixed model."""
+    if not any(imported):
+        by_seed = np.subtract(ours, theirs)
+        return paired_difference(by_seed[:, 0], by_seed[:, 1:].mean(axis=0))
+    first, second = np.array(ours), np.array(theirs)
+    found = unpaired_difference(first[:, 0], second[:, 0], first[:, 1:].mean(axis=0) - second[:, 1:].mean(axis=0))
+    is_one_file = any(len(side) == 1 for side in itertools.compress((ours, theirs), imported))
+    return replace(found, seed_variance=0, seed_freedom=math.inf) if is_one_file else found
+
+
+def _closest(row: RowKey, candidates: Sequence[RowKey]) -> RowKey:
     def distance(other: RowKey) -> tuple[int, bool, int]:
         differing = set(row.overrides) ^ set(other.overrides)
         return sum(name in SHARED_KEYS for name, _ in differing), bool(other.version), len(differing)
 
-    rows = [other for other in comparison.all_rows if (other.method, other.backbone) == (baseline, row.backbone)]
-    return min(rows, key=distance, default=None)
+    return min(candidates, key=distance)
+
+
+def _as_choice(row: RowKey) -> str:
+    return ",".join([f"{row.method}@{row.backbone}", *(f"{key}={show(value)}" for key, value in row.overrides)])
+
+
+def _is_value(text: str, value: Value) -> bool:
+    with suppress(ValueError):
+        if float(text) == value:
+            return True
+    return fold(text) == fold(show(value))
 
 
 def _inequality(spec: RunSpec, other: RunSpec) -> str:
-    """Name the shared settings in which two runs differ, with both values."""
+    """Name the shared settings in which the runs of two methods differ, with both values."""
 
     def shared(run: RunSpec) -> dict[str, Value]:
-        values = values_of(run.recipe)
+        values = {"backbone": run.backbone, **values_of(run.recipe)}
         tuned = [key for key in values if run.is_drawn(key) and key not in run.description.own_settings]
         return {**values, **dict.fromkeys(tuned, "tuned"), WEIGHTS: run.settings.get(WEIGHTS, NO_FILE)}
 
+    if spec.method == other.method or spec.description.imported or other.description.imported:
+        return ""
     ours, theirs = shared(spec), shared(other)
     return ", ".join(f"{key}={show(ours[key])} against {show(theirs[key])}" for key in ours if ours[key] != theirs[key])
-
-
-def _paired(cell: CellRuns, other: CellRuns) -> tuple[dict[str, Difference], int, dict[str, Floats]] | None:
-    """The differences by metric, the number of seeds, and the seeds' mean difference on each resample."""
-    ours, theirs = cell.evidence_by_seed, other.evidence_by_seed
-    if not (seeds := [seed for seed in ours if seed in theirs]):
-        return None
-    by_seed = np.array([np.subtract(ours[seed].tested, theirs[seed].tested) for seed in seeds])
-    resampled = np.mean([ours[seed].resampled - theirs[seed].resampled for seed in seeds], axis=0)
-    differences = dict(zip(METRICS, map(paired_difference, by_seed.T, resampled), strict=True))
-    return differences, len(seeds), dict(zip(METRICS, resampled, strict=True))

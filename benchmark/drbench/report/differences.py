@@ -1,0 +1,353 @@
+"""The tables of tests between rows, and the words that they share with the findings."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from drbench.core.settings import show
+from drbench.core.wording import count, over_datasets
+from drbench.report.grid import METRICS, Comparison, RowKey
+from drbench.report.means import epoch_note, listing
+from drbench.report.ranks import ranks_table
+from drbench.report.statistics import MOST_SEEDS, POWER
+from drbench.report.table import DASH, Column, Entry, Row, Section, Table, few_seeds, number
+from drbench.report.verdicts import ERROR_METRICS, SHARED, UNSURE, Contrast, Judgement, SweepTests, Verdicts, cells_in
+
+MARKS = {"better": "↑", "worse": "↓", "equivalent": "≈", UNSURE: "?"}
+CROSS_FITTING_NOTE = (
+    "These differences are not those of Table 1's means. There the epoch is chosen on the test images, which "
+    "favours a method whose epochs vary more. Here each fifth of the patients is scored at the epoch that the other "
+    "four fifths choose."
+)
+_SETTLING_NOTE = (
+    f"Cannot tell does not mean equal. Beside it stand the smallest difference that the study detects {POWER:.0%} of "
+    "the time, and how many seeds would give a verdict if the estimate stayed as it is, or “more images” if "
+    f"{MOST_SEEDS} would not."
+)
+_SHARED_NOTE = "Same decoder: the same test with both rows read by the decoder rescaled."
+
+Test = tuple[Contrast, str | None, Judgement]
+"""A judgement, with its contrast and its dataset."""
+
+
+def verdict_tables(verdicts: Verdicts) -> list[Table]:
+    """Every table of tests and ranks, the headline first. Some may be empty."""
+    tables = _headline, _against_rivals, _by_dataset, _errors, _settings, _uncertainty, ranks_table
+    return [table(verdicts) for table in tables]
+
+
+def with_marks(table_1: Table, verdicts: Verdicts) -> Table:
+    """Table 1 with each mean's verdict against the baseline on its dataset."""
+    comparison, table = verdicts.comparison, table_1.without_placeholders()
+    metrics = {title: metric for metric, title in METRICS.items()}
+    judgements = {
+        (comparison.cells[each.row, dataset].spec.cell_id, metric): judgement
+        for each in verdicts.contrasts
+        for (dataset, metric), judgement in each.judgements.items()
+        if dataset and judgement.tests
+    }
+
+    def marked(entry: Entry, column: Column, section: Section) -> Entry:
+        title = section.heading.removeprefix("Macro ") if comparison.domains else column.name
+        if not (judgement := judgements.get((entry.cell_id, metrics.get(title, "")))):
+            return entry
+        numbers = {**entry.numbers, "p": judgement.p}
+        return replace(entry, text=f"{entry.text} {MARKS[judgement.verdict]}", numbers=numbers)
+
+    def marked_row(row: Row, section: Section) -> Row:
+        return replace(row, entries=[marked(*each, section) for each in zip(row.entries, table.columns, strict=True)])
+
+    sections = [Section(each.heading, [marked_row(row, each) for row in each.rows]) for each in table.sections]
+    notes = [
+        f"Against {baseline_title(verdicts)} on that dataset: {marks_in_words(comparison)}.",
+        *_family_notes(verdicts.contrasts),
+        *inequality_notes(comparison, verdicts.contrasts),
+        *table.notes,
+    ]
+    name, title = f"marked-{comparison.name}", "Table 1 with verdicts"
+    return replace(table, name=name, title=title, sections=sections if judgements else [], notes=notes)
+
+
+def with_interval(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
+    difference = judgement.difference
+    text, numbers = number(100 * difference.estimate, signed=True), {"": 100 * difference.estimate}
+    if interval := difference.interval:
+        numbers |= {"low": 100 * interval[0], "high": 100 * interval[1]}
+        text += f" [{number(numbers['low'], signed=True)}, {number(numbers['high'], signed=True)}]"
+    aside = "images only" if difference.covers_images_alone else few_seeds(contrast.seeds_on(dataset))
+    return Entry(text, aside=aside, numbers=numbers)
+
+
+def what_would_settle(contrast: Contrast, dataset: str | None, judgement: Judgement) -> str:
+    if not judgement.tests:
+        return "needs 2 seeds or more"
+    seeds = judgement.seeds_needed(contrast.seeds_on(dataset))
+    return f"detects ±{number(100 * judgement.detectable)} and needs {f'{seeds} seeds' if seeds else 'more images'}"
+
+
+def correction_in_words(judgement: Judgement) -> str:
+    return f"excludes 0 only before the correction for {count(judgement.tests, 'test')}"
+
+
+def margin_in_words(comparison: Comparison) -> str:
+    return "1 point" if comparison.study.margin == 1 else f"{show(comparison.study.margin)} points"
+
+
+def marks_in_words(comparison: Comparison) -> str:
+    within = {"equivalent": f" within {margin_in_words(comparison)}"}
+    return ", ".join(f"{mark} {word}{within.get(word, '')}" for word, mark in MARKS.items())
+
+
+def baseline_title(verdicts: Verdicts) -> str:
+    comparison, rows = verdicts.comparison, verdicts.baseline_rows
+    if len(rows) == 1 and not verdicts.baseline_choice.is_plain:
+        return comparison.label(rows[0])
+    return comparison.method_titles.get(verdicts.baseline, verdicts.baseline)
+
+
+def setting_label(comparison: Comparison, tests: SweepTests, contrast: Contrast) -> str:
+    """Name a test within a sweep: a method at two values, or two methods at one."""
+    sides = contrast.row, contrast.baseline
+    ours, theirs = (comparison.label(replace(row, overrides=tests.sweep.held)) for row in sides)
+    value, against = (show(tests.values[row]) for row in sides)
+    if value == against:
+        return f"{ours} vs {theirs}, {tests.sweep.key}={value}"
+    return f"{ours}, {tests.sweep.key}={value} vs {against}"
+
+
+def shows_shared(comparison: Comparison) -> bool:
+    """Whether the shared reading is another than the report's own."""
+    return comparison.reading != comparison.reading.shared
+
+
+def left_out_notes(comparison: Comparison, contrasts: Iterable[Contrast]) -> list[str]:
+    cases = [
+        f"{' and '.join(comparison.datasets[name] for name in each.left_out)} for {comparison.label(each.row)}"
+        for each in contrasts
+        if each.left_out
+    ]
+    return listing("One seed gives no interval, so the average leaves out {}.", dict.fromkeys(cases), "; ")
+
+
+def inequality_notes(comparison: Comparison, contrasts: Iterable[Contrast]) -> list[str]:
+    cases = [f"{_versus(comparison, each)} ({each.inequality})" for each in contrasts if each.inequality]
+    return listing("These rows differ in a shared setting too, so the method may not be the cause: {}.", cases, "; ")
+
+
+def one_file_notes(comparison: Comparison, contrasts: Iterable[Contrast]) -> list[str]:
+    cases = [
+        _versus(comparison, each)
+        for each in contrasts
+        if any(own["qwk"].covers_images_alone for own in each.by_dataset.values())
+    ]
+    sentence = (
+        "With one imported file, the interval covers the images alone, so it speaks of that model and not of its "
+        "method: {}."
+    )
+    return listing(sentence, cases, "; ")
+
+
+def _p_value(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
+    p = judgement.p
+    return Entry("<0.001" if p < 0.001 else number(p, 3), numbers={"": p}) if judgement.tests else DASH
+
+
+def _verdict(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
+    asides = [contrast.inequality]
+    if judgement.is_lost_to_correction:
+        asides.append(correction_in_words(judgement))
+    if judgement.verdict == UNSURE:
+        asides.append(what_would_settle(contrast, dataset, judgement))
+    return Entry(judgement.verdict, bold=judgement.verdict != UNSURE, aside="; ".join(filter(None, asides)))
+
+
+def _within_margin(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
+    return Entry("yes" if judgement.within_margin else "not shown") if judgement.tests else DASH
+
+
+def _if_tested(value: Callable[[Judgement], float]) -> Callable[[*Test], Entry]:
+    return lambda _, __, judgement: Entry.of(100 * value(judgement)) if judgement.tests else DASH
+
+
+def _seeds_needed(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
+    if judgement.verdict != UNSURE or not judgement.tests:
+        return DASH
+    return Entry(str(judgement.seeds_needed(contrast.seeds_on(dataset)) or "more images"))
+
+
+_ENTRIES: dict[str, Callable[[*Test], Entry]] = {
+    "Difference": with_interval,
+    "p": _p_value,
+    "Verdict": _verdict,
+    "Within margin": _within_margin,
+    "Half-width": _if_tested(lambda judgement: judgement.difference.half_width()),
+    "Seeds": _if_tested(lambda judgement: judgement.difference.half_widths()[0]),
+    "Images": _if_tested(lambda judgement: judgement.difference.half_widths()[1]),
+    "Detects": _if_tested(lambda judgement: judgement.detectable),
+    "Seeds needed": _seeds_needed,
+}
+_BRIEF = ("Difference", "Verdict")
+
+_Part = tuple[str, str | None, Sequence[tuple[str, Contrast]]]
+"""A section's heading, its dataset, and its contrasts with their labels."""
+
+
+def _table(
+    comparison: Comparison,
+    kind: str,
+    title: str,
+    caption: str,
+    parts: Sequence[_Part],
+    names: Sequence[str] = _BRIEF,
+    metrics: Mapping[str, str] = METRICS,
+) -> Table:
+    """A table of tests, with the columns `names` for each metric. A shared decoder's columns follow any verdict."""
+    contrasts = list({id(each): each for *_, labelled in parts for _, each in labelled}.values())
+    keys: dict[Column, str] = {}
+    for metric, group in metrics.items():
+        if any(key == metric for each in contrasts for _, key in each.judgements):
+            keys |= dict.fromkeys(Column.grid([group], names), metric)
+        is_wanted = "Verdict" in names and shows_shared(comparison)
+        if is_wanted and any(key == SHARED + metric for each in contrasts for _, key in each.judgements):
+            keys |= dict.fromkeys(Column.grid([f"{group}, same decoder"], _BRIEF), SHARED + metric)
+
+    def entries(contrast: Contrast, dataset: str | None) -> Iterator[Entry]:
+        for column, key in keys.items():
+            judgement = contrast.judgements.get((dataset, key))
+            yield _ENTRIES[column.name](contrast, dataset, judgement) if judgement else DASH
+
+    sections = [
+        Section(heading, [Row(label, [*entries(each, name)]) for label, each in own if not name or name in each.seeds])
+        for heading, name, own in parts
+    ]
+    notes = [
+        _interval_note(comparison),
+        *_family_notes(contrasts),
+        _SETTLING_NOTE,
+        *([_SHARED_NOTE] if any(key.startswith(SHARED) for key in keys.values()) else []),
+        *left_out_notes(comparison, contrasts if any(name is None for _, name, _ in parts) else []),
+        *inequality_notes(comparison, contrasts),
+        *one_file_notes(comparison, contrasts),
+        CROSS_FITTING_NOTE if comparison.has_selection_bias else epoch_note(comparison),
+    ]
+    return Table.of(comparison, kind, title, caption, list(keys), sections, notes, cells_in(comparison, contrasts))
+
+
+def _headline(verdicts: Verdicts) -> Table:
+    """Each row's difference from the baseline, averaged over the datasets, with its verdict."""
+    comparison, names = verdicts.comparison, ("Difference", "p", "Verdict", "Within margin")
+    caption = f"Paired differences from the baseline, {over_datasets(verdicts.averaged_titles)}."
+    parts = [("", None, _labelled(verdicts))]
+    table = _table(comparison, "differences", "Is the difference real?", caption, parts, names)
+    note = (
+        "Within margin: two one-sided tests, with Holm's correction, put it within "
+        f"{margin_in_words(comparison)}. That makes it equivalent, unless it is better or worse."
+    )
+    rows = [
+        replace(row, entries=[*row.entries, Entry(str(len(each.averaged)))])
+        for row, each in zip(table.rows, verdicts.contrasts, strict=True)
+    ]
+    columns = [*table.columns, Column("", "Datasets")]
+    return replace(table, columns=columns, sections=[Section("", rows)], notes=[*table.notes, note])
+
+
+def _against_rivals(verdicts: Verdicts) -> Table:
+    """The row of `--method` minus each rival, with a section for each metric, so that it fits one column of a paper."""
+    comparison, contrasts = verdicts.comparison, verdicts.against_rivals
+    ours = dict[RowKey, None].fromkeys(each.row for each in contrasts)
+
+    def label(contrast: Contrast) -> str:
+        return _versus(comparison, contrast) if len(ours) > 1 else comparison.label(contrast.baseline)
+
+    def entry(contrast: Contrast, key: str) -> Entry:
+        if not (judgement := contrast.judgements.get((None, key))):
+            return DASH
+        size = with_interval(contrast, None, judgement)
+        return replace(size, text=f"{size.text} {MARKS[judgement.verdict]}", numbers={**size.numbers, "p": judgement.p})
+
+    name = comparison.label(next(iter(ours))) if len(ours) == 1 else "Ours"
+    titles = [title for key, title in comparison.datasets.items() if any(key in each.averaged for each in contrasts)]
+    caption = f"Paired differences, {over_datasets(titles)}."
+    table = _table(
+        comparison, "rivals", f"{name} minus each rival", caption, [("", None, [("", e) for e in contrasts])]
+    )
+    has_shared = _SHARED_NOTE in table.notes
+    columns = {"Difference": "", "Same decoder": SHARED} if has_shared else {"Difference": ""}
+    sections = [
+        Section(
+            title, [Row(label(each), [entry(each, key + metric) for key in columns.values()]) for each in contrasts]
+        )
+        for metric, title in METRICS.items()
+    ]
+    notes = [f"{name} is: {marks_in_words(comparison)}.", *(note for note in table.notes if note != _SETTLING_NOTE)]
+    return replace(table, columns=Column.grid([""], columns), sections=sections, notes=notes)
+
+
+def _by_dataset(verdicts: Verdicts) -> Table:
+    caption, parts = "Paired differences from the baseline.", _dataset_parts(verdicts, with_average=False)
+    return _table(verdicts.comparison, "differences-by-dataset", "Differences on each dataset", caption, parts)
+
+
+def _errors(verdicts: Verdicts) -> Table:
+    caption = (
+        "Paired differences from the baseline. A lower MAE is better. A point of it is a hundredth of a grade, as when "
+        "one image in a hundred is one grade further off."
+    )
+    title, parts = "Differences in MAE and accuracy", _dataset_parts(verdicts, with_average=True)
+    return _table(verdicts.comparison, "errors", title, caption, parts, metrics=ERROR_METRICS)
+
+
+def _settings(verdicts: Verdicts) -> Table:
+    comparison, parts = verdicts.comparison, list[_Part]()
+    for tests in verdicts.settings:
+        contrasts = *tests.between_values, *tests.between_methods
+        labelled = [(setting_label(comparison, tests, each), each) for each in contrasts]
+        datasets = comparison.datasets_of(tests.sweep.cells)
+        sections = {None: "Average", **datasets} if len(datasets) > 1 else datasets
+        parts += [(f"{tests.sweep.key}: {title}", name, labelled) for name, title in sections.items()]
+    caption = "Each value of a swept setting against the default, and the methods within each value."
+    return _table(comparison, "settings", "Does the setting matter?", caption, parts)
+
+
+def _uncertainty(verdicts: Verdicts) -> Table:
+    caption = (
+        "How far each 95% interval reaches to each side, and how far it would from the seeds alone and from the images "
+        "alone. The parts add as squares. More seeds shrink the seeds' part towards zero, and the other only a little."
+    )
+    parts = _dataset_parts(verdicts, with_average=True)
+    names = ("Half-width", "Seeds", "Images", "Detects", "Seeds needed")
+    return _table(verdicts.comparison, "uncertainty", "Would more seeds help?", caption, parts, names)
+
+
+def _labelled(verdicts: Verdicts) -> list[tuple[str, Contrast]]:
+    return [(_versus(verdicts.comparison, each), each) for each in verdicts.contrasts]
+
+
+def _dataset_parts(verdicts: Verdicts, *, with_average: bool) -> list[_Part]:
+    datasets, labelled = verdicts.comparison.datasets, _labelled(verdicts)
+    average: list[_Part] = [("Average", None, labelled)] if with_average and len(datasets) > 1 else []
+    return [*average, *((title, name, labelled) for name, title in datasets.items())]
+
+
+def _versus(comparison: Comparison, contrast: Contrast) -> str:
+    return f"{comparison.label(contrast.row)} vs {comparison.label(contrast.baseline)}"
+
+
+def _family_notes(contrasts: Iterable[Contrast]) -> list[str]:
+    tested = ((each.family, each.judgements[None, "qwk"].tests) for each in contrasts)
+    families = dict.fromkeys(f"{family} ({count(tests, 'test')})" for family, tests in tested if tests)
+    sentence = (
+        "Verdicts and p, but not the intervals, are corrected by Westfall and Young's method, at 5% for each metric "
+        "and dataset. Family: {}."
+    )
+    return listing(sentence, families, "; ")
+
+
+def _interval_note(comparison: Comparison) -> str:
+    unit = "by patient where that is known" if comparison.knows_patients else "not by patient, since none are known"
+    text = (
+        f"Points, with a 95% interval that covers seed noise and the sampling of the test images ({unit}). "
+        "n marks fewer than three paired seeds; one seed gives no interval."
+    )
+    if comparison.protocol.pools_targets:
+        text += " The sources share targets, so each target is resampled once, and they are averaged in each resample."
+    return text

@@ -1,0 +1,140 @@
+"""Which rows are tested against which, and what the report says of them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from drbench.errors import InputError
+from drbench.plan.study import read_study
+from drbench.report.differences import verdict_tables, with_marks
+from drbench.report.findings import answer, findings, warnings_of
+from drbench.report.formats import latex_table, markdown
+from drbench.report.frames import comparisons_frame, pairs_frame, settings_frame
+from drbench.report.means import plain_table_1
+from drbench.report.ranks import ranking
+from drbench.report.verdicts import judge
+from support import made_up_spec, report_on, request, store_predictions
+
+TRUTH = np.random.default_rng(0).choice(5, 400, p=[0.4, 0.15, 0.25, 0.1, 0.1])
+ERRORS = np.random.default_rng(1).normal(size=400)
+
+
+def add_row(store, method, noise, *, seeds=range(3), shrink=1.0, imported=False, swept=(), **fields):
+    """Rows with the same noise have the same scores, but for `shrink`, which only a decoder can undo."""
+    for seed in seeds:
+        spec = made_up_spec(method, seed=seed, **fields)
+        spec = replace(spec, description=replace(spec.description, imported=imported))
+        own = np.random.default_rng([seed, round(1000 * noise)]).normal(size=(1, len(TRUTH)))
+        store_predictions(store, spec, TRUTH, shrink * (TRUTH + noise * (ERRORS + 0.1 * own)))
+        request(store, spec, swept)
+
+
+def verdicts_of(store, **options):
+    return judge(read_study(results=store.path, **options))[1][0]
+
+
+def overall(frame, metric="qwk"):
+    return frame[(frame.dataset == "all") & (frame.metric == metric)]
+
+
+def table(verdicts, kind):
+    return next(each for each in verdict_tables(verdicts) if each.name == f"{kind}-paper")
+
+
+def test_a_lead_that_comes_from_the_decoder_vanishes_with_the_same_one(store):
+    add_row(store, "mse", 0.6, shrink=0.5)
+    add_row(store, "corn", 0.6)
+    verdicts = verdicts_of(store)
+    frame = comparisons_frame([verdicts]).query("dataset == 'all'").set_index("metric")
+    assert frame.verdict.to_dict() == dict.fromkeys(("qwk", "f1", "mae", "accuracy"), "better")
+    assert frame.difference["mae"] < 0 < frame.difference["accuracy"]
+    assert (frame[["shared_difference", "shared_low", "shared_high"]] == 0).all(axis=None)
+    assert set(frame.shared_verdict) == {"equivalent"}
+    lead = f"CORN† leads MSE† by {100 * frame.difference['qwk']:.1f}; with the same decoder, by 0.0, and they are equiv"
+    assert lead in answer(verdicts)[0] and lead in " ".join(findings(verdicts))
+    assert "same decoder" not in markdown(table(verdicts_of(store, decode="rescaled"), "differences"))
+
+
+def test_every_pair_is_tested_once_and_the_ranks_follow(store):
+    for method, noise in {"mse": 1.5, "corn": 0.8, "gol": 0.801, "dodr": 0.3}.items():
+        add_row(store, method, noise)
+    verdicts = verdicts_of(store, method="gol")
+    pairs, against_mse = overall(pairs_frame([verdicts])), overall(comparisons_frame([verdicts]))
+    assert len({frozenset(pair) for pair in zip(pairs.method, pairs.baseline, strict=True)}) == len(pairs) == 6
+    assert list(pairs.query("baseline == 'mse'").low) == list(against_mse.low) and list(pairs) == list(against_mse)
+    assert (set(pairs.family_size), set(against_mse.family_size)) == ({6}, {3})
+    found = {row.method: (each.interval, each.groups) for row, each in ranking(verdicts, "qwk").items()}
+    assert found == {"dodr": ((1, 1), [0]), "corn": ((2, 3), [1]), "gol": ((2, 3), [1]), "mse": ((4, 4), [2])}
+    rivals = {row.label: row.entries[0] for row in table(verdicts, "rivals").sections[0].rows}
+    assert list(rivals) == ["MSE†", "CORN†", "D-ODR†"] and rivals["D-ODR†"].text.endswith("↓")
+    assert rivals["MSE†"].numbers[""] == pytest.approx(100 * against_mse.set_index("method").difference["gol"])
+    marked = with_marks(plain_table_1(verdicts.comparison), verdicts)
+    assert [row.entries[0].text.endswith("↑") for row in marked.rows] == [False, True, True, True]
+    assert r"$\uparrow$" in latex_table(marked) and "U+" not in latex_table(table(verdicts, "differences"))
+
+
+def test_each_value_is_tested_against_the_default_and_the_methods_within_it(store, tmp_path):
+    for method, noise in {"mse": 1.2, "corn": 0.8}.items():
+        add_row(store, method, noise)
+        add_row(store, method, noise / 2, overrides={"batch_size": 32}, swept=["batch_size"])
+    verdicts = verdicts_of(store)
+    found = overall(settings_frame([verdicts]))
+    assert found[["method", "baseline", "setting", "value", "against", "verdict"]].to_numpy().tolist() == [
+        ["mse", "mse", "batch_size", "32", "128", "better"],
+        ["corn", "corn", "batch_size", "32", "128", "better"],
+        ["corn", "mse", "batch_size", "32", "32", "better"],
+        ["corn", "mse", "batch_size", "128", "128", "better"],
+    ]
+    assert set(found.unequal_settings) == {""} and "MSE†, batch_size=32 vs 128: better" in " ".join(findings(verdicts))
+    report_on(store, tmp_path)
+    assert len(pd.read_csv(tmp_path / "settings.csv")) == 4 * 4 * 2
+
+
+def test_any_row_can_be_the_baseline(store):
+    add_row(store, "mse", 1.0)
+    add_row(store, "mse", 0.5, overrides={"batch_size": 32}, swept=["batch_size"])
+    add_row(store, "corn", 0.7, backbone="retfound")
+
+    def tested(baseline):
+        frame = overall(comparisons_frame([verdicts_of(store, baseline=baseline)]))
+        return frame[["method", "baseline_backbone", "baseline_overrides", "verdict"]].to_numpy().tolist()
+
+    assert tested("MSE") == []
+    assert tested("mse@vit-b16") == tested("mse,batch_size=128") == [["corn", "vit-b16", "", "better"]]
+    assert tested("mse, batch_size=32.0") == [[name, "vit-b16", "batch_size=32", "worse"] for name in ("mse", "corn")]
+    assert "backbone=retfound against vit-b16" in " ".join(warnings_of(verdicts_of(store, baseline="mse@vit-b16")))
+    for option, text in [("baseline", "mse@retfound"), ("baseline", "mse,batch_size"), ("method", "mse,k=3")]:
+        with pytest.raises(InputError, match=f"--{option}.*mse@vit-b16,batch_size=32"):
+            verdicts_of(store, **{option: text})
+    with pytest.raises(InputError, match="mine"):
+        verdicts_of(store, method="mine")
+
+
+def test_imported_files_are_paired_on_the_images_and_not_on_the_seeds(store):
+    add_row(store, "mse", 1.0, seeds=[7, 8, 9])
+    add_row(store, "lone", 0.5, seeds=[0], imported=True, backbone="unknown")
+    add_row(store, "several", 0.5, imported=True, backbone="theirs")
+    verdicts = verdicts_of(store)
+    found = overall(comparisons_frame([verdicts])).set_index("method")
+    assert set(found.verdict) == {"better"} and set(found.unequal_settings) == {""}
+    assert found.images_only.to_dict() == {"lone": True, "several": False}
+    assert found.half_width_seeds["lone"] == 0 < found.half_width_seeds["several"]
+    [note] = [each for each in warnings_of(verdicts) if "not of its method" in each]
+    assert "LONE" in note and "SEVERAL" not in note
+    assert len(verdicts_of(store, baseline="lone").contrasts) == 2
+
+
+def test_an_interval_that_excludes_zero_beside_cannot_tell_gets_its_reason(store):
+    add_row(store, "mse", 0.8)
+    for number, noise in enumerate(np.linspace(0.7, 0.79, 10)):
+        add_row(store, f"m{number}", noise)
+    verdicts = verdicts_of(store)
+    unsure = overall(comparisons_frame([verdicts])).query("verdict == 'cannot tell'")
+    lost = (unsure.low > 0).sum()
+    assert 0 < lost < len(unsure) and (unsure.detectable > unsure.difference.abs()).all()
+    assert findings(verdicts)[0].count("before the correction for 10 tests") == lost
+    asides = [row.entries[2].aside for row in table(verdicts, "differences").rows]
+    assert sum("correction" in each for each in asides) == lost
+    assert sum("detects" in each for each in asides) == len(unsure)
