@@ -111,6 +111,7 @@ def test_the_true_grades_are_not_taken_for_predictions(work, true, predicted):
 def test_a_column_that_may_hold_the_true_grades_is_asked_about(work):
     file = work.table(label=work.truth, score=work.scores())
     assert "--grade-column none" in work.imported(file, status=2)
+    assert "--grade-column" in work.imported(work.table("two.csv", label=work.truth, mine=work.grades()), status=2)
     work.imported(file, "--grade-column", "none")
     assert work.stored()[0]["grade"][0].tolist() == work.grades().tolist()
     assert "true grades" in work.imported(work.table(label=work.truth), name="perfect")

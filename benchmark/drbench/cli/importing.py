@@ -10,6 +10,7 @@ from drbench.cli import output
 from drbench.cli.data import Column
 from drbench.cli.options import Data, Results
 from drbench.core.catalogue import PROFILES
+from drbench.core.spec import UNKNOWN_BACKBONE
 from drbench.core.system import DATA, RESULTS, cache_folder, expand_home
 from drbench.errors import Problems, unknown
 from drbench.plan.study import Study
@@ -24,7 +25,7 @@ def import_predictions(
     name: Annotated[str, typer.Option("--as", metavar="NAME", help="The row's name.")],
     dataset: Annotated[str, typer.Option(metavar="NAME", help="The dataset that the files grade.")],
     protocol: Annotated[str, typer.Option(metavar="NAME", help="They must cover its test images.")] = Study.protocol,
-    backbone: Annotated[str, typer.Option(metavar="LABEL", help="The backbone, as tables name it.")] = "unknown",
+    backbone: Annotated[str, typer.Option(metavar="LABEL", help="The backbone, as tables name it.")] = UNKNOWN_BACKBONE,
     profile: Annotated[str | None, typer.Option(metavar="NAME", help="Join only this profile's tables.")] = None,
     image_column: Column = None,
     grade_column: Column = None,

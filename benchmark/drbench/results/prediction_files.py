@@ -8,8 +8,8 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 import pandas as pd
 
+from drbench.core.decoders import are_distributions
 from drbench.errors import InputError
-from drbench.results.readings import are_distributions
 from drbench_datasets.adding.columns import Layout
 from drbench_datasets.adding.labels import TableOptions
 from drbench_datasets.adding.sheets import HEADERS, Column, Header, find_header, indices_named
@@ -113,17 +113,19 @@ def _outputs(path: Path, header: Header, image: int, named: Mapping[str, str], g
             f"{path} has no column named like a prediction, only {', '.join(header.cells)[:300]}. "
             "Name it with --grade-column, --score-column or --probability-column."
         )
+    has_rivals = sum(np.isfinite(_numbers(each.cells)).all() for each in others) > 1
     for role, own in found.items():
         wanted = grades if role == "probability" else 1
         is_guess = role == "grade" and role not in named and not own[0].is_named(f"grade|{_PREDICTION}")
-        if len(own) != wanted or (is_guess and len(found) > 1):
+        if len(own) != wanted or (is_guess and has_rivals):
             raise InputError(
                 f"{path}: the predicted {role} may be in {', '.join(map(str, own[:10]))}. Name "
                 f"{'a column for each of the grades, in order,' if wanted > 1 else 'its column'} with "
                 f"--{role}-column, or give --{role}-column none."
             )
-    if "grade" in found and not roles & {"grade", "score"} and np.median(_numbers(found["grade"][0].cells) % 1) > 0:
-        found.setdefault("score", found.pop("grade"))  # a regression's output, under a header such as `prediction`
+    may_be_score = "grade" in found.keys() - named.keys() and "score" not in {*found, *named}
+    if may_be_score and np.median(_numbers(found["grade"][0].cells) % 1) > 0:
+        found["score"] = found.pop("grade")  # a regression's output, under a header such as `prediction`
     return found
 
 
@@ -144,18 +146,12 @@ def _checked(role: str, values: Array, num_grades: int) -> tuple[Sequence[bool],
 
 def _completed(values: Mapping[str, Array], num_grades: int) -> dict[str, Array]:
     """A missing grade is the likeliest or else the rounded score, and a missing score the expected or given grade."""
-    arrays = {role: values[role][:, 0] for role in values.keys() - {"probability"}}
-    if (chances := values.get("probability")) is not None:
-        arrays = {
-            "grade": chances.argmax(1),
-            "score": chances @ np.arange(num_grades),
-            "probabilities": chances,
-        } | arrays
-    score = arrays["score" if "score" in arrays else "grade"]
-    return arrays | {
-        "score": score,
-        "grade": arrays.get("grade", score.round().clip(0, num_grades - 1)).astype(np.int16),
-    }
+    given, chances = {role: array[:, 0] for role, array in values.items()}, values.get("probability")
+    if chances is not None:
+        given = {"grade": chances.argmax(axis=1), "score": chances @ np.arange(num_grades), **given}
+    score = given["score" if "score" in given else "grade"]
+    grade = given.get("grade", score.round().clip(0, num_grades - 1)).astype(np.int16)
+    return {"grade": grade, "score": score, **({} if chances is None else {"probabilities": chances})}
 
 
 def _doubts(path: Path, values: Mapping[str, Array], num_grades: int) -> list[str]:
