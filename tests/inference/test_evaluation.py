@@ -47,7 +47,7 @@ def test_the_command_logs_to_mlflow_and_keeps_the_users_description(places, stor
 
 
 def test_the_table_averages_seeds_and_never_versions_of_the_tested_data(store):
-    on_ddr = Evaluation("ddr", "DDR", False, "new", [], 10, 0.5, 0.2, ended=2)
+    on_ddr = Evaluation("ddr", "DDR", False, "new", [], 10, 0.5, 0.2, ended=2, left_out_images=0)
     scores = [replace(on_ddr, qwk=0.4), replace(on_ddr, qwk=0.6), replace(on_ddr, qwk=0.0, data_digest="old", ended=1)]
     for seed, evaluation in enumerate(scores):
         folder = store_run(store, made_up_spec(seed=seed), [(0.9, 0.7), (0.1, 0.1)])

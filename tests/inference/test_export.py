@@ -49,7 +49,7 @@ def test_every_kind_of_head_grades_as_predict_does(places, method):
 @pytest.mark.parametrize(
     ("settings", "flags"),
     [
-        (("corn", *FROZEN, "decode=thresholds", "precision=mixed"), {"protocol": "cv"}),
+        (("corn", *FROZEN, "decode=rescaled", "precision=mixed"), {"protocol": "cv"}),
         (("ce", "trainable_blocks=1", "lora=2", "lr=0.02", "decode=median"), {}),
         (("dodr", "trainable_blocks=1"), {"backbones": "resnet50"}),
         (("ce", "trainable_blocks=all", "decode=mean"), {}),

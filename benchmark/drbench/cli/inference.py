@@ -4,7 +4,6 @@ import csv
 import io
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,11 +18,8 @@ from drbench.plan.study import read_study
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
 from drbench_datasets.errors import DataError
-from drbench_datasets.parallel import Progress
-from drbench_datasets.root import Root
 
 if TYPE_CHECKING:
-    from drbench.inference.evaluation import Known
     from drbench.inference.model import Graded, Predictor
 
 RunId = Annotated[str, typer.Argument(metavar="RUN_ID", help="From `bench status`. A unique prefix is enough.")]
@@ -146,10 +142,12 @@ def evaluate(
 ) -> None:
     """Score finished runs on other datasets. The report then has a table of these scores."""
     from drbench.api import load_run
-    from drbench.inference.evaluation import SeenImages, evaluate, require_same_scale
+    from drbench.inference.evaluation import Known, SeenImages, evaluate, require_same_scale
     from drbench.plan.cells import require_datasets
+    from drbench.results.summarising import data_of
     from drbench.tracking.tracker import Mirror
     from drbench_datasets.dataset import load_dataset
+    from drbench_datasets.root import Root
 
     store, root, problems = Store(results), Root(data), Problems()
     folders, loaded, records = {}, [], []
@@ -169,7 +167,9 @@ def evaluate(
         for run_id, folder in folders.items():
             with problems.collect():
                 model = load_run(run_id, results, device=where, plugins=plugins or (), weights=weights or ())
-                known = _known_images(folder, root, progress)
+                known = Known.recorded_in(folder)
+                if not known and (trained_on := data_of(folder, data) or data_of(folder)):
+                    known = Known.of_data(folder.spec, trained_on)
                 for dataset in loaded:
                     try:
                         scored = evaluate(model, dataset, cache_folder(), progress, known, output.warn)
@@ -193,23 +193,6 @@ def evaluate(
         rows = ([f"{value:.3f}" if isinstance(value, float) else value for value in row] for row in shown)
         output.print_grid(["run", "", "tested on", "images", "left out", "QWK", "F1"], rows)
     problems.raise_any()
-
-
-def _known_images(folder: RunFolder, root: Root, progress: Progress) -> "Known | None":
-    """Find what a run trained on: in its record, or else in its data, here or where they were then."""
-    from drbench.inference.evaluation import Known
-    from drbench.results.summarising import data_of
-    from drbench_datasets.dataset import load_dataset
-    from drbench_datasets.protocols import data_digest, join
-
-    if known := Known.recorded_in(folder):
-        return known
-    spec = folder.spec
-    with suppress(DataError):
-        first, *others = (load_dataset(root, name, cache_folder(), progress) for name in (spec.dataset, *spec.others))
-        if data_digest(here := join(first, others), spec.protocol) == spec.data_digest:
-            return Known.of_data(spec, here)
-    return Known.of_data(spec, then) if (then := data_of(folder)) else None
 
 
 def _device(asked: str) -> str:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drbench.core.conformal import conformal_limit, nonconformity, ranges
+from drbench.core.decoders import are_distributions
 from drbench.core.fits import SELECT
 from drbench.errors import InputError
 from drbench.results.folder import RunFolder
-from drbench.results.readings import are_distributions
 from drbench_methods import Prediction
 
 Ranges = NDArray[np.intp]
