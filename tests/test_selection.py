@@ -1,11 +1,10 @@
 from fractions import Fraction
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drbench.core.fits import Rule, choose_epoch, choose_epochs, pareto_front
+from drbench.core.fits import choose_epoch, pareto_front
 
 tenths = st.integers(0, 10).map(lambda n: Fraction(n, 10))
 curves = st.lists(st.tuples(tenths, tenths), min_size=1, max_size=12).map(lambda rows: list(zip(*rows, strict=True)))
@@ -48,11 +47,3 @@ def test_the_front_drops_beaten_epochs_and_repeats():
 def test_an_unknown_rule_is_refused():
     with pytest.raises(ValueError, match="best"):
         choose_epoch([1], [1], "best")
-
-
-@pytest.mark.parametrize("rule", Rule)
-def test_many_curves_at_once_get_the_epochs_that_each_would(rule):
-    kappas, f1s = np.random.default_rng(0).integers(6, size=(2, 9, 300)) / 5
-    assert choose_epochs(kappas, f1s, rule).tolist() == [
-        choose_epoch(q, f, rule) for q, f in zip(kappas.T, f1s.T, strict=True)
-    ]

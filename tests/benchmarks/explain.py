@@ -39,7 +39,7 @@ def with_random_head(model, seed):
     for layer in nn.ModuleList(graders).modules():
         if isinstance(layer, nn.Linear):
             layer.reset_parameters()
-    return TrainedModel(model.spec, model.assembly, graders)
+    return TrainedModel(model.folder, model.assembly, graders)
 
 
 def local_contrast(picture):

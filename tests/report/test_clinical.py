@@ -10,7 +10,7 @@ from scipy import special, stats
 from sklearn import calibration, metrics
 
 from drbench import api
-from drbench.core.fits import Chosen, Rule
+from drbench.core.fits import Chosen, Reading, Rule
 from drbench.report.measures import mean_estimate
 from drbench.results.measures import Cases, screen
 from drbench.results.resampling import bootstrap_weights, narrowed
@@ -41,6 +41,7 @@ def store_folds(store, method="corn", seed=0, without=()):
     rng = np.random.default_rng(0)
     arrays = drawn(rng, 150) | {f"select_{name}": array for name, array in drawn(rng, 90).items()}
     arrays["select_patient"] = (np.arange(180) // 6).astype(str)  # each patient selects in all three splits
+    arrays["select_grade"][np.array(EPOCHS)[arrays["select_split"]] - 1, np.arange(180)] = arrays["select_truth"]
     np.savez(folder.predictions_file, **{name: array for name, array in arrays.items() if name not in without})
     folder.write_chosen(dict.fromkeys(Rule, Chosen(EPOCHS, {"qwk": 0.5, "f1": 0.5})))
     return folder
@@ -56,7 +57,7 @@ def at_chosen_epochs(folder, prefix=""):
 @pytest.mark.parametrize(("unit", "grade"), list(itertools.product(["images", "patients"], [2, 3])))
 def test_each_split_has_its_own_curve_and_fixes_its_threshold_on_its_selecting_images(store, unit, grade):
     folder = store_folds(store)
-    found = summary_of(folder).evidence[Rule.PAPER].screening[f"{unit}_{grade}"]
+    found = summary_of(folder).read(Reading()).screening[f"{unit}_{grade}"]
     tested, selecting = (at_chosen_epochs(folder, prefix)[0] for prefix in ("", "select_"))
     if unit == "patients":
         tested, selecting = (each.groupby(["split", "patient"], as_index=False).max() for each in (tested, selecting))
@@ -76,7 +77,7 @@ def test_the_intervals_are_percentiles_over_resampled_patients():
     stored = drawn(np.random.default_rng(1), 60)
     sick, scores, clusters = stored["truth"] >= 2, stored["score"][0] - 10 * stored["split"], np.arange(120) // 2
     weights = bootstrap_weights(clusters, 200)
-    cases = Cases(stored["truth"], scores, np.zeros(120, int), np.arange(120))
+    cases = Cases(stored["truth"], scores, *np.zeros((2, 120), int), np.arange(120))
     found = screen(cases, None, 2, np.column_stack([np.ones(120), weights]), clusters)
     called = scores > np.percentile(scores[~sick], 90, method="inverted_cdf")
     measures = [(metrics.roc_auc_score, sick, scores), (metrics.recall_score, sick, called)]
@@ -91,14 +92,14 @@ def test_more_cases_than_16_bits_count_still_give_the_right_numbers():
     rng = np.random.default_rng(0)
     truth, weights = 4 * (rng.random(70_000) < 0.02), narrowed(np.ones((70_000, 3), np.float32))
     scores = truth + rng.normal(size=70_000).round()
-    found = screen(Cases(truth, scores, 0 * truth, np.arange(70_000)), None, 2, weights, np.arange(70_000))
+    found = screen(Cases(truth, scores, 0 * truth, 0 * truth, np.arange(70_000)), None, 2, weights, np.arange(70_000))
     assert found.auc == pytest.approx([metrics.roc_auc_score(truth, scores)] * 3, abs=1e-5)
 
 
 def test_a_perfect_result_on_few_patients_gets_an_exact_limit_and_too_few_cases_give_nothing():
     truth, clusters = np.repeat([0, 4], [40, 10]), np.arange(50) // 2
     weights = np.column_stack([np.ones(50), bootstrap_weights(clusters)])
-    cases = Cases(truth, truth * 1.0, np.zeros(50, int), np.arange(50))
+    cases = Cases(truth, truth * 1.0, *np.zeros((2, 50), int), np.arange(50))
     found, exact = screen(cases, None, 2, weights, clusters), stats.binomtest(5, 5).proportion_ci()
     assert found.at(90)[0] == pytest.approx((1, *exact)) and found.auc == pytest.approx((1, *exact), abs=1e-5)
     assert screen(cases, replace(cases, truth=truth + 2), 2, weights, clusters).at(90) is None
@@ -115,7 +116,7 @@ def test_the_mean_over_seeds_adds_their_noise_to_that_of_the_patients():
 
 def test_the_ranked_probability_score_the_calibration_error_and_the_diagram(store):
     folder = store_folds(store)
-    found, (frame, probabilities) = summary_of(folder).evidence[Rule.PAPER].calibration, at_chosen_epochs(folder)
+    found, (frame, probabilities) = summary_of(folder).read(Reading()).calibration, at_chosen_epochs(folder)
     briers = [metrics.brier_score_loss(frame.truth <= k, probabilities[:, : k + 1].sum(1).clip(0, 1)) for k in range(4)]
     assert found.ranked_probability_score[0] == pytest.approx(np.mean(briers), rel=1e-5)
     right, sure = calibration.calibration_curve(probabilities.argmax(1) == frame.truth, probabilities.max(1), n_bins=10)
@@ -141,11 +142,11 @@ def test_runs_csv_has_gdrbenchs_auc_where_there_are_probabilities_and_the_scores
 
 
 def test_the_report_follows_the_specificity_and_marks_what_is_optimistic(store, tmp_path):
-    found = summary_of(store_folds(store)).evidence[Rule.PAPER].screening
+    found = summary_of(store_folds(store)).read(Reading()).screening
     store_folds(store, "mse", without=["probabilities"])
     simulate_run(store, made_up_spec())
     flags = ("report", "--results", store.path, "--out", tmp_path, "--no-umap")
-    command(*flags, "--specificity", 80, figures=True)
+    command(*flags, "--specificity", 80, "--as-published", figures=True)
     tables = {path.stem: path.read_text() for path in tmp_path.glob("tables/*.md")}
     assert "optimistic)" in tables["screening-paper"] and "ptimistic" not in tables["screening-paper-cv"]
     assert "screening-patients-paper" not in tables and "| MSE† | – | – |" in tables["calibration-paper-cv"]
@@ -153,7 +154,14 @@ def test_the_report_follows_the_specificity_and_marks_what_is_optimistic(store, 
     shown = [table[f"Grade 3 or more Sensitivity{end}"][1] / 100 for end in ("", " low", " high")]
     assert shown == pytest.approx(found["patients_3"].at(80)[0]) and "80% specificity" in table.caption[0]
     figures = {path.stem.removesuffix("-vit-b16") for path in tmp_path.glob("figures/r*.pdf")}
-    assert figures == {"roc-paper", "roc-paper-cv", "roc-patients-paper-cv", "reliability-paper-cv"}
+    assert {name for name in figures if name.startswith(("roc", "rel"))} == {
+        "roc-paper",
+        "roc-paper-cv",
+        "roc-patients-paper-cv",
+        "reliability-paper-cv",
+    }
+    command(*flags)
+    assert "ptimistic" not in (tmp_path / "tables/screening-paper.md").read_text()
     assert "from 70 to 99, not 100" in command(*flags, "--specificity", 100, status=2)
     (study := tmp_path / "study.toml").write_text('datasets = "aptos"\n[report]\nspecificity = 9')
     assert "not 9." in command(*flags, "--study", study, status=2)

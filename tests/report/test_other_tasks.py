@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
-from drbench.core.fits import Rule
+from drbench.core.fits import Reading
 from drbench.core.spec import grades_retinopathy
 from drbench.results import packs
 from drbench.results.store import Store
@@ -42,12 +42,12 @@ def test_which_stored_runs_are_of_retinopathy(store, dataset, about, expected):
 def test_a_corrected_card_reaches_a_finished_run_and_changes_none_of_its_files(places):
     generate(places.root, "knees", train=10, crossval=10)
     [folder] = train_here(places, datasets="knees")
-    assert "sensitivity" in summary_of(folder).evidence[Rule.PAPER].measures
+    assert "sensitivity" in summary_of(folder).read(Reading()).measures
     before = snapshot(folder.path)
     places.root.register(replace(places.root.card("knees"), fundus=False), places.root.entries("knees")[0])
     datasets = {"knees": load_dataset(places.root, "knees", places.cache)}
     assert [note_corrections(places.store, datasets) for _ in range(2)] == [1, 0]
-    assert "sensitivity" not in summary_of(folder).evidence[Rule.PAPER].measures and snapshot(folder.path) == before
+    assert "sensitivity" not in summary_of(folder).read(Reading()).measures and snapshot(folder.path) == before
 
 
 def test_a_report_on_knees_has_no_word_of_retinopathy(store, tmp_path):
@@ -55,7 +55,7 @@ def test_a_report_on_knees_has_no_word_of_retinopathy(store, tmp_path):
     report_on(store, out := tmp_path / "out")
     text = " ".join(path.read_text() for path in (out / "index.html", *out.glob("tables/*"))).lower()
     assert "macro mae" in text and [word for word in ("referable", "retinopathy", "specificity") if word in text] == []
-    assert "sensitivity" not in summary_of(folder).evidence[Rule.PAPER].measures
+    assert "sensitivity" not in summary_of(folder).read(Reading()).measures
 
 
 def test_knees_beside_a_fundus_dataset_get_dashes_even_from_an_older_summary(store, tmp_path):

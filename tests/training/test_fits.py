@@ -196,7 +196,7 @@ def test_predict_combines_the_folds_and_eval_never_tests_a_model_on_its_own_imag
     [folder] = train_here(places, "gol", *settings, protocol="cv", tune=2)
     stored, model = predictions(folder), load_run(folder.run_id, places.store.path)
     files = [places.root.images / name for name in stored["image"]]
-    singly = [TrainedModel(model.spec, model.assembly, [grader]).predict(files) for grader in model.graders]
+    singly = [TrainedModel(model.folder, model.assembly, [grader]).predict(files) for grader in model.graders]
     grades, scores = (np.array([each[name] for each in singly]) for name in ("grade", "score"))
     np.testing.assert_allclose(scores[stored["split"], range(55)], pooled(stored, "score"), atol=1e-4)
     combined = model.predict(files)

@@ -15,6 +15,7 @@ from torchvision.transforms.v2 import functional as tv
 
 from drbench import api
 from drbench.core.backbones import BACKBONES, IMAGENET, backbone_card
+from drbench.core.decoders import best_cuts, grades_by
 from drbench.core.spec import Recipe, RunSpec
 from drbench.errors import InputError, unknown
 from drbench.metrics import qwk
@@ -24,7 +25,7 @@ from drbench.training.augmentation import RANGES, augmented, draw_epoch, draws_b
 from drbench.training.backbones import LowRankUpdate
 from drbench.training.caches import ImageFeed, Rows
 from drbench.training.device import Compute
-from drbench.training.grader import Decoder, best_cuts, grades_by
+from drbench.training.grader import Decoder
 from drbench.training.pretrained import backbone_files
 from drbench.training.worker import work
 from drbench_methods import Prediction

@@ -66,6 +66,11 @@ def weighted_confusions(truth: Integers, predicted: Integers, weights: Weights, 
     return np.moveaxis((cells @ weights).reshape(models, num_grades, num_grades, -1), 3, 1)
 
 
+def weighted_metrics(truth: Integers, predicted: Integers, weights: Weights, num_grades: int) -> Floats:
+    """[QWK and F1, models, weightings], for the arguments of `weighted_confusions`."""
+    return metrics_of(weighted_confusions(truth, predicted, weights, num_grades))[:2]
+
+
 def metrics_of(confusions: Weights) -> Floats:
     """[..., K, K] → [`TESTED_METRICS`, ...]. MAE is a share of the largest possible error."""
     counts, scale = confusions.astype(float), np.arange(confusions.shape[-1])
@@ -95,7 +100,7 @@ def percentile_limits(values: Floats) -> Floats:
 
 def selection_optimism(truth: Integers, by_epoch: Integers, halves: Floats, num_grades: int, rule: Rule) -> Floats:
     """How much better, in QWK and F1, the chosen epoch looks on the half that chose it than on the other half."""
-    scores = metrics_of(weighted_confusions(truth, by_epoch, narrowed(halves), num_grades))[:2]
+    scores = weighted_metrics(truth, by_epoch, narrowed(halves), num_grades)
     own = np.arange(halves.shape[1])
     at = np.array([choose_epoch(scores[0, :, half], scores[1, :, half], rule) - 1 for half in own])
     return (scores[:, at, own] - scores[:, at, np.roll(own, len(own) // 2)]).mean(axis=1)

@@ -45,7 +45,6 @@ FRACTION_STEPS = 32_000
 """Arrays of numbers between −1 and 1 are stored as whole multiples of its inverse."""
 
 _MAX_ARRAY_BYTES = 1 << 22
-_MEASURES_IN_GRADES = ("mae", "macro_mae", "mse")
 _COUNTS = ("reported_images", "diverged_fits", "epoch", "epoch_code", "epoch_last")
 
 
@@ -275,15 +274,16 @@ class Summary:
         ranges: dict[str, tuple[float, float]] = {"epoch": (1, spec.recipe.epochs)}
         for prefix in (each for each in ("", SELECT, DEFAULT) if not each or f"{each}qwk" in self.metrics):
             ranges |= {f"{prefix}qwk": (-1, 1), f"{prefix}f1": (0, 1)}
-        limits = {"spearman": (-1, 1), **dict.fromkeys(_MEASURES_IN_GRADES, (0, grades**2))}
+        # A score may have any scale, and so any squared error.
+        limits = {"spearman": (-1, 1), "mae": (0, grades), "macro_mae": (0, grades), "mse": (0, np.inf)}
         numbers = [(key, self.chosen(key, rule), *ranges[key]) for key in ranges for rule in Rule]
         numbers += [(key, self.metrics[key], 0, 1e18) for key in COSTS]
         numbers += [
             (f"test_{key}", value, *ranges[key]) for key in ("qwk", "f1") for value in self.curves[f"test_{key}"]
         ]
         numbers += [(key, getattr(each, key), *ranges[key]) for each in self.evaluations for key in ("qwk", "f1")]
-        if self.evidence and not any(map(self.read, map(Reading, Rule))):
-            raise ValueError("its evidence is of no known reading")
+        if self.evidence and not self.made_from and not all(map(self.read, map(Reading, Rule))):
+            raise ValueError("its evidence lacks a rule")
         for each in self.evidence.values():
             numbers += [(key, value, *ranges[key]) for key, value in each.metrics.items() if key in ranges]
             numbers.append(("the number of resampled metrics", len(each.resampled), *[max(len(each.tested), 2)] * 2))
