@@ -302,6 +302,11 @@ class ImageIndex:
         return found[0]
 
 
+def name_key(name: str) -> str:
+    """Returns what a table's name for an image shares with the stored file's, which may end in `.tif.png`."""
+    return _without_leading_zeros(_stem(_stem(PureWindowsPath(fold(name)).name)))
+
+
 def _stem(name: str) -> str:
     return name.removesuffix(suffix_of(name)) if is_image_name(name) else name
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -17,6 +18,9 @@ from drbench_datasets.files import FileFinder, digest_of, fold, read_text, write
 
 SPLITS = ("train", "crossval", "test")
 REQUIRED_SPLITS = SPLITS[:2]
+
+Columns = dict[str, dict[str, str]]
+"""The kept columns of a label table: by header, the value of each image that has one."""
 
 _STORED_FACTS = ("title", "num_grades", "synthetic", "preparation", "bit_depth", "fundus")
 
@@ -55,10 +59,10 @@ class Root:
         """Returns the built-in card, with whatever this root says about the dataset laid over it."""
         card = CARDS.get(name, Card(name, title=name))
         path = self._card_file(name)
-        if not path.exists():
+        if not self.has_card(name):
             return card
         try:
-            stored = json.loads(read_text(path))
+            stored = self._stored(name)
             synthetic, preparation = bool(stored["synthetic"]), str(stored.get("preparation", ""))
             return replace(
                 card,
@@ -73,40 +77,54 @@ class Root:
             raise DataError(f"{path} is damaged. It must be JSON with title, num_grades and synthetic.") from None
 
     def has_card(self, name: str) -> bool:
-        """Whether drbench wrote the dataset."""
+        """Whether drbench wrote the dataset. A card of kept columns alone describes somebody else's."""
+        with suppress(DataError):
+            if list(self._stored(name)) == ["columns"]:
+                return False
         return self._card_file(name).exists()
 
     def entries(self, name: str) -> tuple[list[Entry], list[str]]:
         """Returns the listed images, with their patients where those are known, and a message for each faulty line."""
         card = self.card(name)
         entries, problems = read_split_lists(self.split_lists(name), card.num_grades)
-        stored = json.loads(read_text(self._card_file(name))).get("patients", {}) if self.has_card(name) else {}
-        patients = {fold(image): patient for image, patient in stored.items()}
+        patients = {fold(image): patient for image, patient in self._stored(name).get("patients", {}).items()}
         return [replace(e, patient=patients.get(fold(e.name)) or card.patient_of(e.name)) for e in entries], problems
+
+    def columns(self, name: str) -> Columns:
+        return dict(self._stored(name).get("columns", {}))
+
+    def add_columns(self, name: str, columns: Columns) -> None:
+        with AtomicUpdate(self.path, name).exclusive():
+            write_json(self._card_file(name), {**self._stored(name), "columns": self.columns(name) | columns})
 
     def count_missing(self, name: str) -> int:
         finder = FileFinder(self.images)
         return sum(finder.find(entry.name) is None for entry in self.entries(name)[0])
 
     def register(self, card: Card, entries: Sequence[Entry], patients: Mapping[str, str] | None = None) -> None:
-        """Writes the card and the split lists of a dataset whose images are in place."""
-        for path, text in self.registration(card, entries, patients).items():
+        """Writes the card and the split lists of a dataset whose images are in place. Kept columns stay."""
+        for path, text in self.registration(card, entries, patients, self.columns(card.name)).items():
             if text is not None:
                 write_text(path, text)
 
     def registration(
-        self, card: Card, entries: Sequence[Entry], patients: Mapping[str, str] | None = None
+        self, card: Card, entries: Sequence[Entry], patients: Mapping[str, str] | None, columns: Columns
     ) -> dict[Path, str | None]:
         """Returns the text of the card and of each list (None if empty), in the order in which to write them."""
-        stored = {key: getattr(card, key) for key in _STORED_FACTS}
-        texts: dict[Path, str | None] = {
-            self._card_file(card.name): json.dumps({**stored, "patients": patients or {}}, indent=1) + "\n"
-        }
+        stored = {key: getattr(card, key) for key in _STORED_FACTS} | {"patients": patients or {}, "columns": columns}
+        texts: dict[Path, str | None] = {self._card_file(card.name): json.dumps(stored, indent=1) + "\n"}
         existing = self.split_lists(card.name)
         for split in reversed(SPLITS):  # the training list is last, since it marks a whole dataset
             path = existing.get(split, self._folder("splits") / f"{folder_name(card.name)}_{split}.txt")
             texts[path] = "".join(f"{entry.name} {entry.grade}\n" for entry in entries if entry.split == split) or None
         return texts
+
+    def _stored(self, name: str) -> dict[str, Any]:
+        path = self._card_file(name)
+        try:
+            return {**json.loads(read_text(path))} if path.exists() else {}
+        except (TypeError, ValueError):
+            raise DataError(f"{path} is damaged. It must be JSON with title, num_grades and synthetic.") from None
 
     def _card_file(self, name: str) -> Path:
         AtomicUpdate(self.path, name).finish()

@@ -27,6 +27,10 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset from `bench
 NoCrop = Annotated[bool, typer.Option("--no-crop", help="Copy the images as they are.")]
 Column = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number. Detected by default.")]
 EyeColumns = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number; A,B for the two eyes.")]
+Keep = Annotated[str, typer.Option(metavar="LIST", help="Columns of --labels to keep for `bench report --by`.")]
+Labels = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A table that has the columns to keep.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The table's, if it is not Unicode.")]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read in an Excel file.")]
 
 _SPLIT_WORDS = {"train": "training", "crossval": "validation", "test": "test"}
 _SHOWN = 10
@@ -58,6 +62,9 @@ def prepare(
         typer.Option(metavar="DIR", callback=expand_home, help="GDRBench's split lists. Downloaded by default."),
     ] = None,
     no_crop: NoCrop = False,
+    labels: Labels = None,
+    keep_columns: Keep = "",
+    image_column: EyeColumns = None,
     data: Data = DATA,
 ) -> None:
     """Crop a public dataset into the data root, with its official splits. It resumes if interrupted."""
@@ -69,6 +76,8 @@ def prepare(
             facts, source, splits, Root(data), cache_folder(), crop=not no_crop, progress=progress
         )
     _show_prepared(facts.title, facts.num_grades, prepared, data)
+    if labels or keep_columns:
+        columns(name, labels, keep_columns, image_column, data=data)
 
 
 @app.command()
@@ -90,8 +99,9 @@ def add(
     patient_pattern: Annotated[
         str | None, typer.Option(metavar="REGEX", help="Its first group captures the patient in a file's name.")
     ] = None,
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="The table's, if it is not Unicode.")] = None,
-    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read in an Excel file.")] = None,
+    keep_columns: Keep = "",
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     grades: Annotated[str, typer.Option(metavar="LIST", help="The scale in order, such as none,mild,severe.")] = "",
     ungradable: Annotated[str, typer.Option(metavar="LIST", help="Grades that mean ungradable, such as 5.")] = "",
     validation_share: Annotated[
@@ -118,12 +128,35 @@ def add(
     columns = {role: column for role, column in named.items() if column is not None}
     if patient_pattern is not None and fold(columns.setdefault("patient", "none")) != "none":
         raise InputError("--patient-pattern and --patient-column both name the patients. Give one of them.")
-    reading = TableOptions(columns, sheet, split_list(grades), split_list(ungradable), encoding)
+    reading = TableOptions(columns, sheet, split_list(grades), split_list(ungradable), encoding, keep_columns)
     table = read_labels([*map(system.expand_home, labels or [])], images, reading, skip=data)
     options = AddOptions(not no_crop, validation_share, seed, replace, patient_pattern, fundus)
     with output.progress_bars() as progress:
         prepared = add_dataset(name, table, images, Root(data), options, progress)
     _show_prepared(name, table.num_grades, prepared, data)
+
+
+@app.command()
+def columns(
+    name: Name,
+    labels: Labels = None,
+    keep_columns: Keep = "",
+    image_column: EyeColumns = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    data: Data = DATA,
+) -> None:
+    """Keep columns of a label table, such as the camera, for a dataset that is already there. No run id changes."""
+    from drbench_datasets.adding.kept import add_columns
+    from drbench_datasets.adding.labels import TableOptions
+
+    if not (labels and keep_columns):
+        raise InputError("To keep columns, give the table with --labels, and name them with --keep-columns.")
+    if not (root := Root(data)).has(fold(name)):
+        raise unknown(f"dataset in {data}", name, root.names(), listed=bool(root.names()))
+    options = TableOptions({"image": image_column} if image_column else {}, sheet, encoding=encoding, keep=keep_columns)
+    for note in add_columns(root, fold(name), [*map(system.expand_home, labels)], options):
+        output.say(note)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from drbench_datasets.adding.kept import by_column, describe_columns
 from drbench_datasets.adding.labels import MAX_GRADES, Label, LabelTable, key_of
 from drbench_datasets.adding.tables import match_labels
 from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card, Entry, read_split_lists
@@ -86,7 +87,8 @@ def add_dataset(
             retired = _replaced_images(card, root, folder)
             _require_no_loss(moves, retired)
             patients = {entry.name: entry.patient for entry in entries if entry.patient}
-            update.commit(staging, retired, moves, root.registration(card, entries, patients))
+            columns = by_column({f"{folder.name}/{each.name}": labelled[each.crop.source].kept or {} for each in added})
+            update.commit(staging, retired, moves, root.registration(card, entries, patients, columns))
             crops = [replace(image.crop, result=folder / image.name) for image in added]
             sheet_note = write_contact_sheet(crops, root, card)
 
@@ -101,6 +103,7 @@ def add_dataset(
             if card.fundus
             else "The images do not look like fundus photographs. If they are, say so with --fundus."
         )
+    notes += describe_columns(columns, len(entries))
     if not patients:
         warnings += eye_warnings(list(labelled))
     warnings += [*_split_warnings(entries), *crop_warnings(crops)]

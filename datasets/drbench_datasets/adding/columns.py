@@ -38,22 +38,29 @@ _LEFT_HEADER, _RIGHT_HEADER = r".*\b(left|l|os|le)\b.*", r".*\b(right|r|od|re)\b
 class Layout:
     """Which columns of a table hold what. Raises `DataError` with a question where it is in doubt."""
 
-    def __init__(self, path: Path, header: Header, named: Mapping[str, str], scale: Scale) -> None:
+    def __init__(
+        self, path: Path, header: Header, named: Mapping[str, str], scale: Scale, keep: str = "", *, graded: bool = True
+    ) -> None:
         self.header, self._scale, self._columns = header, scale, header.columns()
         self._where = f"{path}, line {header.line}" if header.line else str(path)
         self._chosen: dict[str, list[Column]] = {}
         self.classes: dict[int, str] = {}
         """The class that each column marks, in a table with one column for each class."""
         self.warnings: list[str] = []
-        self._choose(named)
+        self._choose(named, graded)
         self.indices = {role: [each.index for each in self._chosen[role]] for role in HEADERS if self._chosen.get(role)}
         """The columns of each role that the table has. There are several for two eyes, or one for each class."""
+        self._kept = self._named("keep", keep) if keep else []  # last, so that keeping a column changes no role
+
+    def kept(self, cells: Sequence[str]) -> dict[str, str]:
+        """Returns a row's cells in the columns to keep, by the words of their headers."""
+        return {words_of(each.header) or f"column {each.index + 1}": cells[each.index] for each in self._kept}
 
     def headers(self, role: str) -> str:
         names = [f"'{self.header.cells[index]}'" for index in self.indices.get(role, [])]
         return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
-    def _choose(self, named: Mapping[str, str]) -> None:
+    def _choose(self, named: Mapping[str, str], graded: bool) -> None:
         for role, name in named.items():
             self._chosen[role] = [] if role in _OPTIONAL and fold(name) == "none" else self._named(role, name)
         if "image" not in named:
@@ -61,9 +68,9 @@ class Layout:
         for role in (role for role in _OPTIONAL if role not in named):
             self._chosen[role] = self._optional(role)
         if "grade" not in named:
-            self._chosen["grade"] = self._grade()
+            self._chosen["grade"] = self._grade() if graded else []
         images, grades = len(self._chosen["image"]), len(self._chosen["grade"])
-        if images > 1 and grades not in (1, images) and not self.classes:
+        if images > 1 and grades not in (0, 1, images) and not self.classes:
             raise DataError(f"{self._where}: give a --grade-column for each --image-column, or one for all of them.")
         for role in _OPTIONAL:
             if role not in named and not (role == "patient" and self._chosen[role]):
@@ -79,7 +86,7 @@ class Layout:
         parts = indices_named(name, self.header.cells)
         if not parts or (len(parts) > 1 and role in _OPTIONAL):
             there = ", ".join(filter(None, self.header.cells))[:1000]
-            raise DataError(f"{self._where}: there is no column '{name}', only {there}. Correct --{role}-column.")
+            raise DataError(f"{self._where}: there is no column '{name}', only {there}. Correct {_flag(role)}.")
         return [self._only(role, [self._columns[index] for index in part]) for part in parts]
 
     def _only(self, role: str, candidates: Sequence[Column]) -> Column:
@@ -92,7 +99,7 @@ class Layout:
     def _question(self, role: str, candidates: Sequence[Column], doubt: str = "") -> DataError:
         shown = " or ".join(map(str, candidates[:_SHOWN_COLUMNS])) or "no other column"
         start = f"{doubt} the {role}, which" if doubt else f"the {role}"
-        question = f"{self._where}: {start} could be in {shown}. Choose with --{role}-column."
+        question = f"{self._where}: {start} could be in {shown}. Choose with {_flag(role)}."
         if role in ("image", "grade") and (eyes := _numbers_of_both_eyes(candidates)):
             question += f" If each eye has its own, give both: --{role}-column {eyes}."
         return DataError(question)
@@ -153,6 +160,10 @@ class Layout:
             self.warnings.append(
                 f"{self._where}: {column} looks like {kind}, and is not used. To use it, give --{role}-column {name}."
             )
+
+
+def _flag(role: str) -> str:
+    return "--keep-columns" if role == "keep" else f"--{role}-column"
 
 
 def _numbers_of_both_eyes(columns: Sequence[Column]) -> str:

@@ -81,6 +81,8 @@ class TableOptions:
     """The scale from mildest to worst, where it is not 0, 1, 2 and so on."""
     ungradable: Sequence[str] = ()
     encoding: str | None = None
+    keep: str = ""
+    """The list of further columns to keep on the dataset's card."""
 
     @property
     def scale(self) -> Scale:
@@ -98,6 +100,8 @@ class Label:
     """Where the grade stands, such as `the column 'level'`."""
     file: Path | None = None
     """The image's file, if it is known already, as it is in a class folder."""
+    kept: Mapping[str, str] | None = None
+    """Its cells in the columns to keep."""
 
 
 @dataclass(frozen=True)

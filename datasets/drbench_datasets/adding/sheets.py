@@ -200,14 +200,16 @@ class Header:
     """The number of the header's line, or 0 if the table has no header."""
     cells: list[str]
 
+    def rows(self) -> Iterator[Row]:
+        """Yields the rows below the header, each at least as wide as it."""
+        for line, cells in self.reading.rows():
+            if line > self.line and cells != self.cells:
+                yield line, cells + [""] * (len(self.cells) - len(cells))
+
     def columns(self) -> list[Column]:
         """Returns the columns with values from all over the table, since many tables are sorted by grade."""
-        rows = (row for row in self.reading.rows() if row[0] > self.line and row[1] != self.cells)
-        sample = sorted(heapq.nsmallest(_SAMPLED_ROWS, rows, key=lambda row: zlib.crc32(str(row[0]).encode())))
-        return [
-            Column(index, name, [cells[index] if index < len(cells) else "" for _, cells in sample])
-            for index, name in enumerate(self.cells)
-        ]
+        sample = sorted(heapq.nsmallest(_SAMPLED_ROWS, self.rows(), key=lambda row: zlib.crc32(str(row[0]).encode())))
+        return [Column(index, name, [cells[index] for _, cells in sample]) for index, name in enumerate(self.cells)]
 
 
 def indices_named(name: str, header: Sequence[str]) -> list[list[int]]:

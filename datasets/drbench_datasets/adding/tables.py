@@ -34,7 +34,7 @@ def read_labels(tables: Sequence[Path], images: Path, options: TableOptions, ski
     """Reads the tables or, without any, the class folders in `images`, leaving out the folder `skip`."""
     if tables:
         return read_label_tables(tables, options)
-    if options.sheet or options.encoding or any(fold(column) != "none" for column in options.columns.values()):
+    if options.sheet or options.encoding or options.keep or {*map(fold, options.columns.values())} - {"none"}:
         raise DataError("Columns, --sheet and --encoding belong to a table. Give it with --labels.")
     return read_class_folders(images, options, skip=skip)
 
@@ -45,7 +45,7 @@ def read_label_tables(paths: Sequence[Path], options: TableOptions | None = None
     scale = options.scale
     labels, sources, notes, warnings = list[Label](), [], [], []
     for path in paths:
-        layout = Layout(path, find_header(path, options), options.columns, scale)
+        layout = Layout(path, find_header(path, options), options.columns, scale, options.keep)
         rows = _Rows(path, layout, scale)
         own, own_notes = rows.read()
         if len(paths) > 1 and "split" not in layout.indices and "split" not in options.columns:
@@ -90,11 +90,8 @@ class _Rows:
     def read(self) -> tuple[list[Label], list[str]]:
         """Returns the labels, and notes on how they were read."""
         layout, labels, problems, left_out, unmarked = self._layout, list[Label](), [], [], 0
-        header = layout.header
-        for line, cells in header.reading.rows():
-            if line <= header.line or cells == header.cells:
-                continue
-            origin, cells = f"{self._path}, line {line}", cells + [""] * (len(header.cells) - len(cells))
+        for line, cells in layout.header.rows():
+            origin = f"{self._path}, line {line}"
             try:
                 found = list(self._labels(cells, origin))
             except ValueError as error:
@@ -139,7 +136,8 @@ class _Rows:
                 )
             if not image:
                 raise ValueError(f"the row has a grade but no image, in {self.graded_by}. Correct or remove it.")
-            yield Label(image, grade, self._split(cells), self._patient(cells, images), origin, self.graded_by)
+            split, patient = self._split(cells), self._patient(cells, images)
+            yield Label(image, grade, split, patient, origin, self.graded_by, kept=layout.kept(cells) or None)
 
     def _one_grade_among(self, cells: Sequence[str], indices: Sequence[int]) -> str:
         classes, scale = self._layout.classes, self._scale
@@ -237,7 +235,7 @@ def _contradictions(label: Label, first: Label, path: Path, index: ImageIndex) -
             if fact == "grade" and label.graded_by
             else "Keep the right one."
         )
-        for fact in ("grade", "split", "patient")
+        for fact in ("grade", "split", "patient", "kept")
         if (here := getattr(label, fact)) != (there := getattr(first, fact))
     ]
 
