@@ -47,7 +47,7 @@ def import_predictions(
 
     row = Import(name.strip(), backbone.strip(), fold(dataset), fold(protocol), profile and fold(profile))
     root, store, problems, files = Root(data), Store(results), Problems(), []
-    for kind, known in {"dataset": {*CARDS, *root.names()}, "protocol": PROTOCOLS, "profile": PROFILES}.items():
+    for kind, known in {"dataset": {*CARDS, *root.names()}, "protocol": {*PROTOCOLS}, "profile": {*PROFILES}}.items():
         if getattr(row, kind) not in (None, *known):
             raise unknown(kind, getattr(row, kind), sorted(known))
     named = {"image": image_column, "grade": grade_column, "score": score_column, "probability": probability_column}
