@@ -99,7 +99,7 @@ def test_empty_cells_small_groups_and_left_out_images(store, root):
 
 def test_a_dataset_without_the_column_says_so_and_bad_columns_are_refused(store, root, tmp_path):
     run(store, root), run(store, root, dataset="ddr")
-    assert "not kept" in sections(store)["DDR: not split"]["Images"].text
+    assert "has a value" in sections(store)["DDR: not split"]["Images"].text
     with pytest.raises(InputError, match=r"'lens'.*camera.*bench data columns"):
         sections(store, "lens")
     moved = Root(root.path.rename(tmp_path / "moved"))

@@ -95,7 +95,7 @@ def _entries(cell: CellRuns, store: Store, values: Mapping[str, str]) -> Iterato
     images, truth, patients = (each[scored] for each in runs[0][0])
     grades = [each[:, np.isin(rows, scored)] for _, rows, each in runs]
     if not any(own := np.array([values.get(image, "") for image in images])):
-        yield None, [Entry("the column is not kept"), *_DASHES]
+        yield None, [Entry("no test image has a value"), *_DASHES]
         return
     if (distinct := len(set(own) - {""})) > MAX_VALUES:
         raise InputError(
