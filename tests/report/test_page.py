@@ -28,8 +28,8 @@ def chapters(store, **options):
     return [write_chapter(each, []) for each in verdicts(store, **options)]
 
 
-def tables(store):
-    return {table.name.removesuffix("-paper"): table for table in chapters(store)[0].tables}
+def tables(store, **options):
+    return {table.name.removesuffix("-paper"): table for table in chapters(store, **options)[0].tables}
 
 
 def cell(store, method, dataset, kappa, **fields):
@@ -42,12 +42,12 @@ def test_the_answer_ranks_only_means_over_the_same_datasets(store):
     for method, dataset, kappa in [("mse", "idrid", 0.6), ("corn", "aptos", 0.9), ("corn", "idrid", 0.6)]:
         cell(store, method, dataset, kappa)
     cell(store, "gol", "aptos", 0.85)
-    kappa, f1, scope = chapters(store)[0].answer
+    kappa, f1, scope = chapters(store, as_published=True)[0].answer
     assert kappa.startswith("CORN† has the highest QWK averaged over APTOS and IDRiD: 75.0, ahead of MSE† with 70.0.")
     assert f1.startswith("MSE† has the highest F1") and f1.endswith("It is the baseline.") and "out GOL†" in scope
     assert "for lack of a dataset: GOL†" in tables(store)["ranks"].caption
     cell(store, "gol", "idrid", 0.65)
-    assert chapters(store)[0].answer[0].startswith("CORN† and GOL† share the highest QWK")
+    assert chapters(store, as_published=True)[0].answer[0].startswith("CORN† and GOL† share the highest QWK")
 
 
 def test_the_findings_give_the_verdict_on_the_best_and_each_datasets_own_interval(store):
@@ -68,7 +68,7 @@ def test_captions_of_tables_and_figures_name_only_their_own_backbones(store, tmp
     captions = {table.name: table.full_caption for table in chapter.tables}
     captions |= {f"figure {picture.name}": picture.caption for picture in chapter.pictures}
     with_both = {name for name, caption in captions.items() if "resnet50" in caption and "ViT-B/16" in caption}
-    names = ("table1", "optimism", "measures", "screening", "recall", "cost")
+    names = ("table1", "ranks", "sets", "measures", "screening", "recall", "cost")
     assert with_both == {*(f"{name}-paper" for name in names), "figure confusion-paper-aptos"}
     assert "resnet50" in captions["stage-aware-paper"] and "ViT-B/16" in captions["figure differences-paper"]
 
@@ -168,7 +168,7 @@ def test_the_terminal_names_the_part_that_lacks_what_another_part_shows(store, t
 
 def test_a_line_break_in_a_title_breaks_no_table(store):
     cell(store, "mine", "two\r\nlines", 0.5, title="My\n\n# method")
-    table = replace(tables(store)["table1"], title="A\ntitle ").without_placeholders()
+    table = replace(tables(store, as_published=True)["table1"], title="A\ntitle ").without_placeholders()
     lines = markdown(table).splitlines()
     assert len(lines) == 7 and lines[0].startswith("**A title**") and lines[4].startswith("| My # method† |")
     assert "two lines QWK" in lines[2] and r"My \# method" in latex_table(table)

@@ -7,22 +7,15 @@ import numpy as np
 import pytest
 
 from drbench.core.fits import Reading, choose_epoch
-from drbench.metrics import macro_f1_of, qwk_of
 from drbench.report.statistics import average, paired_difference
 from drbench.report.verdicts import judge_family
 from drbench.results.readings import read
-from drbench.results.resampling import bootstrap_weights, weighted_confusions
+from drbench.results.resampling import bootstrap_weights, weighted_metrics
 from drbench_datasets.protocols import make_splits
 from support import dataset_of
 
 REPETITIONS = int(os.environ.get("DRBENCH_TEST_REPETITIONS", "120"))
 SHARES = [0.4, 0.15, 0.25, 0.1, 0.1]
-
-
-def weighted_metrics(truth, predicted, weights, num_grades):
-    """[QWK and F1, models, weightings]."""
-    confusions = weighted_confusions(truth, predicted, weights, num_grades)
-    return np.stack([qwk_of(confusions), macro_f1_of(confusions)])
 
 
 def weights_for(clusters):
@@ -76,7 +69,7 @@ def test_equal_methods_are_seldom_called_different_once_the_epochs_are_cross_fit
 
 
 @pytest.mark.parametrize(
-    ("seeds", "seed_spread", "own_share"), [(3, 0.15, 0.1), (5, 0.15, 0.1), (3, 0.04, 0.3), (3, 0, 0.002)]
+    ("seeds", "seed_spread", "own_share"), [(3, 0.15, 0.1), (5, 0.15, 0.1), (3, 0.04, 0.3), (2, 0, 0)]
 )
 def test_ten_equal_methods_seldom_give_any_false_verdict_among_all_pairs(seeds, seed_spread, own_share):
     """The seeds differ in the size of their errors, and own a share of the errors' variance."""

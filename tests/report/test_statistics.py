@@ -17,9 +17,8 @@ from drbench.report.verdicts import judge_family
 from drbench.results.resampling import (
     bootstrap_weights,
     halving_weights,
-    metrics_of,
     selection_optimism,
-    weighted_confusions,
+    weighted_metrics,
 )
 from drbench_datasets.splitting import clusters_of
 
@@ -29,11 +28,6 @@ REGIMES = {  # images, the spread of a seed's error level, the share of the erro
     "image noise dominates": (150, 0.0, 0.002),
     "both": (400, 0.04, 0.3),
 }
-
-
-def weighted_metrics(truth, predicted, weights, num_grades):
-    """[QWK and F1, models, weightings]."""
-    return metrics_of(weighted_confusions(truth, predicted, weights, num_grades))[:2]
 
 
 def simulate(rng, images, seed_spread, own_share, seeds=3):

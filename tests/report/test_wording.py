@@ -11,10 +11,10 @@ from drbench_methods.registry import registry
 from support import made_up_spec, report_on, store_run
 
 
-def written(store):
+def written(store, **options):
     """The chapters, and the page."""
     out = store.path.parent / "report"
-    return report_on(store, out).chapters, html.unescape((out / "index.html").read_text())
+    return report_on(store, out, **options).chapters, html.unescape((out / "index.html").read_text())
 
 
 def table(chapter, name):
@@ -33,7 +33,7 @@ def test_the_answer_names_the_best_of_those_that_share_the_datasets(store):
     for dataset in ("aptos", "idrid"):
         cells(store, dataset, {"mse": 0.6, "corn": 0.7, "dodr": 0.5})
     cells(store, "aptos", {"gol": 0.9})
-    [chapter], page = written(store)
+    [chapter], page = written(store, as_published=True)
     kappa, f1, scope = chapter.answer
     assert kappa.startswith("CORN† has the highest QWK averaged over APTOS and IDRiD: 70.0, ahead of MSE† with 60.0.")
     assert f1.startswith("MSE†, CORN† and D-ODR† share the highest F1") and scope.endswith("leaves out GOL†.")

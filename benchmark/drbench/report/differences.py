@@ -20,9 +20,10 @@ CROSS_FITTING_NOTE = (
 )
 _SETTLING_NOTE = (
     f"Cannot tell does not mean equal. Beside it stand the smallest difference that the study detects {POWER:.0%} of "
-    "the time, and how many seeds would give a verdict if the estimate stayed as it is, or “more images” if "
-    f"{MOST_SEEDS} would not."
+    f"the time, and how many seeds would give a verdict if the estimate stayed as it is; if {MOST_SEEDS} would not, it "
+    "needs more images."
 )
+_LOST = "not after correction"
 _SHARED_NOTE = "Same decoder: the same test with both rows read by the decoder rescaled."
 
 Test = tuple[Contrast, str | None, Judgement]
@@ -48,10 +49,8 @@ def with_marks(table_1: Table, verdicts: Verdicts) -> Table:
 
     def marked(entry: Entry, column: Column, section: Section) -> Entry:
         title = section.heading.removeprefix("Macro ") if comparison.domains else column.name
-        if not (judgement := judgements.get((entry.cell_id, metrics.get(title, "")))):
-            return entry
-        numbers = {**entry.numbers, "p": judgement.p}
-        return replace(entry, text=f"{entry.text} {MARKS[judgement.verdict]}", numbers=numbers)
+        judgement = judgements.get((entry.cell_id, metrics.get(title, "")))
+        return _marked(entry, judgement) if judgement else entry
 
     def marked_row(row: Row, section: Section) -> Row:
         return replace(row, entries=[marked(*each, section) for each in zip(row.entries, table.columns, strict=True)])
@@ -80,12 +79,7 @@ def with_interval(contrast: Contrast, dataset: str | None, judgement: Judgement)
 def what_would_settle(contrast: Contrast, dataset: str | None, judgement: Judgement) -> str:
     if not judgement.tests:
         return "needs 2 seeds or more"
-    seeds = judgement.seeds_needed(contrast.seeds_on(dataset))
-    return f"detects ±{number(100 * judgement.detectable)} and needs {f'{seeds} seeds' if seeds else 'more images'}"
-
-
-def correction_in_words(judgement: Judgement) -> str:
-    return f"excludes 0 only before the correction for {count(judgement.tests, 'test')}"
+    return f"detects ±{number(100 * judgement.detectable)} and needs {_needs(contrast, dataset, judgement).text}"
 
 
 def margin_in_words(comparison: Comparison) -> str:
@@ -146,15 +140,17 @@ def one_file_notes(comparison: Comparison, contrasts: Iterable[Contrast]) -> lis
     return listing(sentence, cases, "; ")
 
 
+def _marked(entry: Entry, judgement: Judgement) -> Entry:
+    return replace(entry, text=f"{entry.text} {MARKS[judgement.verdict]}", numbers={**entry.numbers, "p": judgement.p})
+
+
 def _p_value(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
     p = judgement.p
     return Entry("<0.001" if p < 0.001 else number(p, 3), numbers={"": p}) if judgement.tests else DASH
 
 
 def _verdict(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
-    asides = [contrast.inequality]
-    if judgement.is_lost_to_correction:
-        asides.append(correction_in_words(judgement))
+    asides = [contrast.inequality, _LOST if judgement.is_lost_to_correction else ""]
     if judgement.verdict == UNSURE:
         asides.append(what_would_settle(contrast, dataset, judgement))
     return Entry(judgement.verdict, bold=judgement.verdict != UNSURE, aside="; ".join(filter(None, asides)))
@@ -168,10 +164,13 @@ def _if_tested(value: Callable[[Judgement], float]) -> Callable[[*Test], Entry]:
     return lambda _, __, judgement: Entry.of(100 * value(judgement)) if judgement.tests else DASH
 
 
-def _seeds_needed(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
+def _needs(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
     if judgement.verdict != UNSURE or not judgement.tests:
         return DASH
-    return Entry(str(judgement.seeds_needed(contrast.seeds_on(dataset)) or "more images"))
+    if seeds := judgement.seeds_needed(contrast.seeds_on(dataset)):
+        return Entry(f"{seeds} seeds")
+    from_seeds, from_images = judgement.difference.half_widths(judgement.level)
+    return Entry("more seeds and images" if from_seeds > from_images else "more images")
 
 
 _ENTRIES: dict[str, Callable[[*Test], Entry]] = {
@@ -183,7 +182,7 @@ _ENTRIES: dict[str, Callable[[*Test], Entry]] = {
     "Seeds": _if_tested(lambda judgement: judgement.difference.half_widths()[0]),
     "Images": _if_tested(lambda judgement: judgement.difference.half_widths()[1]),
     "Detects": _if_tested(lambda judgement: judgement.detectable),
-    "Seeds needed": _seeds_needed,
+    "Needs": _needs,
 }
 _BRIEF = ("Difference", "Verdict")
 
@@ -262,7 +261,8 @@ def _against_rivals(verdicts: Verdicts) -> Table:
         if not (judgement := contrast.judgements.get((None, key))):
             return DASH
         size = with_interval(contrast, None, judgement)
-        return replace(size, text=f"{size.text} {MARKS[judgement.verdict]}", numbers={**size.numbers, "p": judgement.p})
+        reason = _LOST if judgement.is_lost_to_correction else ""
+        return replace(_marked(size, judgement), aside="; ".join(filter(None, [size.aside, reason])))
 
     name = comparison.label(next(iter(ours))) if len(ours) == 1 else "Ours"
     titles = [title for key, title in comparison.datasets.items() if any(key in each.averaged for each in contrasts)]
@@ -314,7 +314,7 @@ def _uncertainty(verdicts: Verdicts) -> Table:
         "alone. The parts add as squares. More seeds shrink the seeds' part towards zero, and the other only a little."
     )
     parts = _dataset_parts(verdicts, with_average=True)
-    names = ("Half-width", "Seeds", "Images", "Detects", "Seeds needed")
+    names = ("Half-width", "Seeds", "Images", "Detects", "Needs")
     return _table(verdicts.comparison, "uncertainty", "Would more seeds help?", caption, parts, names)
 
 
@@ -337,7 +337,7 @@ def _family_notes(contrasts: Iterable[Contrast]) -> list[str]:
     families = dict.fromkeys(f"{family} ({count(tests, 'test')})" for family, tests in tested if tests)
     sentence = (
         "Verdicts and p, but not the intervals, are corrected by Westfall and Young's method, at 5% for each metric "
-        "and dataset. Family: {}."
+        f"and dataset. An interval marked {_LOST} excludes 0 and still gives no verdict. Family: {{}}."
     )
     return listing(sentence, families, "; ")
 

@@ -4,8 +4,9 @@ import itertools
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from matplotlib.path import Path
+from matplotlib.textpath import TextPath
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from drbench.core.fits import Rule
@@ -24,6 +27,7 @@ from drbench.report.means import Sweep
 from drbench.report.measures import calibrations, is_optimistic, mean_estimate, screenings
 from drbench.report.paper import featured_methods
 from drbench.report.ranks import RANKS_NOTE, has_tested_ranks, letter_of, ranking, ranks_caption
+from drbench.report.referral import referral_pictures
 from drbench.report.style import (
     add_legend,
     finish,
@@ -55,7 +59,7 @@ _TICKS = (0, 25, 50, 75, 100)
 _FEWEST_IN_A_BIN = 5
 
 
-def draw(verdicts: Verdicts, methods: Iterable[str], no_umap: str) -> list[Picture]:
+def draw(verdicts: Verdicts, methods: Sequence[str], no_umap: str) -> list[Picture]:
     """Draw every figure. `methods` are those of the whole report, in which each keeps its colour."""
     comparison, colours = verdicts.comparison, method_colours(methods)
     with house_style():
@@ -67,6 +71,7 @@ def draw(verdicts: Verdicts, methods: Iterable[str], no_umap: str) -> list[Pictu
             *roc_curves(comparison, colours, by_patient=False),
             *roc_curves(comparison, colours, by_patient=True),
             *reliability_diagrams(comparison, colours),
+            *referral_pictures(comparison, methods),
             *confusion_matrices(comparison, colours),
             *training_curves(comparison, colours),
         ]
@@ -269,12 +274,13 @@ def _draw_interval(axis: Any, judgement: Judgement, y: float, colour: str, size:
 
 
 def _mark_sweep(axis: Any, comparison: Comparison, tests: SweepTests, dataset: str, colours: Mapping[str, str]) -> None:
+    methods = list(dict.fromkeys(each.row.method for each in tests.between_values))
     for each, metric in itertools.product(tests.between_values, METRICS):
         if judgement := each.judgements.get((dataset, metric)):
             mean = comparison.cells[each.row, dataset].mean(metric)
             point = tests.sweep.values.index(tests.values[each.row]), 100 * mean
             style = {"color": colours[each.row.method], "textcoords": "offset points", "va": "center"}
-            axis.annotate(MARKS[judgement.verdict], point, (4, 4), **style)
+            axis.annotate(MARKS[judgement.verdict], point, (4 + 7 * methods.index(each.row.method), 3), **style)
 
 
 def _draw_sweep(axis: Any, comparison: Comparison, sweep: Sweep, dataset: str, colours: Mapping[str, str]) -> None:
@@ -420,11 +426,19 @@ def _draw_confusion(axis: Any, corner: Any, counts: Any, colour: str, title: str
     axis.add_patch(Rectangle(corner, _MATRIX, _MATRIX, fill=False, edgecolor="#cccccc"))
     axis.text(xs.mean(), ys[0] - 0.07, textwrap.fill(title, 30), ha="center", va="bottom")
     xs, ys = (edges[:-1] + _MATRIX / size / 2 for edges in (xs, ys))
-    centred = {"ha": "center", "va": "center", "size": 7}
-    for grade in range(0, size, math.ceil(size / _MAX_ANNOTATED_GRADES)):
-        axis.text(xs[grade], corner[1] + _MATRIX + 0.11, grade, color="#777777", **centred)
-        axis.text(corner[0] - 0.1, ys[grade], grade, color="#777777", **centred)
+    grades = range(0, size, math.ceil(size / _MAX_ANNOTATED_GRADES))
+    numbers = [(grade, (xs[grade], corner[1] + _MATRIX + 0.11), "#777777") for grade in grades]
+    numbers += [(grade, (corner[0] - 0.1, ys[grade]), "#777777") for grade in grades]
     is_dark = sns.utils.relative_luminance(colour) < 0.25
     for (row, column), count in np.ndenumerate(counts) if size <= _MAX_ANNOTATED_GRADES else ():
         ink = "white" if is_dark and shares[row, column] > 0.65 else "black"
-        axis.text(xs[column], ys[row], f"{count:.0f}", color=ink, **centred)
+        numbers.append((round(count), (xs[column], ys[row]), ink))
+    values, points, inks = zip(*numbers, strict=True)
+    axis.scatter(*np.transpose(points), s=1, c=inks, linewidths=0).set_paths([*map(_outline, values)])
+
+
+@cache
+def _outline(number: int) -> Path:
+    """A number's digits, centred and in points. Drawing hundreds of them as text takes several times as long."""
+    path = TextPath((0, 0), str(number), size=7)
+    return Path(path.vertices - (path.vertices[:, 0].max() / 2, 2.5), path.codes)

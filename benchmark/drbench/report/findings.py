@@ -8,7 +8,6 @@ from drbench.core.wording import in_words, over_datasets
 from drbench.report.differences import (
     CROSS_FITTING_NOTE,
     baseline_title,
-    correction_in_words,
     inequality_notes,
     left_out_notes,
     margin_in_words,
@@ -180,7 +179,8 @@ def _is_real(judgement: Judgement) -> bool:
 
 
 def _reason(judgement: Judgement, opening: str = "which") -> str:
-    return f", {opening} {correction_in_words(judgement)}" if judgement.is_lost_to_correction else ""
+    reason = f", {opening} excludes 0 only before the correction for {judgement.tests:,} tests"
+    return reason if judgement.is_lost_to_correction else ""
 
 
 def _verdicts(verdicts: Verdicts, metric: str, baseline: str) -> str:

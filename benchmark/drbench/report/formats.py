@@ -1,7 +1,9 @@
 """Writes tables and chapters as LaTeX, Markdown, CSV and terminal text. A table needs only booktabs and graphicx."""
 
 import html
+import itertools
 import re
+import textwrap
 import unicodedata
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +17,7 @@ from drbench.report.chapter import Chapter
 from drbench.report.table import DASH, Entry, Table
 
 _ROWS_A_PAGE = 36
+_ASIDE_WIDTH = 24
 _SPECIAL = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # which a preceding \\ would take for its own
@@ -30,8 +33,6 @@ _SPECIAL = {
     "↑": r"$\uparrow$",
     "↓": r"$\downarrow$",
     "≈": r"$\approx$",
-    "“": "``",
-    "”": "''",
     "±": r"$\pm$",
     "†": r"$^{\dagger}$",
     "‡": r"$^{\ddagger}$",
@@ -45,19 +46,16 @@ def table_files(table: Table) -> dict[str, bytes]:
 
 
 def latex_table(table: Table) -> str:
-    """A table as LaTeX. One that is too long for a page continues in further floats."""
-    pages: list[list[str]] = [[]]
-    for section in table.sections:
-        heading = rf"\multicolumn{{{1 + len(table.columns)}}}{{l}}{{\textit{{{_latex_escape(section.heading)}}}}}"
-        for start in range(0, len(section.rows), _ROWS_A_PAGE):
-            rows = section.rows[start : start + _ROWS_A_PAGE]
-            if pages[-1] and len(pages[-1]) + len(rows) > _ROWS_A_PAGE:
-                pages.append([])
-            pages[-1] += [r"\midrule", _line(heading)] if section.heading else [r"\midrule"]
-            pages[-1] += [_line(_latex_escape(row.label), *map(_entry, row.entries)) for row in rows]
+    """A table as LaTeX. One that is too long for a page continues in further floats, as does each wordy metric."""
+    parts, rows_a_page = [table], _ROWS_A_PAGE
+    if any(len(entry.aside) > _ASIDE_WIDTH for row in table.rows for entry in row.entries):
+        metrics = itertools.accumulate((each.group.partition(",")[0] for each in table.columns), lambda a, b: b or a)
+        spans = itertools.groupby(enumerate(metrics), key=lambda column: column[1])
+        parts, rows_a_page = [table.with_columns([n for n, _ in span]) for _, span in spans], _ROWS_A_PAGE // 2
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
-    for index, body in enumerate(pages):
-        lines += _float(table, body, continued=index > 0)
+    for part in parts:
+        for body in _pages(part, rows_a_page):
+            lines += _float(part, body, continued=len(lines) > 1)
     return "\n".join(lines) + "\n"
 
 
@@ -166,6 +164,19 @@ def _typeset(character: str) -> str:
     return f"{{[}}U+{ord(character):04X}{{]}}"
 
 
+def _pages(table: Table, rows_a_page: int) -> list[list[str]]:
+    pages: list[list[str]] = [[]]
+    for section in table.sections:
+        heading = rf"\multicolumn{{{1 + len(table.columns)}}}{{l}}{{\textit{{{_latex_escape(section.heading)}}}}}"
+        for start in range(0, len(section.rows), rows_a_page):
+            rows = section.rows[start : start + rows_a_page]
+            if pages[-1] and len(pages[-1]) + len(rows) > rows_a_page:
+                pages.append([])
+            pages[-1] += [r"\midrule", _line(heading)] if section.heading else [r"\midrule"]
+            pages[-1] += [_line(_latex_escape(row.label), *map(_entry, row.entries)) for row in rows]
+    return pages
+
+
 def _float(table: Table, body: list[str], continued: bool) -> list[str]:
     groups, names = table.groups(), [_latex_escape(column.name) for column in table.columns]
     header = [_line("Model", *names)]
@@ -202,6 +213,9 @@ def _line(*cells: str) -> str:
 def _entry(entry: Entry) -> str:
     text = _latex_escape(entry.text.replace(" ± ", "±"))
     text = rf"\textbf{{{text}}}" if entry.bold else text
+    if len(entry.aside) > _ASIDE_WIDTH:  # on one line it would shrink the whole table
+        lines = (rf"\scriptsize {_latex_escape(line)}" for line in textwrap.wrap(entry.aside, _ASIDE_WIDTH))
+        return r"\begin{tabular}[t]{@{}c@{}}" + r"\\[-3pt]".join([text, *lines]) + r"\end{tabular}"
     return rf"{text}\,{{\scriptsize({_latex_escape(entry.aside)})}}" if entry.aside else text
 
 

@@ -40,7 +40,7 @@ def runs_frame(runs: Iterable[Summary], reading: Reading, superseded: Collection
             "qwk": run.value("qwk", reading),
             "f1": run.value("f1", reading),
             "select": str(reading.rule),
-            "decode": reading.decode if run.has(reading) else "native",
+            "decode": evidence.decode if evidence else "native",
             "left_out_images": run.left_out(reading),
             "cell_id": run.spec.cell_id,
             "superseded": run.spec.cell_id in superseded,

@@ -66,7 +66,7 @@ def has_tested_ranks(verdicts: Verdicts) -> bool:
 
 def ranks_caption(verdicts: Verdicts) -> str:
     comparison, (rows, datasets) = verdicts.comparison, verdicts.grid
-    text = f"Ranks by the mean {over_datasets([comparison.datasets[name] for name in datasets])}; 1 is the best."
+    text = f"Ranked by the results {over_datasets([comparison.datasets[name] for name in datasets])}; 1 is the best."
     if tests := max((each.judgements[None, "qwk"].tests for each in verdicts.grid_pairs), default=0):
         text += f" Family: {verdicts.grid_pairs[0].family}, {tests:,} for each metric."
     if others := [comparison.label(row) for row in comparison.rows if row not in rows]:

@@ -1,5 +1,6 @@
 """One look for all figures, and one colour for each method."""
 
+import gc
 import hashlib
 import io
 import itertools
@@ -8,7 +9,7 @@ import re
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import matplotlib as mpl
@@ -79,7 +80,9 @@ def house_style() -> Iterator[None]:
         "axes.formatter.use_mathtext": False,
         "pdf.fonttype": 42,
     }
-    with mpl.rc_context(style), warnings.catch_warnings():
+    with mpl.rc_context(style), warnings.catch_warnings(), ExitStack() as stack:
+        gc.freeze()  # else a fifth of the drawing goes on collections that search the runs and the modules
+        stack.callback(gc.unfreeze)
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 

@@ -199,7 +199,9 @@ class Verdicts:
     def grid(self) -> tuple[list[RowKey], list[str]]:
         """The rows and datasets of the largest full grid of two or more rows. Other means would not compare."""
         comparison, grids = self.comparison, []
-        for datasets in sorted({tuple(comparison.common_datasets(pair)) for pair in every_pair(comparison.rows)}):
+        for datasets in sorted(
+            {tuple(comparison.common_datasets(pair)) for pair in every_pair(comparison.rows)} - {()}
+        ):
             rows = [row for row in comparison.rows if all((row, name) in comparison.cells for name in datasets)]
             grids.append((rows, list(datasets)))
         return max(grids, key=lambda grid: (len(grid[0]) * len(grid[1]), len(grid[1])), default=([], []))
