@@ -31,14 +31,15 @@ def referral_tables(comparison: Comparison) -> list[Table]:
         *Column.grid(["QWK after referring"], (f"{share}%" for share in _TABULATED)),
     ]
     caption = (
-        f"Ranges of grades that should hold the true one for {LEVEL:.0%} of the images: how many grades they span, and "
-        "how often they hold it. Then the QWK of the rest, once the least certain images are referred."
+        f"Each range should hold the true grade for {LEVEL:.0%} of the images: how many grades it spans, and "
+        "how often it does. Then the QWK of the rest, once the least certain images are referred."
     )
     source = "its validation images" if comparison.protocol.has_validation else "the other parts of the test images"
     elsewhere = ", and is not promised on other datasets, as here" if comparison.domains else ""
     notes = [
         SPREAD_NOTE,
         f"Each split is calibrated on {source}. The rate is for all grades together{elsewhere}.",
+        "A method without probabilities has only its score to go by, which can cost it in size and in referral.",
         "A dash also marks a run that has no images to calibrate on, or a summary that lacks the measure.",
         epoch_note(comparison),
     ]
