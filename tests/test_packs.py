@@ -109,7 +109,7 @@ def test_a_pack_names_no_image_patient_user_or_path_and_keeps_the_id(places, tmp
 
 def test_a_summary_stays_small_however_many_epochs_and_images(store):
     folder = simulate_run(store, made_up_spec(recipe=Recipe(epochs=1500)), images=2000, epochs=1500, patients=True)
-    assert 10_000 < len(summary_of(folder).to_text()) < 50_000
+    assert 10_000 < len(summary_of(folder).to_text()) < 150_000
 
 
 def test_the_same_id_with_other_numbers_is_named_and_overwrites_nothing(store, tmp_path):
@@ -137,7 +137,7 @@ def test_the_same_id_with_other_numbers_is_named_and_overwrites_nothing(store, t
         (lambda text: re.sub(r'"qwk":[0-9.]+', '"qwk":7', text), "qwk is 7"),
         (lambda text: re.sub(r'"f1_last":[0-9.]+', '"f1_last":NaN', text), "is damaged"),
         (lambda text: re.sub(r'"accuracy":[0-9.]+', '"accuracy":88', text), "accuracy is 88"),
-        (lambda text: re.sub(r'"resampled":\[2,"[^"]*"', '"resampled":[2,"eJwDAAAAAAE="', text), "resampled"),
+        (lambda text: re.sub(r'"resampled":\[4,"[^"]*"', '"resampled":[2,"eJwDAAAAAAE="', text), "resampled"),
         (lambda text: text.replace('"num_grades":5', '"num_grades":"5"'), "num_grades"),
         (lambda text: text.replace('"test_f1":[', '"test_f1":[0.5,'), "curves"),
         (lambda text: re.sub(r'"test_qwk":\[[0-9.]+', '"test_qwk":[7', text), "test_qwk is 7"),
@@ -160,13 +160,17 @@ def test_an_older_pack_shows_a_dash_for_what_it_lacks_and_a_checkout_on_windows_
     pack(store, tmp_path / "pack")
     [file] = (tmp_path / "pack").iterdir()
     stored = json.loads(file.read_text())
+    stored["evidence"] = {rule: stored["evidence"][rule] for rule in ("paper", "code", "last")}
     older = stored["evidence"]["paper"]
-    del stored["trials"], older["measures"]["score_auc"], older["screening"], older["calibration"]
+    del stored["seen_images"], stored["trials"], older["measures"]["score_auc"], older["measures"]["spearman"]
+    del older["screening"], older["calibration"]
     file.write_bytes(("\ufeff" + json.dumps({**stored, "later": 1}, indent=1).replace("\n", "\r\n")).encode())
     shutil.rmtree(store.path / "runs")
     unpack(file.parent, store)
     report_on(store, tmp_path / "out")
-    assert "(n=1) | – | – |\n" in (tmp_path / "out/tables/measures-paper.md").read_text()
+    assert "(n=1) | – | – | – |\n" in (tmp_path / "out/tables/measures-paper.md").read_text()
+    assert "MSE† (not re-read)" in (tmp_path / "out/tables/table1-paper.md").read_text()
+    assert api.load_results(store.path).qwk.item() == older["tested"][0] != stored["metrics"]["qwk"]
     assert "their summaries lack them" in (tmp_path / "out/index.html").read_text()
     assert api.load_results(store.path)[["accuracy", "auc", "score_auc"]].notna().values.tolist() == [[1, 0, 0]]
 

@@ -248,7 +248,7 @@ def finished(places, method, plugin, kappa):
 
 
 def shown(study, store):
-    [verdicts] = judge(read_study(study, results=store.path))[1]
+    [verdicts] = judge(read_study(study, results=store.path, as_published=True))[1]
     table = verdicts.comparison
     return {table.label(cell.row).strip("†"): cell.runs[0].metrics["qwk"] for cell in table.cells.values()}
 

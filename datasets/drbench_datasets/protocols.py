@@ -73,9 +73,7 @@ def shared_images(dataset: Dataset) -> list[str]:
     for other in others:
         if common := pictures & {sample.pixel_digest for sample in other.samples}:
             names = " and ".join(sorted([first.card.title, other.card.title]))
-            sentences.append(
-                f"{names} have identical images: {len(common):,}. Tests leave out what a run has seen."
-            )
+            sentences.append(f"{names} have identical images: {len(common):,}. Tests leave out what a run has seen.")
     return sentences
 
 

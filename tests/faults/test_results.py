@@ -45,7 +45,7 @@ def cell(store, kappas, method="mine", dataset="aptos", *, asked=True, swept=(),
 
 def shown(store):
     """Table 1's QWK on APTOS by row, and all that the report warns of."""
-    report = report_on(store, out := store.path.parent / "report")
+    report = report_on(store, out := store.path.parent / "report", as_published=True)
     table = pd.read_csv(out / "tables/table1-paper.csv").set_index("model")["APTOS QWK"].dropna().round()
     return table.to_dict(), " ".join([*report.warnings, *report.chapters[0].warnings])
 

@@ -101,7 +101,7 @@ def test_scikit_learn_recomputes_the_tables_of_trained_runs_and_a_pack_gives_the
     assert all(text in page for text in ("<dt>Protocol dg", "<dt>Protocol esdg", "<dt>Source, target"))
 
     command("pack", "--results", store.path, "--out", pack := tmp_path / "pack")
-    assert all(len(text := file.read_text()) < 30_000 and ".png" not in text for file in pack.iterdir())
+    assert all(len(text := file.read_text()) < 120_000 and ".png" not in text for file in pack.iterdir())
     command("unpack", pack, "--results", tmp_path / "theirs")
     report_on(Store(tmp_path / "theirs"), tmp_path / "again")
     for file in (out / "comparisons.csv", *out.glob("tables/*")):

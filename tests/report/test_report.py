@@ -43,9 +43,8 @@ def table(out, name):
 
 
 @pytest.mark.parametrize("rule", ["paper", "last"])
-def test_scikit_learn_alone_recomputes_the_tables(simulated, out, tmp_path, rule):
-    if rule == "last":
-        report_on(simulated, out := tmp_path, select="last")
+def test_scikit_learn_alone_recomputes_the_tables(simulated, tmp_path, rule):
+    report_on(simulated, out := tmp_path, select=rule, as_published=rule == "paper")
     found = []
     for seed in range(3):
         stored = np.load(simulated.folder(made_up_spec("corn", "aptos", seed).run_id).predictions_file)
@@ -84,9 +83,9 @@ def test_verdicts_and_ranks_find_what_was_planted(out):
     verdicts = table(out, "differences").set_index("model")["QWK Verdict"].to_dict()
     assert verdicts == {"CORN† vs MSE†": "cannot tell", "'=1+1† vs MSE†": "worse", "D-ODR† vs MSE†": "better"}
     by_dataset = table(out, "differences-by-dataset").query("model == 'D-ODR† vs MSE†'")
-    assert by_dataset.QWK.mean() == pytest.approx(table(out, "differences")["QWK Difference"].iloc[2])
-    assert "Uncorrected" in by_dataset.caption.iloc[0]
-    assert table(out, "ranks")[["model", "QWK"]].values[[0, -1]].tolist() == [["D-ODR†", 1], ["'=1+1†", 4]]
+    assert by_dataset["QWK Difference"].mean() == pytest.approx(table(out, "differences")["QWK Difference"].iloc[2])
+    assert set(by_dataset["QWK Verdict"]) == {"better"}
+    assert table(out, "ranks")[["model", "QWK Rank"]].values[[0, -1]].tolist() == [["D-ODR†", 1], ["'=1+1†", 4]]
 
 
 def test_another_baseline_and_runs_whose_folders_are_elsewhere(simulated, tmp_path):
@@ -98,7 +97,7 @@ def test_another_baseline_and_runs_whose_folders_are_elsewhere(simulated, tmp_pa
         report_on(store, tmp_path, baseline="dordr")
     [chapter] = report_on(store, tmp_path, baseline="DODR").chapters
     assert set(table(tmp_path, "differences")["QWK Verdict"]) == {"worse"} and absent in chapter.omissions[-1]
-    assert table(tmp_path, "table1").query("model == 'CORN†'")["APTOS QWK seeds"].item() == 3
+    assert table(tmp_path, "table1").query("model == 'CORN† (not re-read)'")["APTOS QWK seeds"].item() == 3
 
 
 def test_every_file_is_the_same_after_a_move_without_the_database(simulated, out, tmp_path):
@@ -114,6 +113,8 @@ def test_every_file_is_the_same_after_a_move_without_the_database(simulated, out
         "confusion",
         "curves",
         "differences",
+        "ranks",
+        "referral",
         "roc",
     }
 
@@ -157,7 +158,7 @@ def test_the_page_stands_alone_and_leads_with_the_answer(browser, out, tmp_path)
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert page.inner_text(".answer").startswith("D-ODR† has the highest QWK averaged over APTOS and my_set")
     assert page.locator("img").first.bounding_box()["y"] < 800
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == 9
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == 11
     links = "[...document.querySelectorAll('a:not([download])')]"
     assert page.evaluate(f"{links}.every(link => document.getElementById(link.hash.slice(1)))")
     text = page.inner_text("body")
@@ -188,6 +189,6 @@ def test_nothing_is_cut_off_on_a_phone_or_on_paper(browser, out, tmp_path, width
     assert not page.locator("details:not([open])").count()
     right_edges = "[...document.querySelectorAll('table, img, pre')].map(each => each.getBoundingClientRect().right)"
     assert max(page.evaluate(right_edges)) <= width >= page.evaluate("document.documentElement.scrollWidth")
-    assert page.locator("#table-differences-paper td:visible:has(span)").count() == 3 * 9
+    assert page.locator("#table-differences-paper td:visible:has(span)").count() == 3 * 13
     is_white = page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
     assert is_white == (media == "print")

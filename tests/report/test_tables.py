@@ -23,7 +23,7 @@ def cell(store, method, dataset, kappas, ended=1e9, **fields):
 
 def report(store, rule=Rule.PAPER):
     out = store.path.parent / "report"
-    report_on(store, out, select=rule)
+    report_on(store, out, select=rule, as_published=True)  # most of these runs have only their histories
     return {path.name: path.read_text() for path in [out / "runs.csv", *out.glob("tables/*")]}
 
 
@@ -179,7 +179,9 @@ def test_a_partial_grid_comes_with_the_commands_that_complete_it(store, tmp_path
         flags = dict(zip(*[iter(shlex.split(line)[2:])] * 2, strict=True))
         assert (flags["--profile"], flags["--set"], flags["--backbone"]) == ("laptop", "epochs=3", "vit-b16")
         planned |= set(itertools.product(flags["--methods"].split(","), flags["--datasets"].split(",")))
-    assert len(planned) == 11 * 4 - 1 and ("mse", "aptos") not in planned
+    assert len(planned) == 8 * 4 - 1 and ("mse", "aptos") not in planned
+    cell(store, "dodr-no-fc", "aptos", [0.5], profile="laptop", overrides={"epochs": 3})
+    assert "dodr-no-msd" in " ".join(report_on(store, tmp_path / "report").chapters[0].gap_commands)
 
 
 def test_a_new_report_removes_its_own_stale_files_and_no_others(store, tmp_path):
@@ -224,7 +226,7 @@ def test_one_seed_gives_no_p_value(store):
         for seed in range(seeds):
             simulate_run(store, made_up_spec(method, seed=seed))
     table = pd.read_csv(io.StringIO(report(store)["differences-paper.csv"])).set_index("model")
-    assert table["QWK p (Holm)"].notna().to_dict() == {"CORN† vs MSE†": False, "D-ODR† vs MSE†": True}
+    assert table["QWK p"].notna().to_dict() == {"CORN† vs MSE†": False, "D-ODR† vs MSE†": True}
     assert table["QWK Verdict"]["CORN† vs MSE†"] == "cannot tell"
 
 

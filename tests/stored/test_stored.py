@@ -34,10 +34,13 @@ def mlflow_ids(store):
         return connection.execute("SELECT run_uuid FROM runs WHERE lifecycle_stage = 'active' ORDER BY 1").fetchall()
 
 
-def assert_stored_figures(found, file="runs.csv"):
+def assert_stored_figures(found, file="runs.csv", but=()):
     expected = pd.read_csv(file)
+    if "metric" in expected:  # later releases test further metrics
+        found = found[found.metric.isin(expected.metric)].reset_index(drop=True)
     assert list(found.columns[: len(expected.columns)]) == list(expected.columns) and len(expected) >= 4
     numbers = [*expected.columns[:10], *expected.select_dtypes("float").dropna(axis=1, how="all").columns]
+    numbers = [name for name in numbers if name not in but]
     pd.testing.assert_frame_equal(found[numbers], expected[numbers], check_dtype=False)
 
 
@@ -51,14 +54,17 @@ def test_the_report_gives_the_stored_figures_and_changes_no_file(stored, monkeyp
     before = {path: time for path, time in snapshot(stored.path).items() if path.is_file()}
     if is_read_only:
         monkeypatch.setattr(Path, "mkdir", refuse)
-    command("report", "--no-umap")
+    command("report", "--no-umap", "--as-published")
     assert "interrupted" in command("status") and "left alone" not in command("pack", "--out", "again")
     assert before.items() <= snapshot(stored.path).items()
     assert_stored_figures(pd.read_csv("reports/runs.csv"))
-    assert_stored_figures(load_results())
+    assert_stored_figures(load_results(as_published=True))
+    trained = [folder.run_id for folder in stored.folders() if folder.is_done() and not folder.is_unpacked()]
+    assert set(load_results(decode="thresholds").set_index("run_id").decode[trained]) == {"thresholds"}
     if Path("comparisons.csv").exists():
-        assert_stored_figures(pd.read_csv("reports/comparisons.csv"), "comparisons.csv")
-    assert len(pd.read_csv("reports/comparisons.csv").query("method == 'corn'").p.dropna()) == 4
+        tested = pd.read_csv("reports/comparisons.csv")
+        assert_stored_figures(tested, "comparisons.csv", but=["p"])  # whose correction has changed
+    assert len(pd.read_csv("reports/comparisons.csv").query("method == 'corn'").p.dropna()) == 8
     assert "Tested on two" in Path("reports/tables/transfer-smoke.md").read_text()
 
 
@@ -99,7 +105,7 @@ def test_what_an_earlier_release_logged_elsewhere_is_reported_without_its_folder
 @pytest.mark.parametrize("version", WITH_PACKS)
 def test_the_stored_pack_gives_the_stored_figures(tmp_path, version):
     command("unpack", STORED / f"format-{version}/pack", "--results", tmp_path)
-    assert_stored_figures(load_results(tmp_path), STORED / f"format-{version}/runs.csv")
+    assert_stored_figures(load_results(tmp_path, as_published=True), STORED / f"format-{version}/runs.csv")
 
 
 def test_the_same_commands_give_the_same_ids_and_resume_the_interrupted_run(stored):
@@ -112,6 +118,7 @@ def test_the_same_commands_give_the_same_ids_and_resume_the_interrupted_run(stor
     assert {run["run_id"] for each in commands for run in json.loads(command(*each, "--json"))} == ids
     assert finished.items() <= snapshot(stored.path).items()
     assert (stored.path / "requests.json").exists() and interrupted.is_done() and (epochs or fits)
+    assert load_results().query("method != 'ce'").left_out_images.notna().all()  # that one is unpacked
     assert interrupted.history()[: len(epochs)] == epochs and interrupted.fits()[: len(fits)] == fits
 
 

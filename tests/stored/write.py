@@ -48,7 +48,7 @@ def write(folder):
     with subprocess.Popen([BENCH, *INTERRUPTED], cwd=folder) as process:
         wait_until(lambda: any(not run.is_done() and run.fits() for run in store.folders()), pause=0.005)
         process.kill()
-    bench("report", "--no-umap", cwd=folder)
+    bench("report", "--no-umap", "--as-published", cwd=folder)
     bench("pack", "--out", "pack", cwd=folder)
     (folder / "commands.json").write_text(json.dumps([*FINISHED, UNPACKED, INTERRUPTED]))
     for name in ("runs.csv", "comparisons.csv"):

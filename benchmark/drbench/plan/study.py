@@ -274,6 +274,8 @@ def _from_file(file: Path) -> Study:
         stored = tomllib.loads(read_text(file))
         if not isinstance(report := stored.pop("report", {}), dict):
             raise InputError("report must be a table, such as [report] with a line for each entry.")
+        if "method" in stored:
+            raise InputError("method belongs below [report]. Did you mean 'methods'?")
         values = {_ALIASES.get(key, key.replace("-", "_")): value for key, value in (stored | report).items()}
         study = Study(**_validated(values, dashes=""), file=file)
         for each in study.settings:

@@ -44,7 +44,8 @@ class Chapter:
     @property
     def headline_tables(self) -> list[Table]:
         """The tables that the terminal prints and the page unfolds: the means, and any verdicts."""
-        return [self.tables[0], *(each for each in self.tables if each.name == f"differences-{self.comparison.name}")]
+        names = [f"{kind}-{self.comparison.name}" for kind in ("differences", "subgroups")]
+        return [self.tables[0], *(each for each in self.tables if each.name in names)]
 
     @property
     def lead_picture(self) -> Picture | None:

@@ -264,7 +264,7 @@ def listing(sentence: str, cases: Iterable[str], separator: str = ", ") -> list[
 
 
 def _left_out_notes(comparison: Comparison, cells: Sequence[CellRuns]) -> list[str]:
-    counts = defaultdict(set)
+    counts: dict[str, set[str]] = defaultdict(set)
     for cell in cells:
         counts[cell.spec.dataset] |= {
             f"{run.seen_images:,} of {run.metrics['reported_images']:,.0f}"

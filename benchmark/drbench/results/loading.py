@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from drbench.core.fits import PACKED_READINGS, Reading, latest_evaluations
+from drbench.core.fits import PACKED_READINGS, Reading, Rule, latest_evaluations
 from drbench.core.spec import fewest_swept
 from drbench.core.system import cache_folder
 from drbench.errors import InputError
 from drbench.results.folder import RunFolder
 from drbench.results.store import Request, corrections_file
-from drbench.results.summary import Evidence, Summary
+from drbench.results.summary import Summary
 from drbench_datasets.files import digest_of, write_text
 
 _CONTENT_VERSION = 5  # raise it when a summary gains a field, so that runs whose predictions are here gain it
@@ -61,29 +61,29 @@ def _cached_summary(folder: RunFolder, readings: Sequence[Reading]) -> Summary:
     """The first one is kept in the folder, whose files never change. Later ones go to the cache."""
     if damage := folder.damage():
         raise InputError(damage)
-    signature, first, known = _signature(folder), None, dict[str, Evidence]()
+    signature, stored = _signature(folder), None
     cached = cache_folder() / "summaries" / f"{signature}.json"
     for place in (cached, folder.summary_file):
         with suppress(InputError, OSError):
-            if (first := Summary.from_text(place.read_bytes(), place)).made_from != signature:
-                continue
-            if first.evidence and first.seen_images is None and _has_its_data(folder):
+            if (stored := Summary.from_text(place.read_bytes(), place)).made_from == signature:
                 break
-            if not (lacking := [each for each in readings if not first.has(each)]):
-                return first
-            known, readings = first.evidence, lacking
-            break
-    from drbench.results.summarising import summarise  # imports SciPy, which a summary at hand need not wait for
-
-    try:
-        run = summarise(folder, readings)
-    except (IndexError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{folder.path} is damaged ({error}). Delete it, and let `bench run` train it again."
-        ) from None
-    if first and not run.clusters and first.first_epoch_ended == run.first_epoch_ended and first.has_numbers_of(run):
-        run = replace(first, spec=run.spec, environment=run.environment)  # the predictions were lost since
-    text = replace(run, evidence=dict(sorted((known | run.evidence).items())), made_from=signature).to_text()
+    if not stored or stored.made_from != signature or (stored.seen_images is None and _has_its_data(folder, stored)):
+        # With each rule as published, it can stand for the run should the predictions be lost.
+        run = _made(folder, [*readings, *(Reading(rule).published for rule in Rule)])
+        if (
+            stored
+            and not run.clusters
+            and stored.first_epoch_ended == run.first_epoch_ended
+            and stored.has_numbers_of(run)
+        ):
+            run = replace(stored, spec=run.spec, environment=run.environment)
+    elif stored.evidence and (lacking := [each for each in readings if not stored.has(each)]):
+        run = replace(stored, evidence=dict(sorted((stored.evidence | _made(folder, lacking).evidence).items())))
+    else:
+        run = stored
+    if run is stored and folder.summary_file.exists():
+        return run
+    text = replace(run, made_from=signature).to_text()
     run = Summary.from_text(text.encode(), folder.path)
     for place in [cached] if folder.summary_file.exists() else [folder.summary_file, cached]:
         with suppress(OSError):  # the folder may be read-only
@@ -92,10 +92,22 @@ def _cached_summary(folder: RunFolder, readings: Sequence[Reading]) -> Summary:
     return run
 
 
-def _has_its_data(folder: RunFolder) -> bool:
+def _made(folder: RunFolder, readings: Sequence[Reading]) -> Summary:
+    from drbench.results.summarising import summarise  # imports SciPy, which a summary at hand need not wait for
+
+    try:
+        return summarise(folder, readings)
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{folder.path} is damaged ({error}). Delete it, and let `bench run` train it again."
+        ) from None
+
+
+def _has_its_data(folder: RunFolder, run: Summary) -> bool:
+    """Whether the data are back, to say which of its predictions to leave out."""
     from drbench.results.summarising import data_of
 
-    return data_of(folder) is not None
+    return bool(run.evidence) and data_of(folder) is not None
 
 
 def _signature(folder: RunFolder) -> str:

@@ -96,7 +96,7 @@ def _spearman(truth: Integers, scores: Floats) -> float | None:
     """The correlation of the ranks, with ties averaged. None if either side is constant."""
     if not (np.ptp(truth) and np.ptp(scores)):
         return None
-    ranks = [sum(np.sort(each).searchsorted(each, side) for side in ("left", "right")) for each in (truth, scores)]
+    ranks = [np.add(*(np.sort(own).searchsorted(own, side) for side in ("left", "right"))) for own in (truth, scores)]
     return float(np.corrcoef(ranks)[0, 1])
 
 

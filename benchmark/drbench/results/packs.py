@@ -18,7 +18,7 @@ from drbench.results.store import Store
 from drbench.results.summary import Summary, public_spec
 from drbench_datasets.files import remove_scratch_files, write_bytes, write_text
 
-MAX_BYTES = 3_000_000  # ten times the largest summary
+MAX_BYTES = 1_000_000  # five times the largest summary
 MAX_PREDICTION_BYTES = 300_000_000  # unpacked; enough for two million images
 
 
@@ -135,12 +135,12 @@ def unpack(source: Path, store: Store) -> Transfer:
 
 
 def _checked_archive(file: Path, run: Summary) -> Path:
-    """Raises `InputError` unless it is of a size that predictions can have, and gives the summary's own result."""
+    """Raises `InputError` unless it is of a size that predictions can have, and gives the summary's last QWK."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
             raise InputError(f"{file} is too large for the predictions of a run. Move it out of the pack.")
-    last = Reading(Rule.LAST, as_published=True)  # which rests on no choice
-    found = with_packed_readings(replace(run, evidence={}), file, [last, *map(Reading, Rule)]).read(last)
+    readings = {rule: Reading(rule).published for rule in Rule}
+    found = with_packed_readings(replace(run, evidence={}), file, readings.values()).read(readings[Rule.LAST])
     if not found or abs(found.tested[0] - run.chosen("qwk", Rule.LAST)) > 1e-9:
         raise InputError(f"{file} has other predictions than the summary beside it. Get both again from their source.")
     return file

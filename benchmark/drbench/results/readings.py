@@ -3,7 +3,7 @@
 All of it is a pure function of the arrays, so any reading can be had for any run. docs/readings.md explains them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -51,7 +51,7 @@ class Division:
     """By split, counting from 1."""
 
 
-_Splits = list[tuple[Integers, Integers]]
+_Splits = Sequence[tuple[Integers, Integers]]
 """The rows of each split's test images, and of the images that choose for it."""
 
 

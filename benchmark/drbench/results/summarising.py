@@ -60,10 +60,10 @@ def summarise(folder: RunFolder, readings: Iterable[Reading]) -> Summary:
         knows_patients=any(stored["patient"]),
     )
     examiner, by_key = Examiner(stored, spec), {run.key_of(each): each for each in readings}
-    found = {
+    evidence = {
         key: examiner.evidence(each.published if key == each.published.key else each) for key, each in by_key.items()
     }
-    return replace(run, evidence={key: each for key, each in sorted(found.items()) if each})
+    return replace(run, evidence={key: each for key, each in sorted(evidence.items()) if each})
 
 
 def stored_predictions(folder: RunFolder) -> dict[str, Array] | None:

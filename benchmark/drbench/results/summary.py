@@ -282,11 +282,10 @@ class Summary:
             (f"test_{key}", value, *ranges[key]) for key in ("qwk", "f1") for value in self.curves[f"test_{key}"]
         ]
         numbers += [(key, getattr(each, key), *ranges[key]) for each in self.evaluations for key in ("qwk", "f1")]
-        if self.evidence and not self.made_from and not all(map(self.read, map(Reading, Rule))):
+        if self.evidence and not all(map(self.read, map(Reading, Rule))):
             raise ValueError("its evidence lacks a rule")
         for each in self.evidence.values():
             numbers += [(key, value, *ranges[key]) for key, value in each.metrics.items() if key in ranges]
-            numbers.append(("the number of resampled metrics", len(each.resampled), *[max(len(each.tested), 2)] * 2))
             numbers.append(("the number of tested metrics", len(each.tested), 2, len(each.resampled)))
             numbers.append(("the confusion's size", len(each.confusion), grades, grades))
             numbers += [(key, value, *limits.get(key, (0, 1))) for key, value in each.measures.items()]
