@@ -16,7 +16,7 @@ from rich.text import Text
 from drbench.report.chapter import Chapter
 from drbench.report.table import DASH, Entry, Table
 
-_ROWS_A_PAGE = 36
+_ROWS_A_PAGE, _WORDY_ROWS_A_PAGE = 36, 15
 _ASIDE_WIDTH = 24
 _SPECIAL = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -51,7 +51,7 @@ def latex_table(table: Table) -> str:
     if any(len(entry.aside) > _ASIDE_WIDTH for row in table.rows for entry in row.entries):
         metrics = itertools.accumulate((each.group.partition(",")[0] for each in table.columns), lambda a, b: b or a)
         spans = itertools.groupby(enumerate(metrics), key=lambda column: column[1])
-        parts, rows_a_page = [table.with_columns([n for n, _ in span]) for _, span in spans], _ROWS_A_PAGE // 2
+        parts, rows_a_page = [table.with_columns([n for n, _ in span]) for _, span in spans], _WORDY_ROWS_A_PAGE
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for part in parts:
         for body in _pages(part, rows_a_page):
