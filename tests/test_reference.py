@@ -14,7 +14,7 @@ from drbench.plan.study import read_study
 from drbench.report.table import number, over_seeds
 from drbench.results.summary import Summary
 from drbench_methods.registry import registry
-from support import REPOSITORY
+from support import REPOSITORY, command
 
 PACK = REPOSITORY / "results/reference"
 DATASETS = {"aptos": "APTOS", "idrid": "IDRiD", "messidor2-part": "Messidor-2 part"}
@@ -102,13 +102,19 @@ def test_a_table_of_the_manual_is_that_of_the_pack(report, page, table):
     assert table(report) in (REPOSITORY / page).read_text()
 
 
-def test_every_csv_file_has_the_rows_and_numbers_that_7c89499_gave(report):
+def test_as_published_every_csv_file_has_the_rows_and_numbers_that_7c89499_gave(tmp_path):
+    """But for the corrected p-values, the verdicts that follow from them, and the ranks, which have been redefined."""
     frozen = json.loads(gzip.decompress((REPOSITORY / "tests/guards/reference_numbers.json.gz").read_bytes()))
-    assert {file.relative_to(report).as_posix() for file in report.rglob("*.csv")} == frozen.keys()
-    for name, text in frozen.items():
-        expected = pd.read_csv(io.StringIO(text))
-        found = pd.read_csv(report / name)[expected.columns]
-        pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-6, atol=1e-12, obj=name)
+    command("unpack", PACK, "--results", tmp_path / "results")
+    command("report", "--results", tmp_path / "results", "--out", tmp_path, "--as-published")
+    for name, text in ((name, text) for name, text in frozen.items() if "/ranks-" not in name):
+        expected, found = pd.read_csv(io.StringIO(text)), pd.read_csv(tmp_path / name)
+        if "metric" in expected:
+            found = found[found.metric.isin(expected.metric)].reset_index(drop=True)
+        if "differences-by-dataset" in name:
+            found = found.rename(columns=lambda column: column.replace(" Difference", ""))
+        kept = [column for column in expected if not re.fullmatch(r"p|.*([Vv]erdict|\(Holm\)|Needs more)", column)]
+        pd.testing.assert_frame_equal(found[kept], expected[kept], check_dtype=False, rtol=1e-6, atol=1e-12, obj=name)
 
 
 def test_the_committed_page_is_that_of_the_pack(report):

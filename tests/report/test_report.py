@@ -84,7 +84,7 @@ def test_verdicts_and_ranks_find_what_was_planted(out):
     assert verdicts == {"CORN† vs MSE†": "cannot tell", "'=1+1† vs MSE†": "worse", "D-ODR† vs MSE†": "better"}
     by_dataset = table(out, "differences-by-dataset").query("model == 'D-ODR† vs MSE†'")
     assert by_dataset["QWK Difference"].mean() == pytest.approx(table(out, "differences")["QWK Difference"].iloc[2])
-    assert set(by_dataset["QWK Verdict"]) == {"better"}
+    assert set(by_dataset["QWK Verdict"]) == {"better", "cannot tell"}
     assert table(out, "ranks")[["model", "QWK Rank"]].values[[0, -1]].tolist() == [["D-ODR†", 1], ["'=1+1†", 4]]
 
 

@@ -93,7 +93,10 @@ def report(
     ] = None,
     baseline: Annotated[
         str | None,
-        typer.Option(metavar="ROW", help=f"What the others are tested against; {DEFAULT_BASELINE} by default."),
+        typer.Option(
+            metavar="ROW",
+            help=f"The others are tested against this METHOD[@BACKBONE][,KEY=VALUE]; {DEFAULT_BASELINE} by default.",
+        ),
     ] = None,
     no_umap: Annotated[bool, typer.Option("--no-umap", help="Skip the slowest panels.")] = False,
     margin: Annotated[

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from drbench.core.wording import count, in_words
 from drbench.report.differences import verdict_tables, with_marks
 from drbench.report.domains import domain_means, targets, transfer
-from drbench.report.findings import answer, findings, warnings_of
+from drbench.report.findings import answer, findings, optimism, warnings_of
 from drbench.report.grid import Comparison
 from drbench.report.means import beside_default, chosen_trials, plain_table_1, sweep_table
 from drbench.report.measures import calibration, cost, ordinal_measures, recall, screening
@@ -77,6 +77,7 @@ def _tables(verdicts: Verdicts) -> list[Table]:
         *filter(None, [subgroup_table(comparison)]),
         beside_default(comparison),
         chosen_trials(comparison),
+        *([optimism(comparison)] if comparison.has_selection_bias else []),
         *published,
         stage_aware(comparison),
         transfer(comparison),

@@ -161,7 +161,10 @@ def _within_margin(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
 
 
 def _if_tested(value: Callable[[Judgement], float]) -> Callable[[*Test], Entry]:
-    return lambda _, __, judgement: Entry.of(100 * value(judgement)) if judgement.tests else DASH
+    def entry(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
+        return Entry.of(100 * value(judgement)) if judgement.tests else DASH
+
+    return entry
 
 
 def _needs(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
@@ -301,9 +304,9 @@ def _settings(verdicts: Verdicts) -> Table:
     for tests in verdicts.settings:
         contrasts = *tests.between_values, *tests.between_methods
         labelled = [(setting_label(comparison, tests, each), each) for each in contrasts]
-        datasets = comparison.datasets_of(tests.sweep.cells)
-        sections = {None: "Average", **datasets} if len(datasets) > 1 else datasets
-        parts += [(f"{tests.sweep.key}: {title}", name, labelled) for name, title in sections.items()]
+        datasets: list[tuple[str | None, str]] = [*comparison.datasets_of(tests.sweep.cells).items()]
+        sections = [(None, "Average"), *datasets] if len(datasets) > 1 else datasets
+        parts += [(f"{tests.sweep.key}: {title}", name, labelled) for name, title in sections]
     caption = "Each value of a swept setting against the default, and the methods within each value."
     return _table(comparison, "settings", "Does the setting matter?", caption, parts)
 

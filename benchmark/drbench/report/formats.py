@@ -49,7 +49,8 @@ def latex_table(table: Table) -> str:
     """A table as LaTeX. One that is too long for a page continues in further floats, as does each wordy metric."""
     parts, rows_a_page = [table], _ROWS_A_PAGE
     if any(len(entry.aside) > _ASIDE_WIDTH for row in table.rows for entry in row.entries):
-        metrics = itertools.accumulate((each.group.partition(",")[0] for each in table.columns), lambda a, b: b or a)
+        headings = [each.group.partition(",")[0] for each in table.columns]
+        metrics = [*itertools.accumulate(headings, lambda last, heading: heading or last)]
         spans = itertools.groupby(enumerate(metrics), key=lambda column: column[1])
         parts, rows_a_page = [table.with_columns([n for n, _ in span]) for _, span in spans], _WORDY_ROWS_A_PAGE
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]

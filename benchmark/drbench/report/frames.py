@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pandas as pd
 
-from drbench.core.fits import Reading
+from drbench.core.fits import COSTS, Reading
 from drbench.core.settings import describe, show
 from drbench.report.verdicts import SHARED, TESTED_METRICS, Contrast, Verdicts
 from drbench.results.summary import Summary
@@ -46,9 +46,7 @@ def runs_frame(runs: Iterable[Summary], reading: Reading, superseded: Collection
             "superseded": run.spec.cell_id in superseded,
             "synthetic": run.spec.description.synthetic,
             "overrides": describe(run.spec.description.overrides),
-            "trained_parameters": int(run.metrics["trained_parameters"]),
-            "seconds": run.metrics["seconds"],
-            "peak_memory": int(run.metrics["peak_memory"]),
+            **{key: run.metrics[key] for key in COSTS if not run.spec.description.imported},
             "data_digest": run.spec.data_digest,
             "reported_images": run.metrics.get("reported_images"),
             "tune": run.spec.tune,
@@ -60,7 +58,8 @@ def runs_frame(runs: Iterable[Summary], reading: Reading, superseded: Collection
         for run, evidence in ((run, run.read(reading)) for run in runs)
     ]
     order = ["profile", "protocol", "tune", "dataset", "others", "backbone", "method", "overrides", "cell_id", "seed"]
-    types = {"reported_images": "Int64", "left_out_images": "Int64", **dict.fromkeys(_MEASURES, "float64")}
+    counts = ("reported_images", "left_out_images", "trained_parameters", "peak_memory")
+    types = dict.fromkeys(counts, "Int64") | dict.fromkeys(_MEASURES, "float64")
     return pd.DataFrame(rows, columns=_RUN_COLUMNS).astype(types).sort_values(order, ignore_index=True)
 
 

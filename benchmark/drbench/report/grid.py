@@ -275,8 +275,8 @@ class Comparison:
         """The names of the datasets that all of these rows were run on."""
         return [name for name in self.datasets if all((row, name) in self.cells for row in rows)]
 
-    def detail(self, key: RowKey, *, with_backbone: bool = True) -> str:
-        """What sets a row apart beyond its method and its mark."""
+    def detail(self, key: RowKey, *, with_backbone: bool = True, in_full: bool = False) -> str:
+        """What sets a row apart beyond its method and its mark. `in_full` adds the marks that all rows have."""
         own = {name: value for name, value in key.overrides if name not in self.shared_overrides[key.backbone]}
         parts = [describe(own)] if own else []
         if namesake := self._namesakes.get(key):
@@ -287,13 +287,16 @@ class Comparison:
         tells_apart = key.backbone != UNKNOWN_BACKBONE if IMPORTED in marks else len(self.trained_backbones) > 1
         if with_backbone and key.backbone not in self.marks and tells_apart:
             parts.insert(0, self.backbones[key.backbone])
-        parts += marks
+        parts += [mark for mark in marks if in_full or mark == IMPORTED or not self.marks_every_row(mark)]
         return f" ({', '.join(parts)})" if parts else ""
 
-    def label(self, key: RowKey) -> str:
+    def marks_every_row(self, mark: str) -> bool:
+        return all(mark in self._marks_of[key] for key in self.all_rows)
+
+    def label(self, key: RowKey, *, in_full: bool = False) -> str:
         namesake = self._namesakes.get(key)
         title = namesake.description.method_title if namesake else self.method_titles[key.method]
-        return title + self.marks.get(key.backbone, "") + self.detail(key)
+        return title + self.marks.get(key.backbone, "") + self.detail(key, in_full=in_full)
 
     @cached_property
     def _marks_of(self) -> dict[RowKey, list[str]]:

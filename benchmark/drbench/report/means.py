@@ -27,9 +27,9 @@ _MARKS = {
     IMPORTED: "A row marked imported was made elsewhere, so its training images and choice of epoch are unchecked: {}.",
     OWN_GRADES: "A row marked own grades lacks the probabilities or the predictions that the decoder needs: {}.",
     NOT_REREAD: (
-        "A row marked not re-read may count test images whose copy or patient it has seen, and without separate "
-        "validation images its measures other than QWK and F1 may be of an epoch that the test images chose. Its "
-        "predictions or its data are not here; repeat its `bench run` and `bench pack` where they are: {}."
+        "Marked not re-read, since their predictions or their data are not here: {}. They may count test images whose "
+        "copy or patient they have seen, and without separate validation images they may be of an epoch that the test "
+        "images chose, except for QWK and F1 in a pack. Repeat their `bench run` and `bench pack` where the data are."
     ),
 }
 
@@ -177,7 +177,9 @@ def rows_with_best(
         means = rivals[key.backbone, column]
         return replace(entry, bold=True) if len(means) > 1 and means.get(key) == max(means.values()) else entry
 
-    return [Row(comparison.label(key), [marked(key, *each) for each in enumerate(grid[key])]) for key in grid]
+    return [
+        Row(comparison.label(key, in_full=True), [marked(key, *each) for each in enumerate(grid[key])]) for key in grid
+    ]
 
 
 def dataset_sections(
@@ -241,8 +243,9 @@ def caveats(comparison: Comparison) -> list[str]:
         names = {f"{cell.spec.method} on {cell.spec.description.dataset_title}" for cell in cells}
         return listing(sentence, sorted(names))
 
-    def marked_as(mark: str) -> list[CellRuns]:
-        return [cell for cell in comparison.cells.values() if mark in cell.marks]
+    def explaining(mark: str) -> list[str]:
+        cells = [cell for cell in comparison.cells.values() if mark in cell.marks]
+        return [_MARKS[mark].format("all rows")] if len(cells) == len(comparison.cells) else naming(cells, _MARKS[mark])
 
     repacked = [cell for cell in comparison.cells.values() if any(each.keeps_epochs for each in cell.evidence)]
     marked = [cell for cell in comparison.cells.values() if cell.is_other_version]
@@ -252,7 +255,7 @@ def caveats(comparison: Comparison) -> list[str]:
         *naming(marked, "A row marked other version has other code than was last asked for: {}."),
         *naming(comparison.outdated, "The data or weights have changed, but no newer run has finished, for {}."),
         *naming(undone, "A --set has undone the ablation, so that it equals the whole method, for {}."),
-        *(note for mark, sentence in _MARKS.items() for note in naming(marked_as(mark), sentence)),
+        *(note for mark in _MARKS for note in explaining(mark)),
         *naming(repacked, "A pack has one epoch's predictions, so the epoch was not chosen anew for this decoder: {}."),
     ]
 

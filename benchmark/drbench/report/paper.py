@@ -13,7 +13,7 @@ from drbench.plan.cells import dataset_names
 from drbench.plan.study import Study
 from drbench.report.grid import FULL_SEEDS, METRICS, CellRuns, Comparison, Layout, RowKey, departures_of
 from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note, mean_rows, means_table
-from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, number, over_seeds
+from drbench.report.table import DASH, Column, Entry, Row, Section, Table, number, over_seeds
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 
 _STAGE_AWARE = {
@@ -95,7 +95,7 @@ def beside_published(comparison: Comparison, table: int) -> Table:
     def entries(cell: CellRuns) -> Iterator[Entry]:
         for metric in METRICS:
             mean, deviation = float(theirs[cell][metric]), float(theirs[cell][f"{metric}_sd"])
-            yield mean_entry(cell, metric)
+            yield over_seeds(cell.values(metric))
             yield Entry(f"{number(mean)} ± {number(deviation)}", numbers={"": mean, "sd": deviation})
             yield Entry.of(100 * cell.mean(metric) - mean, signed=True)
 
@@ -112,7 +112,7 @@ def stage_aware(comparison: Comparison) -> Table:
     comparison = comparison.read_as(comparison.reading.native.published)
 
     def our_row(cell: CellRuns) -> Row:
-        kappa = mean_entry(cell, "qwk", scale=1, digits=4)
+        kappa = over_seeds(cell.values("qwk"), scale=1, digits=4)
         error = over_seeds([run.measures["mse"] for run in cell.evidence], scale=1, digits=4)
         return Row(f"{comparison.label(cell.row)} on {comparison.datasets[cell.spec.dataset]}", [kappa, error])
 
