@@ -144,7 +144,7 @@ def test_a_terminal_shows_every_number_whole_and_names_as_text(store, tmp_path, 
 
 
 def test_a_name_is_no_formula_in_the_csv(store):
-    cell(store, "mse", "=1+1", [-0.5])
+    cell(store, "mse", "=1+1", [0.5])
     assert ",'=1+1," in report(store)["runs.csv"]
 
 

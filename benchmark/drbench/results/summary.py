@@ -40,7 +40,6 @@ FRACTION_STEPS = 32_000
 """Arrays of numbers between −1 and 1 are stored as whole multiples of its inverse."""
 
 _MAX_ARRAY_BYTES = 1 << 22
-_MEASURES_IN_GRADES = ("mae", "macro_mae", "mse")
 _COUNTS = ("reported_images", "diverged_fits", "epoch", "epoch_code", "epoch_last")
 
 
@@ -226,6 +225,7 @@ class Summary:
         ranges: dict[str, tuple[float, float]] = {"epoch": (1, spec.recipe.epochs)}
         for prefix in (each for each in ("", SELECT, DEFAULT) if not each or f"{each}qwk" in self.metrics):
             ranges |= {f"{prefix}qwk": (-1, 1), f"{prefix}f1": (0, 1)}
+        limits = {"mae": (0, grades), "macro_mae": (0, grades), "mse": (0, np.inf)}  # a score may have any scale
         numbers = [(key, self.chosen(key, rule), *ranges[key]) for key in ranges for rule in Rule]
         numbers += [(key, self.metrics[key], 0, 1e18) for key in COSTS]
         numbers += [
@@ -234,7 +234,7 @@ class Summary:
         numbers += [(key, getattr(each, key), *ranges[key]) for each in self.evaluations for key in ("qwk", "f1")]
         for each in (self.evidence[rule] for rule in Rule if self.evidence):
             numbers.append(("the confusion's size", len(each.confusion), grades, grades))
-            numbers += [(key, v, 0, grades**2 if key in _MEASURES_IN_GRADES else 1) for key, v in each.measures.items()]
+            numbers += [(key, value, *limits.get(key, (0, 1))) for key, value in each.measures.items()]
             numbers += [("optimism", value, -2, 2) for value in each.optimism or ()]
         for key, value, low, high in numbers:
             if not low - 1e-9 <= value <= high + 1e-9:
