@@ -182,6 +182,8 @@ def test_copies_of_training_images_are_left_out_and_counted_also_for_a_run_that_
     assert "not re-read" not in table_1(store, tmp_path / "out", "--as-published", name=name)
     (tmp_path / "moved").rename(places.root.path)
     assert row(select="last").qwk == expected.qwk and row().left_out_images == 3
+    places.root.path.rename(tmp_path / "moved")  # a further reading must not pass for one that leaves them out
+    assert row(decode="thresholds").decode == "native"
 
 
 def test_mlflow_and_status_have_the_unbiased_numbers_and_mlflow_the_published_ones_too(store):
@@ -245,3 +247,44 @@ def test_a_report_of_ones_own_methods_asks_for_nothing_of_the_paper(store, tmp_p
             simulate_run(store, made_up_spec(method, seed=seed), images=40, epochs=2)
     said = command("report", "--results", store.path, "--out", tmp_path, "--no-umap", with_notes=True)
     assert "bench run" not in said and "dodr-no" not in (tmp_path / "index.html").read_text()
+
+
+def test_rows_that_were_scored_on_different_images_get_no_verdict(store):
+    for seed in range(2):
+        rewrite(simulate_run(store, made_up_spec(seed=seed)), seen=np.arange(200) < 50)
+        rewrite(simulate_run(store, made_up_spec("corn", seed=seed)), without=["seen"])
+    assert api.compare(store.path).empty and not api.compare(store.path, as_published=True).empty
+
+
+@pytest.mark.parametrize("protocol", ["paper", "holdout"])
+def test_packing_again_lifts_the_mark(store, tmp_path, protocol):
+    folder = rewrite(simulate_run(store, made_up_spec(protocol=protocol)), without=["seen"])
+    for seen in (None, 0):
+        command("pack", "--results", store.path, "--out", tmp_path / "pack")
+        assert json.loads((tmp_path / f"pack/{folder.run_id}.json").read_text())["seen_images"] == seen
+        rewrite(folder, seen=np.zeros(200, bool))
+
+
+def test_packed_predictions_give_no_reading_that_they_cannot_stand_for(store, tmp_path):
+    folder = simulate_run(store, made_up_spec(), epochs=20)
+
+    def unpacked(name, **options):
+        command("unpack", tmp_path / "pack", "--results", tmp_path / name)
+        return api.load_results(tmp_path / name, **options).iloc[0]
+
+    command("pack", "--results", store.path, "--out", tmp_path / "pack", "--predictions")
+    assert unpacked("first", decode="argmax").qwk == api.load_results(store.path).qwk.item()
+    assert unpacked("first", decode="thresholds", as_published=True).decode == "native"
+    stale = (archive := tmp_path / f"pack/{folder.run_id}.npz").read_bytes()
+    rewrite(folder, seen=np.arange(200) < 50)
+    command("pack", "--results", store.path, "--out", tmp_path / "pack")
+    assert unpacked("second", decode="thresholds")[["decode", "left_out_images"]].tolist() == ["thresholds", 50]
+    archive.write_bytes(stale)
+    assert unpacked("third", decode="thresholds").decode == "native"
+
+
+def test_a_folders_own_reading_is_not_replaced_by_the_servers_summary(store, monkeypatch):
+    simulate_run(store, made_up_spec())
+    mirrored(store)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{store.path / 'mlflow.db'}")
+    assert api.load_results(store.path, decode="thresholds").decode.item() == "thresholds"

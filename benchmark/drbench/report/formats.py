@@ -50,7 +50,7 @@ def latex_table(table: Table) -> str:
     parts, rows_a_page = [table], _ROWS_A_PAGE
     if any(len(entry.aside) > _ASIDE_WIDTH for row in table.rows for entry in row.entries):
         headings = [each.group.partition(",")[0] for each in table.columns]
-        metrics = [*itertools.accumulate(headings, lambda last, heading: heading or last)]
+        metrics = [next(filter(None, headings[n::-1]), "") for n in range(len(headings))]  # a blank one joins the last
         spans = itertools.groupby(enumerate(metrics), key=lambda column: column[1])
         parts, rows_a_page = [table.with_columns([n for n, _ in span]) for _, span in spans], _WORDY_ROWS_A_PAGE
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]

@@ -89,23 +89,30 @@ class CellRuns:
     @property
     def shared_evidence_by_seed(self) -> dict[int, Evidence]:
         """The same under the shared decoder, for the runs whose summaries have that."""
-        shared = self.reading.shared
-        return {run.spec.seed: run.evidence[run.key_of(shared)] for run in self.runs if run.has(shared)}
+        found = {}
+        for run in self.runs:
+            shared = self.reading.shared
+            if run.seen_images == 0 and not run.has(shared):  # then a verdict's numbers are the same either way
+                shared = replace(shared, as_published=False)
+            if run.has(shared):
+                found[run.spec.seed] = run.evidence[run.key_of(shared)]
+        return found
+
+    @property
+    def left_out(self) -> int:
+        """How many test images its runs are known to leave out."""
+        return max(run.left_out(self.reading) or 0 for run in self.runs)
 
     @cached_property
     def marks(self) -> list[str]:
         """How its numbers fall short of the reading, or come from elsewhere."""
-        reading, decoders = self.reading, {each.decode for each in self.evidence}
+        reading, decoders = self.reading, [each.decode for each in self.evidence]
         marks = {
             IMPORTED: self.spec.description.imported,
-            OWN_GRADES: reading.decode != "native" and (decoders != {reading.decode} or self._lacks_evidence),
+            OWN_GRADES: reading.decode != "native" and decoders != [reading.decode] * len(self.runs),
             NOT_REREAD: any(run.left_out(reading) is None for run in self.runs),
         }
         return [mark for mark, applies in marks.items() if applies]
-
-    @property
-    def _lacks_evidence(self) -> bool:
-        return len(self.evidence) < len(self.runs)
 
     @property
     def evidence(self) -> list[Evidence]:

@@ -20,6 +20,7 @@ from drbench.report.grid import (
     departures_of,
 )
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
+from drbench.results.summary import Summary
 
 SPREAD_NOTE = "Mean ± standard deviation over seeds; n marks fewer than three seeds, and a dash what was not run."
 BEST = "the best mean among two or more rows of a backbone"
@@ -29,7 +30,8 @@ _MARKS = {
     NOT_REREAD: (
         "Marked not re-read, since their predictions or their data are not here: {}. They may count test images whose "
         "copy or patient they have seen, and without separate validation images they may be of an epoch that the test "
-        "images chose, except for QWK and F1 in a pack. Repeat their `bench run` and `bench pack` where the data are."
+        "images chose, except for QWK and F1 in a pack. They are not tested against rows that leave "
+        "images out. Repeat their `bench run` and `bench pack` where the data are."
     ),
 }
 
@@ -82,9 +84,12 @@ def sweep_table(comparison: Comparison) -> Table:
 def beside_default(comparison: Comparison) -> Table:
     """In a tuned comparison, the chosen trials beside the default settings."""
 
+    def has_trial_0(run: Summary, cell: CellRuns) -> bool:  # packed predictions are of the chosen trials alone
+        return not ((found := run.read(cell.reading)) and found.keeps_epochs)
+
     def entries(cell: CellRuns) -> Iterator[Entry]:
         for metric in METRICS:
-            runs = [run for run in cell.runs if DEFAULT + metric in run.metrics]
+            runs = [run for run in cell.runs if DEFAULT + metric in run.metrics and has_trial_0(run, cell)]
             pairs = [(run.value(metric, cell.reading), run.value(DEFAULT + metric, cell.reading)) for run in runs]
             yield mean_entry(cell, metric)
             yield over_seeds([default for _, default in pairs])

@@ -264,7 +264,7 @@ class Verdicts:
             used = [list(ours["qwk"]), list(theirs["qwk"])]
             if not any(imported):
                 used = [[seed for seed in used[0] if seed in used[1]]] * 2
-            if all(used):
+            if all(used) and cells[0].left_out == cells[1].left_out:  # else they were scored on different images
                 seeds[dataset] = min(map(len, used))
                 by_dataset[dataset] = {
                     key: _difference([ours[key][n] for n in used[0]], [theirs[key][n] for n in used[1]], imported)

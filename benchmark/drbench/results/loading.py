@@ -78,7 +78,9 @@ def _cached_summary(folder: RunFolder, readings: Sequence[Reading]) -> Summary:
         ):
             run = replace(stored, spec=run.spec, environment=run.environment)
     elif stored.evidence and (lacking := [each for each in readings if not stored.has(each)]):
-        run = replace(stored, evidence=dict(sorted((stored.evidence | _made(folder, lacking).evidence).items())))
+        more, run = _made(folder, lacking), stored
+        if more.seen_images == stored.seen_images:  # else the data that said what to leave out have gone since
+            run = replace(stored, evidence=dict(sorted((stored.evidence | more.evidence).items())))
     else:
         run = stored
     if run is stored and folder.summary_file.exists():

@@ -12,7 +12,7 @@ from drbench.errors import InputError, Problems
 from drbench.plan.study import Study
 from drbench.results.folder import save_arrays
 from drbench.results.loading import load_summary
-from drbench.results.predictions import packed_predictions, with_packed_readings
+from drbench.results.predictions import packed_evidence, packed_predictions
 from drbench.results.reading import Results, read_results
 from drbench.results.store import Store
 from drbench.results.summary import Summary, public_spec
@@ -67,7 +67,7 @@ def pack(study: Study, out: Path, *, predictions: bool = False) -> Transfer:
         done.counts.update([] if kept else ["new"])
         if new := done.merge(kept, run, file) if kept else run:
             write_text(file, new.to_text())
-        if predictions and (kept or run).has_numbers_of(run):
+        if (predictions or file.with_suffix(".npz").exists()) and (kept or run).has_numbers_of(run):
             if arrays := packed_predictions(Store(study.results).folder(run.run_id)):
                 save_arrays(file.with_suffix(".npz"), arrays, compressed=True)
             elif run.evidence:
@@ -139,9 +139,8 @@ def _checked_archive(file: Path, run: Summary) -> Path:
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
             raise InputError(f"{file} is too large for the predictions of a run. Move it out of the pack.")
-    readings = {rule: Reading(rule).published for rule in Rule}
-    found = with_packed_readings(replace(run, evidence={}), file, readings.values()).read(readings[Rule.LAST])
-    if not found or abs(found.tested[0] - run.chosen("qwk", Rule.LAST)) > 1e-9:
+    found = packed_evidence(run, file, Reading(Rule.LAST).published)
+    if found and abs(found.tested[0] - run.chosen("qwk", Rule.LAST)) > 1e-9:
         raise InputError(f"{file} has other predictions than the summary beside it. Get both again from their source.")
     return file
 

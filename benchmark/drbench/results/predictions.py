@@ -12,8 +12,8 @@ from drbench.errors import InputError
 from drbench.results.evidence import Examiner
 from drbench.results.folder import RunFolder, load_arrays
 from drbench.results.readings import Reader, read
-from drbench.results.summarising import stored_predictions
-from drbench.results.summary import Summary
+from drbench.results.summarising import seen_and_clusters, stored_predictions
+from drbench.results.summary import Evidence, Summary, has_validation
 from drbench_datasets.splitting import clusters_of
 
 _OUTPUTS = ("grade", "score", "probabilities")
@@ -52,19 +52,27 @@ def packed_predictions(folder: RunFolder) -> dict[str, Array] | None:
 
 
 def with_packed_readings(run: Summary, file: Path, readings: Iterable[Reading]) -> Summary:
-    """Add the readings that a summary lacks, from its packed predictions. Raises `InputError` if they are damaged."""
+    """Add those of the readings that a summary lacks and that its packed predictions can give."""
     found = {}
+    for reading in (each for each in readings if not run.has(each)):
+        has_epochs = has_validation(run.spec) or not reading.as_published  # else the packed ones are cross-fitted
+        if has_epochs and (evidence := packed_evidence(run, file, reading)) and evidence.decode != "native":
+            metrics = {**evidence.metrics, "epoch": run.value("epoch", reading.native)}
+            found[run.key_of(reading)] = replace(evidence, metrics=metrics, keeps_epochs=True)
+    return Summary.from_text(replace(run, evidence=run.evidence | found).to_text().encode(), file)
+
+
+def packed_evidence(run: Summary, file: Path, reading: Reading) -> Evidence | None:
+    """None if the run's patients have been corrected since it was packed. Raises `InputError` if it is damaged."""
     try:
-        for reading in (each for each in readings if not run.has(each)):
-            stored = _at_rule(load_arrays(file) or {}, reading.rule)
-            if len(stored["truth"]) != run.metrics["reported_images"]:
-                raise ValueError("it has another number of images")
-            if evidence := Examiner(stored, run.spec).evidence(reading):
-                metrics = {**evidence.metrics, "epoch": run.value("epoch", reading.native)}
-                found[run.key_of(reading)] = replace(evidence, metrics=metrics, keeps_epochs=True)
+        stored = _at_rule(load_arrays(file) or {}, reading.rule)
+        if len(stored["truth"]) != run.metrics["reported_images"]:
+            raise ValueError("it has another number of images")
+        if seen_and_clusters(stored) != (run.seen_images, run.clusters):
+            return None
+        return Examiner(stored, run.spec).evidence(reading)
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} is damaged, or not of this run ({error}). Get it again from its source.") from None
-    return Summary.from_text(replace(run, evidence=run.evidence | found).to_text().encode(), file)
 
 
 def _at_rule(packed: Mapping[str, Array], rule: Rule) -> dict[str, Array]:

@@ -72,7 +72,7 @@ def weighted_metrics(truth: Integers, predicted: Integers, weights: Weights, num
 
 
 def metrics_of(confusions: Weights) -> Floats:
-    """[..., K, K] → [`TESTED_METRICS`, ...]. MAE is a share of the largest possible error."""
+    """[..., K, K] → [`RESAMPLED_METRICS`, ...]. MAE is a share of the largest possible error."""
     counts, scale = confusions.astype(float), np.arange(confusions.shape[-1])
     counts[counts.sum((-2, -1)) == 0] = 1  # a resample of a few images may draw only those that are left out
     errors, total = np.abs(scale[:, None] - scale) / scale[-1], counts.sum((-2, -1))

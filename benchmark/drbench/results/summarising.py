@@ -52,11 +52,12 @@ def summarise(folder: RunFolder, readings: Iterable[Reading]) -> Summary:
     )
     if not (stored := stored_predictions(folder)):
         return run
+    seen, clusters = seen_and_clusters(stored)
     run = replace(
         run,
         metrics={**metrics, "reported_images": len(stored["truth"])},
-        seen_images=int(stored["seen"].sum()) if "seen" in stored else None,
-        clusters=digest_of(stored["group"].tolist())[:16],
+        seen_images=seen,
+        clusters=clusters,
         knows_patients=any(stored["patient"]),
     )
     examiner, by_key = Examiner(stored, spec), {run.key_of(each): each for each in readings}
@@ -77,6 +78,11 @@ def stored_predictions(folder: RunFolder) -> dict[str, Array] | None:
     elif "seen" not in stored and (dataset := data_of(folder)):
         stored["seen"] = np.array(seen_images(dataset, make_splits(dataset, folder.spec.protocol, folder.spec.seed)[0]))
     return stored
+
+
+def seen_and_clusters(stored: Mapping[str, Array]) -> tuple[int | None, str]:
+    """What a summary records of the images that are left out, and of those that are resampled together."""
+    return int(stored["seen"].sum()) if "seen" in stored else None, digest_of(stored["group"].tolist())[:16]
 
 
 def data_of(folder: RunFolder, data: Path | None = None) -> Dataset | None:

@@ -32,7 +32,7 @@ SCREENED_GRADES = (REFERABLE_FROM, 3)
 """Screening asks whether an image has one of these grades or more."""
 DOMAIN_MEASURES = ("qwk", "accuracy", "f1", "probability_auc", "score_auc")
 """What the tables of `dg` and `esdg` show."""
-TESTED_METRICS = ("qwk", "f1", "mae", "accuracy")
+RESAMPLED_METRICS = ("qwk", "f1", "mae", "accuracy")
 """Those that get a verdict."""
 CURVES = ("train_loss", "test_qwk", "test_f1")
 # Stored summaries have a value for each of the next three, so a change needs a new SUMMARY_FORMAT.
@@ -130,7 +130,7 @@ class Evidence:
     score_quantiles: dict[int, tuple[float, float, float, float, float]]
     """By true grade: the 5th, 25th, 50th, 75th and 95th percentiles."""
     tested: tuple[Fraction, ...]
-    """The first two or all of `TESTED_METRICS`, never at an epoch that the same images chose. See `estimate`."""
+    """The first two or all of `RESAMPLED_METRICS`, never at an epoch that the same images chose. See `estimate`."""
     resampled: Annotated[NDArray[np.floating], _fractions(-1, RESAMPLES), _PACKED]
     """[metrics, resamples]: the same, on resamples that all runs on the same data share."""
     optimism: tuple[float, float] | None
@@ -150,7 +150,7 @@ class Evidence:
 
     def estimate(self, metric: str) -> tuple[float, NDArray[np.floating]] | None:
         """The value that a verdict rests on, and its resamples. None if the summary lacks them."""
-        if (index := TESTED_METRICS.index(metric)) >= len(self.tested):
+        if (index := RESAMPLED_METRICS.index(metric)) >= len(self.tested):
             return None
         unit = len(self.confusion) - 1 if metric == "mae" else 1
         return unit * self.tested[index], unit * self.resampled[index]
@@ -212,8 +212,8 @@ class Summary:
         found, is_biased = self.read(reading), not (has_validation(self.spec) or reading.as_published)
         if found and metric in found.metrics:
             return found.metrics[metric]
-        if found and is_biased and metric in TESTED_METRICS:
-            return found.tested[TESTED_METRICS.index(metric)]
+        if found and is_biased and metric in RESAMPLED_METRICS:
+            return found.tested[RESAMPLED_METRICS.index(metric)]
         return self.chosen(metric, reading.rule)
 
     def left_out(self, reading: Reading) -> int | None:
@@ -264,9 +264,9 @@ class Summary:
             ) from None
         return run
 
-    def _detail(self) -> int:
-        known = self.seen_images is not None
-        return known + sum(len(each.measures) + len(each.screening) for each in self.evidence.values())
+    def _detail(self) -> tuple[bool, int]:
+        sizes = (len(each.measures) + len(each.screening) for each in self.evidence.values())
+        return bool(self.evidence) and self.seen_images is not None, max(sizes, default=0)
 
     def _check(self) -> None:
         """What the types alone do not say. Raises `ValueError`, or `KeyError` for a missing number."""
