@@ -151,7 +151,7 @@ def test_the_walkthrough_from_the_plugin_to_the_coauthors_tables(tmp_path, monke
 
     names = {}
     exec(ablation, names)
-    assert list(names["ablation"].metric) == ["qwk", "f1"]
+    assert list(names["ablation"].metric) == ["qwk", "f1", "mae", "accuracy"]
     tables = re.findall(r"\\input\{(.*)\}", shrunk(blocks(WALKTHROUGH, "latex")[0]))
     assert len(tables) == 2
     for table in (*map(Path, tables), Path(tables[0].replace("table1", "calibration"))):

@@ -156,7 +156,7 @@ def test_a_pack_with_a_bad_file_is_refused_whole(store, tmp_path, change, cause)
 
 
 def test_an_older_pack_shows_a_dash_for_what_it_lacks_and_a_checkout_on_windows_reads_the_same(store, tmp_path):
-    simulate_run(store, made_up_spec())
+    simulate_run(store, made_up_spec(), epochs=40)
     pack(store, tmp_path / "pack")
     [file] = (tmp_path / "pack").iterdir()
     stored = json.loads(file.read_text())

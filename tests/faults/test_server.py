@@ -161,7 +161,7 @@ def test_two_users_runs_give_the_whole_report_from_the_server_alone(places, serv
     assert qwk(table.truth, table.grade) == pytest.approx(run.data.metrics["qwk"]) and "p4" in table
 
     def kappa_on(store):
-        return load_results(store.path).query("dataset == 'ddr'").qwk.item()
+        return load_results(store.path, as_published=True).query("dataset == 'ddr'").qwk.item()
 
     def train_anew(store, noise, ended):
         spec = made_up_spec(dataset="ddr")

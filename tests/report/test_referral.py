@@ -10,7 +10,8 @@ from drbench.core.conformal import conformal_limit, nonconformity, ranges
 from drbench.core.fits import Reading
 from drbench.report.referral import referral_pictures
 from drbench.results.readings import read
-from drbench.results.referral import REFERRED, Referral, refer
+from drbench.results.referral import refer
+from drbench.results.summary import REFERRED, Referral
 from support import made_up_spec, report_on, simulate_run, summary_of
 
 

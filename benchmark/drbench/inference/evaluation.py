@@ -47,7 +47,11 @@ class Known:
     @classmethod
     def recorded_in(cls, folder: RunFolder) -> "Known | None":
         stored = folder.predictions("known_pixels", "known_patients")
-        return cls({*stored["known_pixels"].tolist()}, {*stored["known_patients"].tolist()}) if stored else None
+        return (
+            cls({*stored["known_pixels"].astype(str).tolist()}, {*stored["known_patients"].tolist()})
+            if stored
+            else None
+        )
 
     @classmethod
     def of_data(cls, spec: RunSpec, dataset: Dataset) -> "Known":

@@ -9,7 +9,7 @@ from drbench.report.grid import CellRuns, Comparison
 from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note
 from drbench.report.style import add_legend, finish, fix_margins, house_style, line_styles, method_colours, panels
 from drbench.report.table import Column, Entry, Picture, Table, over_seeds
-from drbench.results.referral import LEVEL, REFERRED, Referral
+from drbench.results.summary import LEVEL, REFERRED, Referral
 
 _TABULATED = (0, 10, 20)  # percent referred
 

@@ -1,42 +1,15 @@
 """How often a run's ranges of grades hold the true one, and its QWK once the least certain images are referred."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
-
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
 from drbench.core.conformal import conformal_limit, nonconformity, ranges
 from drbench.metrics import qwk_of
-
-if TYPE_CHECKING:
-    from drbench.results.readings import Division
-
-# Stored summaries have values for the next two, so a change needs a new SUMMARY_FORMAT.
-LEVEL = 0.9
-REFERRED = range(0, 51, 5)
-"""In percent: the shares of referred images for which a summary has the QWK of the rest."""
-
-Share = Annotated[float, Field(ge=0, le=1)]
+from drbench.results.readings import Division
+from drbench.results.summary import LEVEL, REFERRED, Referral
 
 
-@dataclass(frozen=True)
-class Referral:
-    """What a run's ranges at `LEVEL`, and the referral of its least certain images, achieve on the test images."""
-
-    coverage: Share
-    coverage_by_grade: dict[int, Share]
-    """By true grade, for those that occur."""
-    size: Annotated[float, Field(ge=1)]
-    """The mean number of grades in a range."""
-    qwk: Annotated[
-        list[Annotated[float, Field(ge=-1, le=1)]], Field(min_length=len(REFERRED), max_length=len(REFERRED))
-    ]
-    """The QWK of the images that are kept, for each of `REFERRED`."""
-
-
-def refer(division: "Division", num_grades: int) -> Referral | None:
+def refer(division: Division, num_grades: int) -> Referral | None:
     """Calibrate each split's ranges on its validation images, and measure them. None if a split has no such images."""
     test, validation = division.test, division.validation
     if validation is None or not np.isin(test.splits, validation.splits).all():

@@ -24,7 +24,6 @@ from drbench.core.spec import RunSpec, fewest_swept
 from drbench.errors import InputError
 from drbench.results import migrate
 from drbench.results.migrate import SUMMARY_FORMAT
-from drbench.results.referral import Referral
 from drbench_datasets.protocols import protocol_of
 
 REFERABLE_FROM = 2
@@ -35,12 +34,16 @@ DOMAIN_MEASURES = ("qwk", "accuracy", "f1", "probability_auc", "score_auc")
 RESAMPLED_METRICS = ("qwk", "f1", "mae", "accuracy")
 """Those that get a verdict."""
 CURVES = ("train_loss", "test_qwk", "test_f1")
-# Stored summaries have a value for each of the next three, so a change needs a new SUMMARY_FORMAT.
+# Stored summaries have a value for each of the next five, so a change needs a new SUMMARY_FORMAT.
 RESAMPLES = 1000
 SPECIFICITIES = range(70, 100)
 """In percent: those for which a summary has an operating point."""
 FALSE_POSITIVE_RATES = np.linspace(0, 1, 41) ** 2
 """Where a summary has the ROC curve. They are closest where it is steep."""
+LEVEL = 0.9
+"""The share of images whose range of grades should hold the true one."""
+REFERRED = range(0, 51, 5)
+"""In percent: the shares of referred images for which a summary has the QWK of the rest."""
 FRACTION_STEPS = 32_000
 """Arrays of numbers between −1 and 1 are stored as whole multiples of its inverse."""
 
@@ -75,6 +78,7 @@ def _fractions(*shape: int) -> PlainValidator:
 
 _PACKED = PlainSerializer(_packed)
 Fraction = Annotated[float, Field(ge=-1.001, le=1.001)]  # with room for the rounding of 32-bit sums
+Share = Annotated[float, Field(ge=0, le=1)]
 Estimate = tuple[Fraction, Fraction, Fraction]
 """A value, and the ends of its 95% interval over resampled patients."""
 
@@ -119,6 +123,21 @@ class Calibration:
     error: Estimate
     bins: list[tuple[int, int, float]]
     """By the probability of the likeliest grade: the images, how many have that grade, and that probability's sum."""
+
+
+@dataclass(frozen=True)
+class Referral:
+    """What a run's ranges at `LEVEL`, and the referral of its least certain images, achieve on the test images."""
+
+    coverage: Share
+    coverage_by_grade: dict[int, Share]
+    """By true grade, for those that occur."""
+    size: Annotated[float, Field(ge=1)]
+    """The mean number of grades in a range."""
+    qwk: Annotated[
+        list[Annotated[float, Field(ge=-1, le=1)]], Field(min_length=len(REFERRED), max_length=len(REFERRED))
+    ]
+    """The QWK of the images that are kept, for each of `REFERRED`."""
 
 
 @dataclass(frozen=True)

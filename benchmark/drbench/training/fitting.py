@@ -216,7 +216,7 @@ class _JoinedSplits:
         columns["group"] = np.array(groups)
         columns["seen"] = np.concatenate([seen_images(self._dataset, each) for each in self._splits])[self.orders[""]]
         known = known_samples(self._dataset, self._splits)
-        columns["known_pixels"] = np.unique([sample.pixel_digest for sample in known])
+        columns["known_pixels"] = np.unique([sample.pixel_digest.encode() for sample in known])
         columns["known_patients"] = np.unique(np.array([sample.patient for sample in known if sample.patient], str))
         if len(ranges) > 1:
             facts["dataset"] = np.repeat(list(ranges), [len(images) for images in ranges.values()])
