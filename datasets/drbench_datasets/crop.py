@@ -229,6 +229,7 @@ class StoredImage:
     result: Path
     preparation: str
     """What was done to it, in the words of `Card.preparation`."""
+    blank: bool
     doubt: str = ""
     """A key of `_DOUBTS`, if the crop may have gone wrong."""
 
@@ -242,14 +243,14 @@ def store_image(
         save(crop.pixels, target)
         if not preparation and crop.source_side < 0.8 * CROP_SIDE:
             preparation = "enlarged"
-        return crop.pixels, StoredImage(source, target, preparation, crop.doubt)
+        return crop.pixels, StoredImage(source, target, preparation, crop.was_blank, crop.doubt)
     pixels = decode(source, bit_depth=bit_depth)
     if is_rescaled(source, bit_depth):
         save(pixels, target)
     else:
         with atomic(target, durable=False) as scratch:
             shutil.copyfile(source, scratch)
-    return pixels, StoredImage(source, target, preparation)
+    return pixels, StoredImage(source, target, preparation, is_blank(pixels))
 
 
 def write_contact_sheet(crops: Sequence[StoredImage], root: Root, card: Card) -> str:
