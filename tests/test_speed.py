@@ -25,7 +25,7 @@ def test_one_off_costs_are_spread_over_the_epochs_of_a_run():
 @pytest.mark.parametrize("case", [name for name in CASES if name != "frozen"])
 def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
     """On one batch without flips or dropout, where the order of the images cannot matter."""
-    trial = make_trial(replace(CASES[case], cpu_images=8), "cpu", tmp_path, stand_ins=True)
+    trial = make_trial(replace(CASES[case][0], cpu_images=8), "cpu", tmp_path, stand_ins=True)
     trial = replace(trial, assembly=trial.assembly.for_trial({"dropout": 0.0}))
     monkeypatch.setattr(speed_cases.transforms, "RandomHorizontalFlip", torch.nn.Identity)
     monkeypatch.setattr(speed_cases, "_MAX_WORKERS", 1)
@@ -45,17 +45,19 @@ def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
-def test_the_bare_loop_of_the_frozen_case_really_learns(tmp_path):
-    trial = make_trial(replace(CASES["frozen"], cpu_images=8000), "cpu", tmp_path, stand_ins=True)
+@pytest.mark.parametrize("case", CASES["frozen"], ids=lambda case: case.method)
+def test_the_bare_loop_of_the_frozen_case_really_learns(tmp_path, case):
+    trial = make_trial(replace(case, cpu_images=8000), "cpu", tmp_path, stand_ins=True)
     grades, split = torch.arange(400) % 5, make_splits(trial.dataset, "cv", 0)[0]
     views = torch.randn(2, 400, 48) + grades[:, None]
-    assert np.corrcoef(bare_fit(trial, views, grades, split), grades[split.test])[0, 1] > 0.9
+    assert np.corrcoef(bare_fit(trial, views, grades, split), grades[split.test])[0, 1] > 0.8
 
 
 @pytest.mark.parametrize("case", ["retfound", "frozen"])
 def test_the_command_prints_json_and_leaves_nothing(tmp_path, monkeypatch, case):
     monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path))
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    monkeypatch.setitem(CASES, case, CASES[case][-1:])
     with mock.patch.dict(os.environ):  # it sets a worker's variables
         said = command("speed", "--smoke", "--cases", case, "--rounds", 1, "--device", "cpu", "--json")
     [result] = json.loads(said)

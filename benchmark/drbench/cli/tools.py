@@ -134,7 +134,7 @@ def speed(
         str, typer.Option(metavar="LIST", help="Any of retfound, vit-b16, stage-aware and frozen.")
     ] = "retfound,vit-b16,stage-aware",
     device: Device = "auto",
-    rounds: Annotated[int, typer.Option(min=1, max=50, metavar="N", help="Timed epochs on each side.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, max=50, metavar="N", help="Timed epochs, or runs in frozen.")] = 5,
     smoke: Annotated[bool, typer.Option("--smoke", help="Use tiny stand-ins, which checks only the command.")] = False,
     json: Json = False,
 ) -> None:
@@ -142,6 +142,7 @@ def speed(
     from drbench.launch.devices import first_slot, usable
     from drbench.tools.speed import compare_cases
     from drbench.tools.speed_cases import CASES
+    from drbench_datasets.protocols import FOLDS
 
     names = split_list(cases.casefold()) or (cases,)
     if strays := [name for name in names if name not in CASES]:
@@ -149,7 +150,7 @@ def speed(
     [slot], results = usable([first_slot(device, output.warn)], output.warn), []
     output.note(f"Timing {', '.join(names)} on {slot.name}. Other work on the machine disturbs this.")
     for result in compare_cases(names, slot, rounds, cache_folder(), stand_ins=smoke):
-        output.note(f"{result['case']}: {result['speedup']:.2f} times the plain loop's speed")
+        output.note(f"{_title(result)}: {result['speedup']:.2f} times the plain loop's speed")
         results.append(result)
     if json:
         output.print_json(results)
@@ -163,8 +164,8 @@ def speed(
             f"spread over {whole[0]['epochs']} epochs; the numbers per epoch and per second do not."
         )
     remarks += [
-        f"In frozen, a run's fits on {result['images']:,} images take {result['time_ratio']:.2f} times as long as a "
-        "bare loop on the same features in memory."
+        f"{rounds * FOLDS} fits of {result['method']} on {result['images']:,} images take {result['seconds']:.1f} s, "
+        f"or {result['time_ratio']:.2f} times as long as a bare loop on the same features in memory."
         for result in results
         if result["case"] == "frozen"
     ]
@@ -173,9 +174,13 @@ def speed(
     output.say(" ".join(remarks))
 
 
+def _title(result: dict[str, Any]) -> str:
+    return f"frozen {result['method']}" if result["case"] == "frozen" else result["case"]
+
+
 def _row(result: dict[str, Any]) -> list[str]:
     return [
-        result["case"],
+        _title(result),
         "{speedup:.2f} ({speedup_min:.2f} to {speedup_max:.2f})".format_map(result),
         f"{result['speedup_per_epoch']:.2f}",
         *(f"{result[key]:,.1f}" for key in ("images_per_second", "plain_images_per_second")),

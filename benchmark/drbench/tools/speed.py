@@ -47,9 +47,9 @@ def compare_cases(
     with tempfile.TemporaryDirectory(dir=cache, prefix="speed-") as folder:  # on the disk that real caches go to
         # Both sides get a worker's environment, and nothing compiled earlier.
         os.environ.update(slot.environment(), TORCHINDUCTOR_CACHE_DIR=f"{folder}/compiled")
-        for name in names:
-            trial = make_trial(CASES[name], slot.device, Path(folder), stand_ins=stand_ins)
-            is_frozen = CASES[name].profile == "frozen"
+        for name, case in [(each, case) for each in names for case in CASES[each]]:
+            trial = make_trial(case, slot.device, Path(folder), stand_ins=stand_ins)
+            is_frozen = case.profile == "frozen"
             try:
                 ours, plain = _take_turns((our_fits, bare_fits) if is_frozen else (our_side, plain_side), trial, rounds)
             except (ConnectionError, EOFError):
@@ -57,7 +57,8 @@ def compare_cases(
                     f"The case {name} died, probably for lack of memory. Leave it out of --cases."
                 ) from None
             images, recipe = len(trial.dataset.indices("train")), trial.assembly.recipe
-            about = {"case": name, "stand_ins": stand_ins, "images": images, "batch_size": recipe.batch_size}
+            about: dict[str, Any] = {"case": name, "method": case.method, "stand_ins": stand_ins}
+            about |= {"images": images, "batch_size": recipe.batch_size}
             if is_frozen:  # a round is a whole run
                 images = recipe.epochs * sum(len(split.train) for split in make_splits(trial.dataset, "cv", 0))
             yield {**about, **summarise(ours, plain, images, recipe.epochs)}
@@ -77,6 +78,7 @@ def summarise(ours: Timings, plain: Timings, images: int, epochs: int) -> dict[s
         "speedup_max": max(ratios),
         "speedup_per_epoch": statistics.median(theirs / own for own, theirs in rounds),
         "rounds": len(rounds),
+        "seconds": sum(ours.epochs),
         "epochs": epochs,
         "caching_seconds": ours.setup.caching_seconds,
         "compiling_seconds": compiling,

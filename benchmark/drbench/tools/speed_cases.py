@@ -16,7 +16,6 @@ import torch
 from joblib import cpu_count
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
@@ -48,7 +47,7 @@ from drbench_datasets.parallel import on_all_cores
 from drbench_datasets.prepare import draw_fundus
 from drbench_datasets.protocols import FOLDS, Split, make_splits
 from drbench_datasets.root import Root
-from drbench_methods import Features
+from drbench_methods import Features, Prediction
 from drbench_methods.registry import registry
 
 _CPU_BATCH_SIZE = 8
@@ -66,11 +65,11 @@ class Case:
 
 
 CASES = {
-    "retfound": Case("dodr", "retfound", cpu_images=8),
-    "vit-b16": Case("dodr", "vit-b16", cpu_images=8),
-    "stage-aware": Case("stage-aware", "resnet50", cpu_images=32),
-    # The cheapest method, beside which our bookkeeping weighs most, on as many images as APTOS has.
-    "frozen": Case("mse", "dinov2-s", cpu_images=3662, profile="frozen"),
+    "retfound": [Case("dodr", "retfound", cpu_images=8)],
+    "vit-b16": [Case("dodr", "vit-b16", cpu_images=8)],
+    "stage-aware": [Case("stage-aware", "resnet50", cpu_images=32)],
+    # On as many images as APTOS has.
+    "frozen": [Case(method, "dinov2-s", cpu_images=3662, profile="frozen") for method in ("mse", "corn", "dodr")],
 }
 
 
@@ -98,7 +97,7 @@ class Setup:
 
 
 Side = tuple[Callable[[int], object], Setup]
-"""What is timed in a round: an epoch or, in the case `frozen`, a whole run."""
+"""What is timed in a round: an epoch or, in the case `frozen`, the five fits of a run with a seed of its own."""
 
 
 def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False) -> Trial:
@@ -114,8 +113,8 @@ def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False
             flags["batch_size"] = _CPU_BATCH_SIZE
     variant = resolve(registry()[case.method], BACKBONES[case.backbone], profile, flags)
     kind, network = variant.method.method, replace(variant.network, repository=None)
-    assembly = Assembly(kind, kind.Config(), network, variant.recipe, dataset.card.num_grades)
-    return Trial(assembly, dataset, device, folder / "cache" / case.backbone)
+    assembly = Assembly(kind, variant.config, network, variant.recipe, dataset.card.num_grades)
+    return Trial(assembly, dataset, device, folder / "cache" / case.backbone / case.method)
 
 
 def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -> None:
@@ -194,31 +193,32 @@ def our_fits(trial: Trial) -> Side:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", filename=trial.cache / "log.txt")
     np.save(trial.cache / "features.npy", _features(trial))
     rows = place_rows([np.load(trial.cache / "features.npy", mmap_mode="r")], compute, resident=True)
-    backbone, splits = assembly.backbone().to(compute.device), make_splits(dataset, "cv", 0)
+    backbone = assembly.backbone().to(compute.device)
     about = Description("", "", "", dataset.card.num_grades, True, {}, {}, splits=FOLDS)
-    spec = RunSpec("", "", "", 0, "frozen", "cv", assembly.recipe, {}, "", {}, "", about)
 
-    def run(number: int) -> None:
-        folder = Store(trial.cache).folder(str(number))
+    def run(seed: int) -> None:
+        folder = Store(trial.cache).folder(str(seed))
+        spec = RunSpec("", "", "", seed, "frozen", "cv", assembly.recipe, {}, "", {}, "", about)
         folder.enqueue(spec, Job("", "", {}, keep_weights=True))
         folder.work.mkdir()
         feed, progress = PrefixFeed(rows, len(dataset.samples)), activity_writer(folder)
-        Fitter(folder, assembly, compute, backbone, dataset, feed, progress=progress).finish_run(splits)
+        fitter = Fitter(folder, replace(assembly, seed=seed), compute, backbone, dataset, feed, progress=progress)
+        fitter.finish_run(make_splits(dataset, "cv", seed))
 
     return run, Setup(compute.device_name, compute.dtype_name, count_trained(assembly.grader(backbone, compute)))
 
 
 def bare_fits(trial: Trial) -> Side:
     """Train the same folds as `our_fits`, in a bare loop on features in memory."""
-    compute, splits = _as_in_a_worker(trial), make_splits(trial.dataset, "cv", 0)
+    compute = _as_in_a_worker(trial)
     views = torch.from_numpy(_features(trial)).to(compute.device).unflatten(0, (2, -1))
     grades = torch.tensor([sample.grade for sample in trial.dataset.samples], device=compute.device)
 
-    def run(number: int) -> None:
-        for split in splits:
+    def run(seed: int) -> None:
+        for split in make_splits(trial.dataset, "cv", seed):
             bare_fit(trial, views, grades, split)
 
-    return run, Setup(compute.device_name, compute.dtype_name, count_trained(_bare_model(trial, views)))
+    return run, Setup(compute.device_name, compute.dtype_name, count_trained(_BareModel(trial, views)))
 
 
 def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tensor:
@@ -228,26 +228,40 @@ def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tenso
         torch.tensor(part, device=device) for part in (split.train, split.validation, split.test)
     )
     views = (views - views[0, train].mean(dim=0)) / views[0, train].std(dim=0)
-    model, steps = _bare_model(trial, views), recipe.epochs * math.ceil(len(train) / recipe.batch_size)
+    model, steps = _BareModel(trial, views), recipe.epochs * math.ceil(len(train) / recipe.batch_size)
     optimiser = torch.optim.AdamW(model.parameters(), recipe.lr, weight_decay=recipe.weight_decay, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
     best, best_state, truth = -math.inf, {}, grades[validation].cpu()
-    for _ in range(recipe.epochs):
-        model.train()
+    for epoch in range(1, recipe.epochs + 1):
+        model.train().method.start_epoch(epoch)
         for batch in train[torch.randperm(len(train), device=device)].split(recipe.batch_size):
-            scores = model(views[torch.randint_like(batch, 2), batch])
+            terms = model.method.loss(model(views[torch.randint_like(batch, 2), batch]), grades[batch])
             optimiser.zero_grad()
-            F.mse_loss(scores, grades[batch].float()).backward()
+            torch.stack(list(terms.values())).sum().backward()
             nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM, foreach=True)
             optimiser.step()
             schedule.step()
-        with torch.no_grad():
-            predicted = model.eval()(views[0, validation]).round().clamp(0, trial.dataset.card.num_grades - 1).cpu()
+        predicted = model.predict(views[0, validation]).grade.cpu()
         if (score := float(merit(qwk(truth, predicted), macro_f1(truth, predicted)))) > best:
             best, best_state = score, copy.deepcopy(model.state_dict())
     model.load_state_dict(best_state)
-    with torch.no_grad():
-        return model(views[0, test])
+    return model.predict(views[0, test]).score
+
+
+class _BareModel(nn.Module):
+    def __init__(self, trial: Trial, views: Tensor) -> None:
+        super().__init__()
+        recipe = trial.assembly.recipe
+        self.neck = nn.Sequential(nn.Linear(views.shape[-1], recipe.neck), nn.GELU(), nn.Dropout(recipe.dropout))
+        self.method = trial.assembly.method()
+        self.to(views.device)
+
+    def forward(self, rows: Tensor) -> Features:
+        return Features(self.neck(rows), torch.arange(len(rows)))
+
+    @torch.no_grad()
+    def predict(self, rows: Tensor) -> Prediction:
+        return self.method.predict(self.eval()(rows))
 
 
 def _without_files(count: int) -> Dataset:
@@ -312,12 +326,6 @@ def _as_in_a_worker(trial: Trial) -> Compute:
     if trial.device == "cpu":
         torch.set_num_threads(make_slots("cpu", frozen=True)[0].threads)
     return trial.compute
-
-
-def _bare_model(trial: Trial, views: Tensor) -> nn.Module:
-    width, dropout = trial.assembly.recipe.neck, trial.assembly.recipe.dropout
-    layers = nn.Linear(views.shape[-1], width), nn.GELU(), nn.Dropout(dropout), nn.Linear(width, 1), nn.Flatten(0)
-    return nn.Sequential(*layers).to(views.device)
 
 
 def _features(trial: Trial) -> Array:
