@@ -5,7 +5,7 @@ To change one of these, raise the method's `version` or `PIPELINE_VERSION` with 
 
 from drbench.core.settings import values_of
 from drbench.core.spec import PIPELINE_VERSION, Recipe
-from drbench.training.trainer import MAX_GRADIENT_NORM
+from drbench.training.optimiser import MAX_GRADIENT_NORM
 from drbench_datasets.protocols import FOLDS, HOLDOUT_SHARE
 from drbench_methods.registry import registry
 

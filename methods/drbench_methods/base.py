@@ -1,10 +1,11 @@
 """The interface between the harness and a method."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 
@@ -19,7 +20,7 @@ class Task:
     seed: int = 0
     backbone: str = ""
     frozen_backbone: bool = False
-    """Whether no trained layer below the head can move the features."""
+    """Whether nothing in the backbone trains. A neck above it still may."""
     weights: Mapping[str, Path] = field(default_factory=dict)
     """The file that was found for each of the method's `pretrained` settings."""
     stand_ins: bool = False
@@ -28,6 +29,37 @@ class Task:
     """Whether the features are the backbone's own, neither standardised nor passed through a neck."""
     grade_counts: tuple[int, ...] = ()
     """How many training images have each grade. In the checks before a grid, each has one."""
+    has_neck: bool = False
+    start_at_grades: bool = False
+    """Whether a head should begin by predicting the training grades' distribution, as `start=grades` asks."""
+
+    @property
+    def fixed_features(self) -> bool:
+        """Whether no trained layer below the head can move the features."""
+        return self.frozen_backbone and not self.has_neck
+
+    @property
+    def shares(self) -> Tensor:
+        """[num_grades], float64: each grade's share of the training images. A missing grade counts as one image."""
+        counts = torch.tensor(self.grade_counts or (1,) * self.num_grades, dtype=torch.float64).clamp(min=1)
+        return counts / counts.sum()
+
+    def linear_head(self, start: Tensor, *, bias: bool = True) -> nn.Linear:
+        """A layer with an output for each value of `start`. With `start_at_grades`, all images start at those."""
+        layer = nn.Linear(self.dim, len(start), bias)
+        if self.start_at_grades:
+            nn.init.zeros_(layer.weight)
+            if bias:
+                layer.bias = nn.Parameter(start.float())
+        return layer
+
+    def score_head(self) -> nn.Linear:
+        """A layer with one output, which starts at the mean grade."""
+        return self.linear_head((self.shares * torch.arange(self.num_grades)).sum()[None])
+
+    def logit_head(self) -> nn.Linear:
+        """A layer with a logit for each grade, which start at the grades' shares."""
+        return self.linear_head(self.shares.log())
 
 
 @dataclass(frozen=True)
@@ -38,6 +70,10 @@ class Features:
     """[B], int64, on the CPU: one stable number per image, for seeding noise."""
     tokens: Tensor | None = None
     """[B, num_tokens, token_dim], for a method that sets `needs_tokens`."""
+    views: tuple["Features", ...] = ()
+    """In `loss`, for a method with several `training_views`: the batch in each. The fields above are the first."""
+    averaged: "Features | None" = None
+    """For a method with an `averaging_decay`: the same images through the averaged backbone and neck."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +140,22 @@ class Method(nn.Module):
     needs_training_features: ClassVar[bool] = False
     mixed_precision: ClassVar[bool] = False
     """Whether the head is large enough to gain from autocast. Otherwise it runs in float32."""
+    pretrained_parts: ClassVar[tuple[str, ...]] = ()
+    """The submodules that come from `pretrained` files. Their frozen parameters are not saved with a run."""
+    fixed_settings: ClassVar[Mapping[str, Any]] = {}
+    """Shared settings that no profile or flag changes for this method. `None` stands for the default."""
+    training_views: int = 1
+    """In how many augmented views `loss` gets each image, as `features.views`."""
+    averaging_decay: float = 0
+    """Above 0, the harness keeps a moving average of all that trains: `features.averaged` and `averaged_method`."""
+    lr_multipliers: Mapping[str, float] = {}
+    """The multiple of the learning rate for parameters or submodules, by their names."""
+    without_weight_decay: Collection[str] = ()
+    """The parameters or submodules that are spared weight decay, as biases and norms always are."""
+    training_progress: float = 0
+    """The share of the fit's optimiser steps that have been taken. The harness sets it."""
+    averaged_method: "Method"
+    """The averaged copy of this method, in eval mode. The harness sets it after `__init__`."""
     loss_passes: int = 1
     predict_passes: int = 1
     """How often `loss` and `predict` run the head for one image. A head that samples is given large batches."""
@@ -136,6 +188,9 @@ class Method(nn.Module):
 
     def start_epoch(self, epoch: int) -> None:
         """Called before each epoch, counting from 1."""
+
+    def after_optimiser_step(self) -> None:
+        """Called after each step, without gradients."""
 
     def set_training_features(self, pooled: Tensor, grades: Tensor) -> None:
         """Called before each validation with the whole training set, if `needs_training_features`."""

@@ -34,6 +34,7 @@ class ClipDr(Method):
 
     name = "clipdr"
     title = "CLIP-DR"
+    pretrained_parts = ("tower",)
     pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {"text_weights": ("model.safetensors", "pytorch_model.bin")}
     search_space: ClassVar[SearchSpace] = {"smoothing": [False, True]}
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Task
-from drbench_methods.cumulative import starting_cuts
+from drbench_methods.base import Features, Prediction, Task
+from drbench_methods.cumulative import ThresholdMethod, starting_cuts
 from drbench_methods.numerics import full_precision
 from drbench_methods.softmax import softmax_decode
 
@@ -33,7 +33,7 @@ def clm_decode(logits: Tensor) -> Prediction:
     return softmax_decode(_log_masses(logits))
 
 
-class Clm(Method):
+class Clm(ThresholdMethod):
     """One score with logistic noise, and learned cuts between the grades."""
 
     name = "clm"
@@ -41,7 +41,6 @@ class Clm(Method):
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
-        self.head = nn.Linear(task.dim, 1, bias=False)
         cuts = starting_cuts(task)
         # The first cut, then the root of each gap. As a bias, they are spared weight decay.
         self.bias = nn.Parameter(torch.cat([cuts[:1], cuts.diff().sqrt()]))

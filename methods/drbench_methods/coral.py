@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from drbench_methods.base import Features, Method, Prediction, Task
-from drbench_methods.cumulative import starting_cuts
+from drbench_methods.base import Features, Prediction, Task
+from drbench_methods.cumulative import ThresholdMethod, starting_cuts
 from drbench_methods.orcnn import orcnn_decode, orcnn_loss
 
 
@@ -14,7 +14,7 @@ def coral_loss(logits: Tensor, grades: Tensor) -> Tensor:
     return orcnn_loss(logits, grades)
 
 
-class Coral(Method):
+class Coral(ThresholdMethod):
     """Is the image above each grade? The questions share one score, and differ in their bias."""
 
     name = "coral"
@@ -22,7 +22,6 @@ class Coral(Method):
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
-        self.head = nn.Linear(task.dim, 1, bias=False)
         self.bias = nn.Parameter(-starting_cuts(task))
 
     def logits(self, features: Features) -> Tensor:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, Task
@@ -35,7 +35,8 @@ class Corn(Method):
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
-        self.head = nn.Linear(task.dim, task.num_grades - 1)
+        at_least = task.shares.flip(0).cumsum(dim=0).flip(0)
+        self.head = task.linear_head((at_least[1:] / at_least[:-1]).logit())
 
     def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
         return {"corn": corn_loss(self.head(features.pooled), grades)}

@@ -114,7 +114,7 @@ class Gol(Method):
         super().__init__(task, config)
         self.references = nn.Parameter(initial_references(task.num_grades, task.dim))
         # On a frozen backbone the embeddings could not move without a layer of their own.
-        self.embed = nn.Linear(task.dim, task.dim) if task.frozen_backbone else nn.Identity()
+        self.embed = nn.Linear(task.dim, task.dim) if task.fixed_features else nn.Identity()
         self.register_buffer("bank", torch.empty(0, task.dim))
         self.register_buffer("bank_grades", torch.empty(0, dtype=torch.long))
         self.register_load_state_dict_pre_hook(_fit_bank)

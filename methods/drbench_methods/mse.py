@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, Preset, Task
@@ -25,7 +25,7 @@ class Mse(Method):
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
-        self.head = nn.Linear(task.dim, 1)
+        self.head = task.score_head()
 
     def score(self, features: Features) -> Tensor:
         return self.head(features.pooled).squeeze(1)

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, Task
-from drbench_methods.cumulative import cumulative_decode
+from drbench_methods.cumulative import cumulative_decode, starting_cuts
 from drbench_methods.numerics import full_precision
 
 
@@ -33,7 +33,7 @@ class OrCnn(Method):
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
-        self.head = nn.Linear(task.dim, task.num_grades - 1)
+        self.head = task.linear_head(-starting_cuts(task))
 
     def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
         return {"orcnn": orcnn_loss(self.head(features.pooled), grades)}

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from drbench_methods.base import Features, Method, Prediction, Task
 from drbench_methods.numerics import expected_grade, full_precision
@@ -32,7 +32,7 @@ class SoftmaxMethod(Method):
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
-        self.head = nn.Linear(task.dim, task.num_grades)
+        self.head = task.logit_head()
 
     def predict(self, features: Features) -> Prediction:
         return softmax_decode(self.head(features.pooled))

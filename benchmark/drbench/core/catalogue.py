@@ -19,9 +19,15 @@ class MethodCard:
     backbone: str | None = None
     """The one that it takes unasked, if that is not the default."""
     is_plugin: bool = False
+    fixed: tuple[str, ...] = ()
+    """The shared settings that do not reach it."""
 
 
 _DODR_SETTINGS = ("lambda", "k", "hops", "directed", "reverse_penalty")
+_TRAINING_KEYS = (
+    *("trainable_blocks", "neck", "lora", "token_grid", "dropout", "augment", "epochs", "least_steps", "batch_size"),
+    *("sampler", "start", "optimiser", "lr", "weight_decay", "schedule", "warmup"),
+)
 METHODS = {
     card.name: card
     for card in (
@@ -42,8 +48,10 @@ METHODS = {
             ("text_weights", "smoothing"),
             "Each grade is a learned text prompt, and an image takes the grade that it resembles most.",
         ),
-        MethodCard("clm", (), "A cumulative link model: one score, and learned cuts between the grades."),
-        MethodCard("coral", (), "Yes-or-no outputs, as in OR-CNN, that share one score."),
+        MethodCard(
+            "clm", ("threshold_lr",), "A cumulative link model: one score, and learned cuts between the grades."
+        ),
+        MethodCard("coral", ("threshold_lr",), "Yes-or-no outputs, as in OR-CNN, that share one score."),
         MethodCard("corn", (), "A chain of yes-or-no outputs: is the grade above 0, and if so above 1, and so on."),
         MethodCard(
             "dodr",
@@ -68,6 +76,7 @@ METHODS = {
             "much.",
         ),
         MethodCard("kappa", (), "A classifier trained on a smooth form of QWK itself."),
+        MethodCard("logistic", (), "A floor: logistic regression on the frozen features.", fixed=_TRAINING_KEYS),
         MethodCard(
             "meanvar",
             ("mean_weight", "variance_weight"),
@@ -84,6 +93,12 @@ METHODS = {
             "poes",
             ("draws", "triplet_margin", "kl_weight", "ordinal_weight", "draw_dropout"),
             "Probabilistic ordinal embeddings: each image is a Gaussian, and a classifier is trained on draws from it.",
+        ),
+        MethodCard("ridge", (), "A floor: ridge regression on the frozen features.", fixed=_TRAINING_KEYS),
+        MethodCard(
+            "rnc",
+            ("temperature",),
+            "Rank-N-Contrast: images with nearer grades are drawn nearer, and a linear score is fitted on top.",
         ),
         MethodCard(
             "sord",
@@ -112,17 +127,17 @@ PROFILES = {
     profile.name: profile
     for profile in (
         Profile("paper", "The D-ODR paper's recipe. Needs GPUs.", {}),
-        Profile("laptop", "Minutes on a CPU.", {"trainable_blocks": 1, "epochs": 30, "lr": 1e-3}),
+        Profile("laptop", "Minutes on a CPU.", {"trainable_blocks": 1, "epochs": 30, "lr": 1e-3, "start": "grades"}),
         Profile(
             "frozen",
             "Seconds a fit on a CPU: a neck and a head on the cached features of a frozen backbone.",
-            {"trainable_blocks": "none", "neck": 256, "dropout": 0.2, "epochs": 30, "lr": 1e-3},
+            {"trainable_blocks": "none", "neck": 256, "dropout": 0.2, "epochs": 30, "lr": 1e-3, "start": "grades"},
             binding=("trainable_blocks",),
         ),
         Profile(
             "smoke",
             "Seconds a run, with tiny random backbones. Checks the machinery, not the methods.",
-            {"epochs": 8, "lr": 1e-3, "batch_size": 32, "image_size": 32, "precision": "float32"},
+            {"epochs": 8, "lr": 1e-3, "batch_size": 32, "image_size": 32, "precision": "float32", "start": "grades"},
             stand_ins=True,
         ),
     )

@@ -30,6 +30,9 @@ _RANGES = {
     "neck": (0, 16_384),
     "lora": (0, 1024),
     "token_grid": (0, 256),
+    "least_steps": (0, 1_000_000),
+    "warmup": (0, 1),
+    "label_noise": (0, 1),
 }
 
 
@@ -52,6 +55,13 @@ class Recipe:
     lora: int = 0
     decode: Decode = "native"
     token_grid: int = 0
+    start: Literal["random", "grades"] = "random"
+    least_steps: int = 0
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup: float = 0.0
+    train_fraction: float = 1.0
+    label_noise: float = 0.0
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -59,6 +69,8 @@ class Recipe:
                 raise ValueError(f"{name} must be between {low} and {high:,}, not {getattr(self, name)}")
         if self.lr <= 0:
             raise ValueError(f"lr must be above 0, not {self.lr}")
+        if not 0 < self.train_fraction <= 1:
+            raise ValueError(f"train_fraction must be above 0 and at most 1, not {self.train_fraction}")
         if isinstance(self.trainable_blocks, int) and self.trainable_blocks < 0:
             raise ValueError(f"trainable_blocks must be at least 0, all or none, not {self.trainable_blocks}")
 
@@ -118,6 +130,8 @@ class Description:
     """Whether the cards of all its datasets say that they hold fundus photographs."""
     own_settings: list[str] = field(default_factory=list)
     """The keys of the method's own settings."""
+    fixed_settings: list[str] = field(default_factory=list)
+    """The keys of the shared settings that do not reach its method."""
     plugin_file: str = ""
     """Identifies the name of the file that `--plugin` gave, without disclosing it."""
     portable_digest: str = ""

@@ -104,6 +104,8 @@ def reaches(
     that one of the `asked` methods has for itself is not the shared one.
     """
     key, scope = assignment.key, assignment.scope
+    if key in card.fixed and key not in card.settings:
+        return False
     if scope in known:
         return scope == fold(card.name) and (key in card.settings or key in SHARED_KEYS)
     is_shared = key in SHARED_KEYS and not any(key in each.settings for each in asked)
@@ -208,7 +210,9 @@ class Membership:
             if spec.is_plugin and not self._is_foreign(spec):
                 known = cards[name].settings if name in cards and spec.cell_id not in self._todays else ()
                 settings, is_plugin = tuple(dict.fromkeys([*known, *about.own_settings])), name in self._defined
-                cards[name] = MethodCard(spec.method, settings, backbone=about.preset_backbone, is_plugin=is_plugin)
+                cards[name] = MethodCard(
+                    spec.method, settings, "", about.preset_backbone, is_plugin, tuple(about.fixed_settings)
+                )
         return cards
 
 
@@ -245,7 +249,7 @@ def _sweep(
     """The values of each setting, and the swept ones. A scoped assignment beats a general one, and both the suite."""
     ordered = sorted(study.settings, key=lambda each: bool(each.scope))
     assigned = {each.key: each.values for each in ordered if reaches(each, card, row.backbone, known, asked)}
-    values = {**{key: (str(value),) for key, value in row.settings}, **assigned}
+    values = {**{key: (str(value),) for key, value in row.settings if key not in card.fixed}, **assigned}
     return values, tuple(key for key in values if len(values[key]) > 1 or key not in assigned)
 
 

@@ -207,6 +207,7 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         preset_backbone=variant.method.preset.backbone,
         other_titles=[part.card.title for part in parts_of(data.dataset)[1:]],
         own_settings=list(field_names(variant.config)),
+        fixed_settings=list(variant.method.method.fixed_settings),
         plugin_file=name_digest(source.path) if source and not source.installed else "",
         portable_digest=source.portable_digest if source else "",
         swept=list(variant.swept),

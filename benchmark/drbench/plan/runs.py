@@ -20,6 +20,7 @@ from drbench.training.tuning import search_space
 from drbench_datasets.files import fold
 from drbench_datasets.protocols import protocol_of, require_one_scale
 from drbench_datasets.root import Root
+from drbench_methods import Estimator
 from drbench_methods.registry import Registered
 
 _SLOW_TO_PLAN = 2000  # runs
@@ -67,8 +68,10 @@ def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags:
     preset = {key: value for key, value in method.preset.settings.items() if key not in profile.binding}
     values = {**method.method.profiles.get(profile.name, {}), **preset, **flags}
     shared = {key: value for key, value in values.items() if key not in field_names(method.method.Config)}
+    shared = {"trainable_blocks": backbone.trainable_blocks, **profile.settings, **shared}
+    shared |= method.method.fixed_settings
     try:
-        recipe = build(Recipe, {"trainable_blocks": backbone.trainable_blocks, **profile.settings, **shared})
+        recipe = build(Recipe, {key: value for key, value in shared.items() if value is not None})
     except ValueError as error:
         raise InputError(f"{error}.") from None
     try:
@@ -117,7 +120,8 @@ def plan_runs(study: Study, root: Root, note: Tell = ignore, warn: Tell = ignore
 
 def card_of(method: Registered) -> MethodCard:
     settings, preset = tuple(field_names(method.method.Config)), method.preset
-    return MethodCard(preset.name, settings, backbone=preset.backbone, is_plugin=method.source is not None)
+    fixed, is_plugin = tuple(method.method.fixed_settings), method.source is not None
+    return MethodCard(preset.name, settings, backbone=preset.backbone, is_plugin=is_plugin, fixed=fixed)
 
 
 def _with_timm_tags(study: Study) -> Study:
@@ -149,7 +153,8 @@ def _variant(cell: Cell, method: Registered) -> Variant:
         require_validation(cell.protocol, f"decode={variant.recipe.decode} has nothing to fit its cuts on")
     if not cell.tune:
         return variant
-    space = search_space(method, variant.config, build(Recipe, profile.settings).lr, fixed=method.preset.settings)
+    fixed = [*method.preset.settings, *method.method.fixed_settings]
+    space = search_space(method, variant.config, build(Recipe, profile.settings).lr, fixed)
     pinned = tuple(axis.key for axis in space if axis.key in cell.settings)
     return replace(
         variant, tune=cell.tune, search_space=[axis for axis in space if axis.key not in pinned], pinned=pinned
@@ -172,5 +177,5 @@ def _warnings(study: Study, cards: Mapping[str, MethodCard], variants: Collectio
                 f"--set {each.target} also replaces the {each.key} that makes {name} what it is, so it may now equal "
                 f"{parent}. To spare it, name the method, as in --set {parent}.{each.key}={each.values[0]}."
             )
-        if variant.tune and not variant.search_space:
+        if variant.tune and not (variant.search_space or issubclass(variant.method.method, Estimator)):
             yield f"--tune has nothing to draw for {name}, since all that it would tune is fixed."

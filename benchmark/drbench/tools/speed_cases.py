@@ -35,9 +35,10 @@ from drbench.training.caches import PrefixFeed, place_rows
 from drbench.training.device import Compute, peak_memory
 from drbench.training.fitting import Fitter
 from drbench.training.grader import count_trained, feature_shapes
+from drbench.training.optimiser import MAX_GRADIENT_NORM, Optimiser
 from drbench.training.run import activity_writer
 from drbench.training.speedups import Compiler, is_worthwhile, quicken_backward
-from drbench.training.trainer import MAX_GRADIENT_NORM, Optimiser, Trainer
+from drbench.training.trainer import Trainer
 from drbench_datasets.caches import Array
 from drbench_datasets.cards import GRADE_FOLDERS, Card, Entry
 from drbench_datasets.crop import CROP_SIDE, PREPROCESSORS

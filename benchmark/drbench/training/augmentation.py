@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from drbench.core.spec import Recipe, Sampler
 from drbench.training.backbones import Backbone, Hidden
-from drbench.training.caches import DIHEDRAL_VIEWS, Flips, ImageFeed, Indices, Views, run_frozen, to_device
+from drbench.training.caches import DIHEDRAL_VIEWS, Flips, ImageFeed, Indices, run_frozen, to_device
 from drbench.training.device import Compute
 
 _POWERS: dict[Sampler, float] = {"sqrt": 0.5, "balanced": 1.0}
@@ -36,21 +36,28 @@ def epoch_order(seed: int, epoch: int, count: int) -> tuple[Indices, Flips]:
     return rng.permutation(count), rng.random(count) < 0.5
 
 
-def draw_epoch(recipe: Recipe, seed: int, epoch: int, train: Indices, grades: Indices) -> tuple[Indices, Views]:
-    """Draw as many images as `train` has, and a view for each. `grades` are those of the whole dataset."""
+def draw_epoch(
+    recipe: Recipe, seed: int, epoch: int, train: Indices, grades: Indices, count: int = 1
+) -> tuple[Indices, Indices]:
+    """Draw as many images as `train` has, and [images, count] views. `grades` are those of the whole dataset.
+
+    An image's first view is the same for every `count`, and its views differ as far as the augmentation has enough.
+    """
     order, flips = epoch_order(seed, epoch, len(train))
     if recipe.sampler != "shuffle":
         weights = np.bincount(grades[train])[grades[train]] ** -_POWERS[recipe.sampler]
         order = np.random.default_rng([seed, epoch, 2]).choice(len(train), len(train), p=weights / weights.sum())
     images = train[order]
-    if recipe.augment == "dihedral":
-        return images, (draws_by_image(seed, epoch, images, 1)[:, 0] * DIHEDRAL_VIEWS).astype(np.int64)
-    return images, flips if recipe.augment == "flip" else np.zeros_like(flips)
+    if recipe.augment != "dihedral":
+        return images, (flips[:, None] + np.arange(count)) % (2 if recipe.augment == "flip" else 1)
+    first = (draws_by_image(seed, epoch, images, 1) * DIHEDRAL_VIEWS).astype(np.int64)
+    others = 1 + draws_by_image(seed, epoch, images, DIHEDRAL_VIEWS - 1, view=1).argsort(axis=1)
+    return images, (first + np.pad(others, ((0, 0), (1, 0)))[:, np.arange(count) % DIHEDRAL_VIEWS]) % DIHEDRAL_VIEWS
 
 
-def draws_by_image(seed: int, epoch: int, images: Indices, count: int) -> np.ndarray:
+def draws_by_image(seed: int, epoch: int, images: Indices, count: int, view: int = 0) -> np.ndarray:
     """Draw [images, count] evenly from 0 to 1. A row does not depend on which other images are drawn, or when."""
-    return np.random.default_rng([seed, epoch, 3]).random((images.max() + 1, count))[images]
+    return np.random.default_rng([seed, epoch, 3, view]).random((images.max() + 1, count))[images]
 
 
 @dataclass(frozen=True)
@@ -64,9 +71,12 @@ class StrongAugmentation:
     backbone: Backbone
     compute: Compute
 
-    def batches(self, images: Indices, seed: int, epoch: int, size: int) -> Iterator[Hidden]:
-        draws = to_device(draws_by_image(seed, epoch, images, len(RANGES)).astype("float32"), self.compute.device)
-        for (pixels,), batch_draws in zip(self.images.rows.batches(images, size), draws.split(size), strict=True):
+    def batches(self, images: Indices, seed: int, epoch: int, size: int, count: int = 1) -> Iterator[Hidden]:
+        """Batches of `size` rows, in which each image has `count` rows in a row."""
+        drawn = np.hstack([draws_by_image(seed, epoch, images, len(RANGES), view) for view in range(count)])
+        draws = to_device(drawn.reshape(-1, len(RANGES)).astype("float32"), self.compute.device)
+        batches = self.images.rows.batches(images.repeat(count), size)
+        for (pixels,), batch_draws in zip(batches, draws.split(size), strict=True):
             yield run_frozen(self.backbone, self.images.normalised(augmented(pixels, batch_draws)), self.compute)
 
 

@@ -14,9 +14,9 @@ from drbench.errors import InputError
 from drbench.training.backbones import Backbone, Hidden
 from drbench.training.device import Compute, generators_restored
 from drbench.training.grader import Grader
+from drbench.training.optimiser import Optimiser
 from drbench.training.plugins import place_of
-from drbench.training.trainer import Optimiser
-from drbench_methods import Features, Method, Prediction, Task
+from drbench_methods import Estimator, Features, Method, Prediction, Task
 from drbench_methods.registry import Registered
 
 _INPUT_DIM = 8
@@ -36,31 +36,42 @@ def check_contract(registered: Registered, task: Task, config: Any) -> None:
 
     def build() -> Grader:
         torch.manual_seed(0)
-        return Grader(_LinearBackbone(task), registered.method(task, config), 0, Compute.on("cpu", "float32"))
+        method = registered.method(task, config)
+        views = method.training_views
+        _require(isinstance(views, int) and views >= 1, "training_views must be a whole number from 1")
+        _require(0 <= method.averaging_decay < 1, "averaging_decay must be at least 0 and below 1")
+        _require(not isinstance(method.without_weight_decay, str), "without_weight_decay must be a list of names")
+        return Grader(_LinearBackbone(task), method, 0, Compute.on("cpu", "float32"))
 
     with generators_restored(), redirect_stdout(sys.stderr):
         with checking("__init__"):
             grader = build()
-        grades = torch.arange(task.num_grades).repeat(3)
+        # An estimator may need some images of each grade, for its neighbours or its own folds.
+        grades = torch.arange(task.num_grades).repeat(20 if isinstance(grader.method, Estimator) else 3)
         inputs = torch.randn(len(grades), _INPUT_DIM) + grades[:, None]
-        with checking("loss"):
-            _check_training(grader.train(), inputs, grades)
+        if not isinstance(grader.method, Estimator):
+            with checking("loss"):
+                _check_training(grader.train(), inputs, grades)
         with checking("predict"), torch.no_grad():
-            grader.eval()
-            if grader.method.needs_training_features:
-                grader.method.set_training_features(_features(grader, inputs).pooled, grades)
+            _show_training_set(grader.eval(), inputs, grades)
             _check_predictions(grader, inputs, build)
 
 
 @torch.no_grad()
 def gives_probabilities(method: Method) -> bool:
     grader = Grader(_LinearBackbone(method.task), method, 0, Compute.on("cpu", "float32")).eval()
-    grades = torch.arange(method.task.num_grades)
-    features = _features(grader, torch.randn(len(grades), _INPUT_DIM))
+    grades = torch.arange(method.task.num_grades).repeat(20)
+    inputs = torch.randn(len(grades), _INPUT_DIM)
     with redirect_stdout(sys.stderr):
-        if method.needs_training_features:
-            method.set_training_features(features.pooled, grades)
-        return grader.predict(features).probabilities is not None
+        _show_training_set(grader, inputs, grades)
+        return grader.predict(_features(grader, inputs, slice(1))).probabilities is not None
+
+
+def _show_training_set(grader: Grader, inputs: Tensor, grades: Tensor) -> None:
+    if isinstance(grader.method, Estimator):
+        grader.method.fit(-1, _features(grader, inputs).pooled, grades)
+    if grader.method.needs_training_features:
+        grader.method.set_training_features(_features(grader, inputs).pooled, grades)
 
 
 class _Breach(Exception):
@@ -90,7 +101,8 @@ def _require(condition: object, breach: str) -> None:
 
 def _check_training(grader: Grader, inputs: Tensor, grades: Tensor) -> None:
     def loss_of(rows: slice, batch: str) -> Tensor:
-        terms = grader.loss(_features(grader, inputs, rows), grades[rows])
+        shown = torch.arange(len(inputs))[rows].repeat_interleave(grader.method.training_views)
+        terms = grader.loss(grader.features_in_views((inputs[shown],), shown), grades[rows])
         scalars = (
             isinstance(terms, dict) and terms and all(isinstance(t, Tensor) and t.ndim == 0 for t in terms.values())
         )
@@ -107,6 +119,7 @@ def _check_training(grader: Grader, inputs: Tensor, grades: Tensor) -> None:
     before = [parameter.clone() for parameter in grader.backbone.parameters()]
     for _ in range(_STEPS):
         optimiser.step(loss_of(slice(None), "a batch of all grades"))
+        grader.after_step(optimiser.progress)
     moved = not all(map(torch.equal, before, grader.backbone.parameters()))
     _require(moved, f"no gradient reaches the backbone within {_STEPS} steps")
     num_grades = grader.method.task.num_grades

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -22,10 +23,11 @@ from drbench.results.folder import TRAINING, RunFolder
 from drbench.training.assembly import Assembly
 from drbench.training.augmentation import StrongAugmentation
 from drbench.training.backbones import Backbone
-from drbench.training.caches import Feed
+from drbench.training.caches import Feed, Indices
 from drbench.training.device import Compute, Shortage, is_out_of_memory, peak_memory, recompute_activations
 from drbench.training.grader import count_trained
 from drbench.training.joining import predicted_images, write_result
+from drbench.training.labels import noisy_grades, with_fraction
 from drbench.training.saving import CompletedFits, FitSaver
 from drbench.training.speedups import Compiler, is_worthwhile, quicken_backward
 from drbench.training.trainer import Diverged, Trainer
@@ -61,7 +63,8 @@ class Fitter:
         migrate.take_back_final_files(folder.path, folder.history)
         remove_scratch_files(folder.path)
         completed, trials = CompletedFits(folder, self.keep_weights), draw_trials(spec.search_space, spec.tune)
-        for number, split in enumerate(splits):
+        used = [with_fraction(split, self.dataset, spec.recipe.train_fraction, spec.seed) for split in splits]
+        for number, split in enumerate(used):
             for trial, drawn in trials.items():
                 if not completed.has(number, trial):
                     self._fit(completed, split, number, trial, drawn)
@@ -69,13 +72,17 @@ class Fitter:
                 cause = next(fit.divergence for fit in completed.fits if fit.split == number)
                 completed.forget(number)  # so that the next command tries again
                 raise Diverged(f"all {len(trials)} trials diverged on split {number}; in trial 0, {cause}")
-        write_result(folder, completed, self.dataset, splits)
+        write_result(folder, completed, self.dataset, splits, used, self._grades)
         costs = {
             "seconds": sum(fit.seconds for fit in completed.fits),
             "trained_parameters": chosen_fits(completed.fits)[0].trained_parameters,
         }
         write_json(folder.result_file, {**costs, **peak_memory(self.compute)})
         folder.tidy()
+
+    @cached_property
+    def _grades(self) -> Indices:
+        return noisy_grades(self.dataset, self.assembly.recipe.label_noise, self.assembly.seed)
 
     def _fit(self, completed: CompletedFits, split: Split, number: int, trial: int, drawn: Mapping[str, Value]) -> None:
         spec = self.folder.spec
@@ -101,8 +108,7 @@ class Fitter:
         completed.add(Fit(number, trial, dict(drawn), score, seconds, size, divergence, counts), saver)
 
     def _trainer(self, split: Split, drawn: Mapping[str, Value]) -> Trainer:
-        grades = [self.dataset.samples[index].grade for index in split.train]
-        counts = np.bincount(grades, minlength=self.assembly.num_grades).tolist()
+        counts = np.bincount(self._grades[split.train], minlength=self.assembly.num_grades).tolist()
         folder, assembly, fits = self.folder, self.assembly.for_trial(drawn, counts), self.folder.spec.fit_count
         grader = assembly.grader(self.backbone.twin() if fits > 1 else self.backbone, self.compute)
         quicken_backward(grader.backbone, self.compute)
@@ -114,7 +120,8 @@ class Fitter:
             {"trained_parameters": count_trained(grader), "activation_checkpointing": self.shortage is not None}
         )
         train = np.array(split.train)
-        return Trainer(grader, self.feed, self.dataset, train, assembly.recipe, assembly.seed, self.augmentation)
+        recipe, seed = assembly.recipe, assembly.seed
+        return Trainer(grader, self.feed, self.dataset, train, recipe, seed, self.augmentation, self._grades)
 
     def _compiles(self, images: int) -> bool:
         job, assembly = self.folder.job(), self.assembly
@@ -124,7 +131,7 @@ class Fitter:
         return not job.deterministic and is_worthwhile(assembly.outline, assembly.recipe, images, self.compute)
 
     def _train(self, trainer: Trainer, saver: FitSaver, split: Split, earlier_fits: int) -> None:
-        epochs, parts = self.assembly.recipe.epochs, predicted_images(split)
+        epochs, parts = trainer.epochs, predicted_images(split)
         steps, fits = epochs * trainer.steps_per_epoch, self.folder.spec.fit_count
 
         def show_step() -> None:

@@ -1,9 +1,10 @@
 """A backbone, any neck, a method and a decoder as one trainable model."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -86,6 +87,9 @@ class Decoder(nn.Module):
 
 
 class Grader(nn.Module):
+    average: "Grader | None"
+    """The moving average of all that trains, for a method that asks for one."""
+
     def __init__(
         self,
         backbone: Backbone,
@@ -105,12 +109,55 @@ class Grader(nn.Module):
         self.dropout = dropout
         self.compute = compute
         self.to(compute.device)
+        self._unsaved = {
+            name
+            for part in ("backbone", *(f"method.{name}" for name in method.pretrained_parts))
+            for name, tensor in self.get_submodule(part).named_parameters(part, remove_duplicate=False)
+            if not tensor.requires_grad
+        }
+        self.average = None
+        if method.averaging_decay:
+            shared = {id(tensor): tensor for tensor in map(self.get_parameter, self._unsaved)}
+            self.average = copy.deepcopy(self, {**shared, id(backbone): backbone.twin()}).requires_grad_(False).eval()
+            self._unsaved |= {f"average.{name}" for name in self._unsaved}
+            vars(method)["averaged_method"] = self.average.method  # as no submodule, so that it is saved once
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.average:
+            self.average.eval()
+        return self
+
+    @torch.no_grad()
+    def after_step(self, progress: float) -> None:
+        self.method.training_progress = progress
+        self._update_average(1 - self.method.averaging_decay)
+        self.method.after_optimiser_step()
+
+    def _update_average(self, weight: float) -> None:
+        """Move the average's parameters by `weight` towards the trained ones. It takes the buffers as they are."""
+        if self.average:
+            own = self.state_dict(keep_vars=True)
+            for name, tensor in self.average.state_dict().items():
+                if own[name].requires_grad:
+                    tensor.lerp_(own[name].detach(), weight)
+                elif name not in self._unsaved:
+                    tensor.copy_(own[name])
 
     def standardise_on(self, batches: Callable[[], Iterable[Hidden]]) -> None:
         """Let the necks that standardise take their statistics from these images."""
         for part, neck in enumerate((self.neck, self.token_neck)):
             if neck is not None and neck.shift is not None:
                 neck.standardise_on(self.backbone(hidden)[part] for hidden in batches())
+        self._update_average(0)
+
+    def features_in_views(self, hidden: Hidden, keys: Tensor) -> Features:
+        """The features of a training batch, in which each image has a row for each of the method's views."""
+        features, count = self.features(hidden, keys), self.method.training_views
+        if count == 1:
+            return features
+        views = tuple(_rows_of(features, slice(view, None, count)) for view in range(count))
+        return replace(views[0], views=views)
 
     def features(self, hidden: Hidden, keys: Tensor) -> Features:
         with self.compute.autocast():
@@ -120,7 +167,8 @@ class Grader(nn.Module):
         pooled = pooled.float() if self.neck is None else self.neck(pooled.float())
         if tokens is not None:
             tokens = F.dropout(tokens.float(), self.dropout, self.training)
-        return Features(F.dropout(pooled, self.dropout, self.training), keys, tokens)
+        averaged = self.average.features(hidden, keys) if self.average else None
+        return Features(F.dropout(pooled, self.dropout, self.training), keys, tokens, averaged=averaged)
 
     def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
         with self.compute.autocast(self.method.mixed_precision):
@@ -138,17 +186,20 @@ class Grader(nn.Module):
         return all(parameter.isfinite().all() for parameter in self.trained_parameters())
 
     def trained_state(self) -> dict[str, Tensor]:
-        """All that training can change. The frozen parameters come from the pretrained files."""
-        frozen = self._frozen_names()
-        return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
+        """All that training can change. The rest comes from the pretrained files."""
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in self._unsaved}
 
     def load_trained_state(self, state: dict[str, Any]) -> None:
         missing, unexpected = self.load_state_dict(state, strict=False)
-        if strays := (set(missing) - self._frozen_names()) | set(unexpected):
+        frozen = {name for name, tensor in self.named_parameters(remove_duplicate=False) if not tensor.requires_grad}
+        if strays := (set(missing) - frozen) | set(unexpected):
             raise ValueError(f"the saved weights do not fit the model: {', '.join(sorted(strays)[:5])}")
 
-    def _frozen_names(self) -> set[str]:
-        return {name for name, tensor in self.named_parameters(remove_duplicate=False) if not tensor.requires_grad}
+
+def _rows_of(features: Features, rows: slice) -> Features:
+    tokens = None if features.tokens is None else features.tokens[rows]
+    averaged = features.averaged and _rows_of(features.averaged, rows)
+    return Features(features.pooled[rows], features.keys[rows], tokens, averaged=averaged)
 
 
 def count_trained(model: nn.Module) -> int:
@@ -169,7 +220,14 @@ def task_for(outline: Backbone, recipe: Recipe, num_grades: int) -> Task:
     """The part of a task that follows from shapes."""
     dim, num_tokens, token_dim = feature_shapes(outline, recipe.image_size)
     if recipe.neck:
-        return Task(recipe.neck, num_grades, num_tokens, recipe.neck if num_tokens else 0, raw_features=False)
-    blocks = recipe.trainable_blocks
-    task = Task(dim, num_grades, num_tokens, token_dim)
-    return replace(task, frozen_backbone=blocks in (0, "none"), raw_features=blocks != "none")
+        dim, token_dim = recipe.neck, recipe.neck if num_tokens else 0
+    return Task(
+        dim,
+        num_grades,
+        num_tokens,
+        token_dim,
+        frozen_backbone=recipe.trainable_blocks in (0, "none"),
+        raw_features=not recipe.neck and recipe.trainable_blocks != "none",
+        has_neck=recipe.neck > 0,
+        start_at_grades=recipe.start == "grades",
+    )

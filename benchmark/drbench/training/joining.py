@@ -29,9 +29,16 @@ def predicted_images(split: Split) -> dict[str, Array]:
     return {prefix: np.array(images) for prefix, images in {"": split.test, SELECT: split.validation}.items() if images}
 
 
-def write_result(folder: RunFolder, completed: CompletedFits, dataset: Dataset, splits: Sequence[Split]) -> None:
-    """Write all of a finished run's files but `result.json`."""
-    joined = _JoinedSplits(dataset, splits)
+def write_result(
+    folder: RunFolder,
+    completed: CompletedFits,
+    dataset: Dataset,
+    splits: Sequence[Split],
+    used: Sequence[Split],
+    labels: Array,
+) -> None:
+    """Write all of a finished run's files but `result.json`. The other arguments are those of `_JoinedSplits`."""
+    joined = _JoinedSplits(dataset, splits, used, labels)
     chosen = [completed.output(fit) for fit in chosen_fits(completed.fits).values()]
     defaults = [fit for fit in sorted(completed.fits, key=lambda fit: fit.split) if fit.trial == 0]
     versions = {"": chosen}
@@ -51,10 +58,14 @@ def write_result(folder: RunFolder, completed: CompletedFits, dataset: Dataset, 
 class _JoinedSplits:
     """Joins one fit of each split into the predictions, the history and the metrics of a whole run."""
 
-    def __init__(self, dataset: Dataset, splits: Sequence[Split]) -> None:
+    def __init__(self, dataset: Dataset, splits: Sequence[Split], used: Sequence[Split], labels: Array) -> None:
+        """The fits `used` a part of each split, and validated against `labels`.
+
+        What counts as seen follows from the whole splits, so that runs with any fraction are tested on the same images.
+        """
         self._dataset, self._splits = dataset, splits
-        self._grades = np.array([sample.grade for sample in dataset.samples])
-        self._parts = [predicted_images(split) for split in splits]
+        self._grades = {"": np.array([sample.grade for sample in dataset.samples]), SELECT: labels}
+        self._parts = [predicted_images(split) for split in used]
         self._images = {prefix: np.concatenate([each[prefix] for each in self._parts]) for prefix in self._parts[0]}
         # The dataset's own order, so that a row is the same image in the runs of all seeds.
         self.orders = {prefix: images.argsort(kind="stable") for prefix, images in self._images.items()}
@@ -66,7 +77,6 @@ class _JoinedSplits:
         facts = {
             "image": np.array([sample.name for sample in samples]),
             "patient": np.array([sample.patient or "" for sample in samples]),
-            "truth": self._grades,
         }
         tested, ranges, groups = np.sort(self._images[""]), ranges_of(self._dataset), list[int]()
         for images in ranges.values():  # each dataset alone, so that its groups are the same in every run
@@ -80,6 +90,7 @@ class _JoinedSplits:
         if len(ranges) > 1:
             facts["dataset"] = np.repeat(list(ranges), [len(images) for images in ranges.values()])
         for prefix, order in self.orders.items():
+            facts["truth"] = self._grades[prefix]
             columns |= {prefix + name: values[self._images[prefix][order]] for name, values in facts.items()}
             if len(self._parts) > 1:
                 sizes = [len(each[prefix]) for each in self._parts]
@@ -123,7 +134,9 @@ class _JoinedSplits:
         metrics: dict[str, float] = {}
         for prefix, images in self._images.items():
             grades = [fit.predictions[f"{prefix}grade"][epoch - 1] for fit, epoch in zip(fits, epochs, strict=True)]
-            confusion = confusion_matrix(self._grades[images], np.concatenate(grades), self._dataset.card.num_grades)
+            confusion = confusion_matrix(
+                self._grades[prefix][images], np.concatenate(grades), self._dataset.card.num_grades
+            )
             metrics |= {f"{prefix}qwk": float(qwk_of(confusion)), f"{prefix}f1": float(macro_f1_of(confusion))}
         return metrics
 
