@@ -17,6 +17,8 @@ from drbench_datasets.files import fold
 
 GRADE_FOLDERS = ("nodr", "mild_npdr", "moderate_npdr", "severe_npdr", "pdr")
 PAPER_DATASETS = ("aptos", "messidor", "deepdr", "ddr")
+CROP_VERSION = 2
+"""Version 1 took every disc for a circle."""
 
 MAX_ROWS = 5_000_000
 MAX_BYTES = 1_000_000_000
@@ -51,10 +53,15 @@ class Card:
     patient_pattern: str = ""
     counts: dict[str, list[int]] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    kept_column: str = ""
+    crop_version: int = CROP_VERSION
     bit_depth: int = 16
     """How many bits its 16-bit source files used. `data add` scaled that range to 256 levels."""
     fundus: bool = True
     """Whether its images are fundus photographs, and so get the measures of retinopathy."""
+    recognisable: bool = True
+    """Whether `could_be_fundus` knows its images, and so may judge the pictures that its models are given."""
 
     @property
     def prepare_command(self) -> str:
