@@ -22,7 +22,16 @@ REQUIRED_SPLITS = SPLITS[:2]
 Columns = dict[str, dict[str, str]]
 """The kept columns of a label table: by header, the value of each image that has one."""
 
-_STORED_FACTS = ("title", "num_grades", "synthetic", "preparation", "bit_depth", "fundus")
+_STORED_FACTS = (
+    "title",
+    "num_grades",
+    "synthetic",
+    "preparation",
+    "bit_depth",
+    "fundus",
+    "crop_version",
+    "recognisable",
+)
 
 _STAGING_LOCK = ".lock"
 _ADDING = ".adding-"
@@ -72,6 +81,8 @@ class Root:
                 preparation=preparation,
                 bit_depth=int(stored.get("bit_depth", card.bit_depth)),
                 fundus=bool(stored.get("fundus", presumed_fundus(name, synthetic, preparation))),
+                crop_version=int(stored.get("crop_version", 1)),
+                recognisable=bool(stored.get("recognisable", True)),
             )
         except (KeyError, TypeError, ValueError):
             raise DataError(f"{path} is damaged. It must be JSON with title, num_grades and synthetic.") from None
