@@ -75,7 +75,7 @@ def test_columns_that_cannot_be_meant_cause_no_question(read, others):
         {"grade": GRADES, "id": [f"a{n}" for n in ROWS], "original": NAMES},
     ],
 )
-def test_a_plain_column_of_grades_gets_a_warning_at_most(read, table):
+def test_a_plain_column_of_grades_is_taken(read, table):
     assert grades_of(read(table)) == GRADES
 
 
@@ -98,27 +98,43 @@ def test_the_values_settle_what_the_names_leave_open(read):
 @pytest.mark.parametrize(
     ("header", "values", "role"),
     [
-        ("Usage", cycle("Public", "Private"), "split"),
-        ("is_valid", cycle(0, 1), "split"),
-        ("origin", cycle("train", "test"), "split"),
         ("anon_patient_key", [n // 2 for n in ROWS], "patient"),
-        ("cohort", cycle("development set", "external"), "split"),
         ("who", [f"P{n // 2:03}" for n in ROWS], "patient"),
         ("StudyInstanceUID", [f"1.2.{n // 2}" for n in ROWS], "patient"),
-        ("status", cycle("ok", "reject"), "gradable"),
-        ("MRN", list(ROWS), "patient"),
         ("exam id", [f"e{n // 2}" for n in ROWS], "patient"),
+        ("status", cycle("ok", "reject"), "gradable"),
         ("Image quality", cycle("Adequate", "Inadequate"), "gradable"),
         ("ungradable", cycle(0, 1), "gradable"),
-        ("remark", cycle("", "", "not gradable"), "gradable"),
-        ("second reader", OTHER_GRADES, "grade"),
+        ("remark", cycle("", "not gradable"), "gradable"),
     ],
 )
-def test_a_column_that_looks_like_a_role_is_named(read, header, values, role):
-    table = read({"grade": GRADES, header: values})
-    [warning] = table.warnings
-    assert grades_of(table) == GRADES and f"'{header}'" in warning and f"--{role}-column" in warning
-    assert role == "grade" or not read({"grade": GRADES, header: values}, columns={role: "none"}).warnings
+def test_a_column_that_could_hide_a_leak_or_ungradable_images_is_asked_about(read, header, values, role):
+    table = {"grade": GRADES, header: values}
+    with pytest.raises(DataError, match=f"'{header}'.*--{role}-column 3 or --{role}-column none"):
+        read(table)
+    assert grades_of(read(table, columns={role: "none"})) == GRADES
+    assert len({label.patient or label.image for label in read(table, columns={role: "3"}).labels}) == 10
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"MRN": list(ROWS)},
+        {"patient_eye": cycle("left", "right")},
+        {"Overall quality": cycle(0, 1)},
+        {"dme_gradable": cycle(0, 1)},
+        {"second reader": OTHER_GRADES},
+    ],
+)
+def test_a_column_that_can_hide_neither_is_passed_over(read, others):
+    assert grades_of(read({"grade": GRADES, **others})) == GRADES
+
+
+def test_a_column_of_splits_is_read_whatever_its_header_and_one_of_folds_is_mentioned(read):
+    labels = read({"grade": GRADES, "origin": cycle("train", "val")}).labels
+    assert [label.split for label in labels] == cycle("train", "crossval")
+    [note] = [note for note in read({"grade": GRADES, "kfold": cycle(1, 2, 3)}).notes if "kfold" in note]
+    assert "--protocol cv" in note and "--split-column" not in note
 
 
 @pytest.mark.parametrize(
@@ -140,13 +156,6 @@ def test_a_mark_that_is_not_understood_is_an_error(read):
 def test_every_error_about_grades_names_the_column(read, grades):
     with pytest.raises(DataError, match="the column 'DR level'"):
         read({"DR level": grades})
-
-
-def test_a_scale_to_5_gets_a_word_until_the_user_has_said_what_5_is(read):
-    table = {"grade": cycle(*range(6))}
-    assert "--ungradable 5" in read(table).warnings[0]
-    for options, count in [({"ungradable": ["5"]}, 5), ({"grades": list("012345")}, 6)]:
-        assert (read(table, **options).num_grades, read(table, **options).warnings) == (count, [])
 
 
 def test_a_grade_column_for_each_eye(read):

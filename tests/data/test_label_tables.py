@@ -1,5 +1,7 @@
 import csv
 import io
+import re
+import zipfile
 from dataclasses import replace
 
 import openpyxl
@@ -91,6 +93,68 @@ def test_a_workbook_with_a_title_numbers_and_other_sheets(tmp_path):
     table = read_label_tables([tmp_path / "labels.xlsx"], TableOptions(sheet="2024"))
     assert pairs(table) == [("7", 0), ("2024", 1)] and table.labels[1].origin.endswith("line 6")
     assert table.notes[1].startswith("1 ungradable") and "lines 7" in table.notes[1]
+
+
+@pytest.mark.parametrize("suffix", [".xlsx", ".csv"])
+@pytest.mark.parametrize(("place", "value"), [("B3", "#N/A"), ("B3", "#REF!"), ("C3", "#VALUE!"), ("B3", "=D3+1")])
+def test_an_error_or_a_formula_without_a_value_is_no_ungraded_image(tmp_path, suffix, place, value):
+    book, path = openpyxl.Workbook(), tmp_path / f"labels{suffix}"
+    for row in [["image", "grade", "patient", "unused"], ["a", 0, "#1", "#N/A"], ["b", 1, "#2"], ["c", 1, "#3", "=1"]]:
+        book.active.append(row)
+    book.active[place] = value
+    if suffix == ".xlsx":
+        book.save(path)
+    else:
+        path.write_text("\n".join(",".join("" if c is None else str(c) for c in row) for row in book.active.values))
+    with pytest.raises(DataError, match="line 3: ") as raised:
+        read_label_tables([path])
+    [problem] = raised.value.problems
+    assert place in problem or (suffix, value[0]) == (".csv", "=")
+    if value == "#N/A":
+        assert pairs(read_label_tables([path], TableOptions(ungradable=[value]))) == [("a", 0), ("c", 1)]
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_faulty"),
+    [
+        ('office:value-type="string" office:string-value="" calcext:value-type="error"><text:p>#N/A</text:p>', True),
+        ('office:value-type="float" office:value="0" calcext:value-type="error"><text:p>#DIV/0!</text:p>', True),
+        (">", True),
+        ('office:value-type="string" office:string-value="" calcext:value-type="string"><text:p/>', False),
+        ("><text:p/>", False),
+    ],
+)
+def test_formulas_in_an_opendocument_table(tmp_path, cell, is_faulty):
+    def text(value):
+        return f'<table:table-cell office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
+
+    rows = [text("image") + text("grade"), text("a") + text(0), text("b") + text(1)]
+    rows.append(f'{text("c")}<table:table-cell table:formula="of:=[.D4]" {cell}</table:table-cell>')
+    table = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(path := tmp_path / "labels.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="one">{table}</table:table>')
+    if is_faulty:
+        with pytest.raises(DataError, match="B4"):
+            read_label_tables([path])
+    else:
+        assert pairs(read_label_tables([path])) == [("a", 0), ("b", 1)]
+
+
+def test_a_formula_counts_by_its_stored_value_even_if_that_is_empty(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["image", "grade"], ["a", 0], ["b", "=1"], ["c", "=2"]]:
+        book.active.append(row)
+    book.save(plain := io.BytesIO())
+    stored = {rb"><f>1</f><v ?/?>(</v>)?": b"><f>1</f><v>1</v>", rb"><f>2</f>": b' t="str"><f>""</f>'}
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(tmp_path / "labels.xlsx", "w") as target:
+        for name in source.namelist():
+            content = source.read(name)
+            for formula, computed in stored.items():
+                content = re.sub(formula, computed, content)
+            target.writestr(name, content)
+    assert pairs(read_label_tables([tmp_path / "labels.xlsx"])) == [("a", 0), ("b", 1)]
 
 
 def test_options_name_columns_scales_and_codes(read):

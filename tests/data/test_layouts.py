@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from drbench_datasets.adding.add import AddOptions, add_dataset, eye_warnings
+from drbench_datasets.adding.add import AddOptions, add_dataset
 from drbench_datasets.adding.labels import TableOptions, read_class_folders
 from drbench_datasets.adding.tables import read_label_tables
 from drbench_datasets.errors import DataError
@@ -106,6 +106,9 @@ def test_class_folders_in_their_order(names):
         (["0", "1_mild", "1_severe"], {}, "do not give their order"),
         (["1", "2", "3"], {}, "may start at 1"),
         (["train/0", "train/1", "test/0", "auto_test/0"], {}, "one each for train, val and test"),
+        (["0/Mayo 0", "1/Mayo 1", "2/Mayo 1"], {}, "--grade-column 1 .* or --grade-column 2"),
+        (["0/Mild", "1/Severe", "2/Mild"], {}, "--grade-column 1 .* or --grade-column 2"),
+        ([f"{n}/{('low', 'high')[n % 2]}" for n in range(8)], {}, "--grade-column 1 .* or --grade-column 2"),
         (["train", "test"], {}, "no class folders.*--labels"),
     ],
 )
@@ -113,6 +116,32 @@ def test_class_folders_that_leave_a_doubt_are_refused(folders, options, message)
     pictures(*(f"img/{folder}/a.png" for folder in folders))
     with pytest.raises(DataError, match=message):
         read_class_folders(Path("img"), TableOptions(**options))
+
+
+@pytest.mark.parametrize(
+    ("place", "options"),
+    [
+        ("{patient}/Mayo {grade}", {"grades": ["Mayo 0", "Mayo 1", "Mayo 2"]}),
+        ("{patient}/{grade}", {"grades": ["0", "1", "2"]}),
+        ("{patient}/{grade}", {"columns": {"grade": "2"}}),
+        ("90{patient}/Mayo {grade}", {}),
+        ("patient {patient}/{grade}", {}),
+        ("{grade}/p{patient}", {}),
+        ("{eye}/{grade}", {}),
+        ("{grade}/{eye}", {}),
+        ("{grade}/{split}", {}),
+        ("{split}/images/{grade}", {}),
+    ],
+)
+def test_the_one_level_that_can_be_the_grade_is_found(place, options):
+    expected = {}
+    for n in range(24):
+        eye, split = ("left", "right")[n % 2], "train_and_validation_sets" if n < 18 else "test_set"
+        name = f"img/{place.format(patient=n // 3, grade=n % 3, eye=eye, split=split)}/{n}.png"
+        expected[Path(name)] = (n % 3, ("train" if n < 18 else "crossval") if "split" in place else None)
+    pictures(*map(str, expected))
+    table = read_class_folders(Path("img"), TableOptions(**options))
+    assert {label.file: (label.grade, label.split) for label in table.labels} == expected
 
 
 def test_what_class_folders_leave_out_is_named():
@@ -162,6 +191,17 @@ def test_a_name_without_one_readable_image_is_refused_with_its_cause(rows, messa
         add([*rows, "a/0.png,1"])
 
 
+@pytest.mark.parametrize("start", ["", "\\", "/kaggle/input/"])
+def test_a_path_may_omit_folders_if_one_image_fits(start):
+    names = [f"{site}/Images/{n}/eye.png" for site in "ab" for n in range(2)]
+    pictures(*(f"img/{name}" for name in names))
+    rows = [f"{start}{name.replace('Images/', '')},{int(name[0] == 'b')}" for name in names]
+    assert [(each.name, each.grade) for each in add(rows).entries] == [(f"x/{n}", int(n[0] == "b")) for n in names]
+    pictures("img/a/Masks/0/eye.png")
+    with pytest.raises(DataError, match=r"line 2: .*could mean"):
+        add(rows)
+
+
 def test_a_table_may_name_files_as_they_were_before_conversion():
     pictures(*(f"img/{n}.png" for n in range(4)))
     assert len(add([f"{n}.dcm,{n % 2}" for n in range(4)]).entries) == 4
@@ -175,28 +215,10 @@ def test_an_accented_name_in_a_windows_table_names_the_encoding():
     assert "2 training and 2 validation" in command(*words, "--encoding", "cp1252")
 
 
-@pytest.mark.parametrize("pair", [("{}_left", "{}_right"), ("{}L", "{}R"), ("p{}-OD-1", "p{}-OS-1"), ("l_{}", "r_{}")])
-def test_names_of_both_eyes_get_a_pattern_that_works(pair):
-    names = [name.format(n) for n in range(15) for name in pair]
-    pictures(*(f"img/{name}.png" for name in names))
-    rows = [f"{name},{n // 2 % 5}" for n, name in enumerate(names)]
-    [hint] = [warning for warning in add(rows).warnings if "--patient-pattern" in warning]
-    prepared = add(rows, patient_pattern=shlex.split(hint.partition("--patient-pattern")[2].rstrip("."))[0])
-    assert len({(entry.patient, entry.split) for entry in prepared.entries}) == 15
-    assert sorted(entry.grade for entry in prepared.entries if entry.split == "crossval") == sorted([*range(5)] * 2)
-    [warning] = prepared.warnings
-    assert "images: 10, patients: 5" in warning and "--protocol cv" in warning
-
-
-def test_other_names_get_no_such_hint():
-    assert not eye_warnings([Path(f"{start}{n}.png") for n in range(20) for start in ("IDRiD_", "img_low_")])
-    assert not eye_warnings([Path(f"{n}_left.png") for n in range(20)])
-
-
 def test_a_faulty_pattern_and_patients_on_both_sides():
     pictures(*(f"img/{n}_{side}.png" for n in range(2) for side in "ab"))
     rows, header = ["0_a,0,train", "0_b,0,val", "1_a,1,train", "1_b,1,train"], "image,grade,split"
-    assert "1 of 2 patients are on both sides" in add(rows, header, patient_pattern=r"\d+").warnings[0]
+    assert "both sides of the given split: 1," in " ".join(add(rows, header, patient_pattern=r"\d+").notes)
     for pattern, message in {"(": "no regular expression", r"(\d)_a": r"finds no patient in img/0_b\.png"}.items():
         with pytest.raises(DataError, match=message):
             add(rows, header, patient_pattern=pattern)
@@ -208,17 +230,6 @@ def test_fifteen_patients_can_always_be_split(patients, seed):
     groups = [[next(numbers) for _ in patient] for patient in patients]
     held = choose_groups(groups, grades, 0.2, seed)
     assert 0 < len(held) < len(grades) and all(len({index in held for index in group}) == 1 for group in groups)
-
-
-def test_a_crop_that_finds_no_disc_names_the_flag_that_keeps_the_picture():
-    joint = np.full((112, 112), 90, np.uint8)
-    for n in range(4):
-        joint[:50, 15:97], joint[58:, 15:97] = 190, 180 + n
-        write(f"img/{n}.png", joint)
-    rows = [f"{n},{n % 2}" for n in range(4)]
-    assert re.search("In 4 of 4 images.*no round disc.*--no-crop", add(rows, crop=True).warnings[-1])
-    assert "--no-crop" not in " ".join(add(rows).warnings)
-    assert np.array_equal(decode(Path("data/images/x/3.png"))[..., 0], joint)
 
 
 @pytest.mark.parametrize("crop", [True, False])
@@ -255,7 +266,7 @@ def test_an_empty_folder_on_another_disk_takes_a_new_dataset():
 
 def test_missing_images_point_to_another_column_of_file_names():
     pictures("img/a.png", "img/b.png")
-    with pytest.raises(DataError, match="--image-column Bild"):
+    with pytest.raises(DataError, match=r"'Bild'.*--image-column 2"):
         add(["1,a.png,0", "2,b.png,1"], "id,Bild,grade")
 
 
@@ -266,6 +277,3 @@ def test_16_bit_files_share_one_factor():
     write("img/3.png", (200 * ramp).astype(np.uint8))
     peaks = [decode(Path("data/images", entry.name)).max() for entry in add(rows).entries]
     assert peaks == [255, 128, 64, 200] and Root(Path("data")).card("x").bit_depth == 12
-    write("img/0.tif", (65535 * ramp).astype(np.uint16))
-    assert "2 of the 16-bit images use at most 32 of 256 levels" in add(rows).warnings[0]
-    assert Path("data/images/x/0.tif").read_bytes() == Path("img/0.tif").read_bytes()

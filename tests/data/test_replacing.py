@@ -27,12 +27,19 @@ SPLITS = {
 def versions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, path in enumerate(Path(version, name) for version, names in SPLITS.items() for name in names):
-        save(np.full((4, 4, 3), seed, np.uint8), path)
+        save(np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8), path)
 
 
 def add(version, progress=silent, **options):
     labels = [Label(name, n % 2, split, None, "") for n, (name, split) in enumerate(SPLITS[version].items())]
-    add_dataset("x", LabelTable(labels, 2, []), Path(version), ROOT, AddOptions(crop=False, **options), progress)
+    add_dataset(
+        "x",
+        LabelTable(labels, 2, [], is_declared=True),
+        Path(version),
+        ROOT,
+        AddOptions(crop=False, **options),
+        progress,
+    )
 
 
 def stored():

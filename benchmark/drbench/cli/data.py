@@ -10,7 +10,6 @@ import typer
 from drbench.cli import output
 from drbench.cli.options import Data, Json, expand_home
 from drbench.core import system
-from drbench.core.settings import split_list
 from drbench.core.system import DATA, cache_folder
 from drbench.core.wording import count
 from drbench.errors import InputError, unknown
@@ -27,6 +26,7 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset from `bench
 NoCrop = Annotated[bool, typer.Option("--no-crop", help="Copy the images as they are.")]
 Column = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number. Detected by default.")]
 EyeColumns = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number; A,B for the two eyes.")]
+GradeColumn = Annotated[str | None, typer.Option(metavar="NAME", help="As --image-column; or a level of folders.")]
 Keep = Annotated[str, typer.Option(metavar="LIST", help="Columns of --labels to keep for `bench report --by`.")]
 Labels = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A table that has the columns to keep.")]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The table's, if it is not Unicode.")]
@@ -92,12 +92,12 @@ def add(
         ),
     ] = None,
     image_column: EyeColumns = None,
-    grade_column: EyeColumns = None,
+    grade_column: GradeColumn = None,
     split_column: Column = None,
     patient_column: Column = None,
     gradable_column: Column = None,
     patient_pattern: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Its first group captures the patient in a file's name.")
+        str | None, typer.Option(metavar="REGEX", help="Captures the patient in a file's name; or none.")
     ] = None,
     keep_columns: Keep = "",
     encoding: Encoding = None,
@@ -120,15 +120,15 @@ def add(
 ) -> None:
     """Add your own images and grades to the data root."""
     from drbench_datasets.adding.add import AddOptions, add_dataset
-    from drbench_datasets.adding.labels import TableOptions
+    from drbench_datasets.adding.labels import TableOptions, read_list
     from drbench_datasets.adding.tables import read_labels
 
     named = {"image": image_column, "grade": grade_column, "split": split_column, "patient": patient_column}
     named["gradable"] = gradable_column
     columns = {role: column for role, column in named.items() if column is not None}
-    if patient_pattern is not None and fold(columns.setdefault("patient", "none")) != "none":
+    if fold(patient_pattern or "none") != "none" and fold(columns.setdefault("patient", "none")) != "none":
         raise InputError("--patient-pattern and --patient-column both name the patients. Give one of them.")
-    reading = TableOptions(columns, sheet, split_list(grades), split_list(ungradable), encoding, keep_columns)
+    reading = TableOptions(columns, sheet, read_list(grades), read_list(ungradable), encoding, keep_columns)
     table = read_labels([*map(system.expand_home, labels or [])], images, reading, skip=data)
     options = AddOptions(not no_crop, validation_share, seed, replace, patient_pattern, fundus)
     with output.progress_bars() as progress:
@@ -161,7 +161,7 @@ def columns(
 
 @app.command()
 def audit(name: Name, data: Data = DATA, json: Json = False) -> None:
-    """Look for missing, damaged, blank and identical images, leaks and rare grades. Changes nothing."""
+    """Look for missing, damaged, blank and copied images, leaks and rare grades. Changes nothing."""
     from drbench_datasets.dataset import RARE_BELOW, audit, scan_dataset
 
     root = Root(data)
@@ -183,7 +183,7 @@ def audit(name: Name, data: Data = DATA, json: Json = False) -> None:
         "Missing images": found.missing,
         "Unreadable images": found.unreadable,
         "Blank images": found.blank,
-        "Groups of identical images": groups(found.duplicate_groups),
+        "Groups of copies": groups(found.duplicate_groups),
         "Of those, with different grades": groups(found.conflicting_groups),
         "Of those, on both sides of the split": groups(found.cross_split_groups),
         "Validation images whose patient is also in training": found.cross_split_patients,

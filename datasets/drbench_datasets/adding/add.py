@@ -3,35 +3,32 @@
 import filecmp
 import hashlib
 import re
-import shlex
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from drbench_datasets.adding.kept import by_column, describe_columns
-from drbench_datasets.adding.labels import MAX_GRADES, Label, LabelTable, key_of
+from drbench_datasets.adding.labels import MAX_GRADES, Label, LabelTable, require_usable_splits
+from drbench_datasets.adding.patients import with_patients
 from drbench_datasets.adding.tables import match_labels
 from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card, Entry, read_split_lists
-from drbench_datasets.crop import StoredImage, crop_warnings, looks_like_fundus, store_image, write_contact_sheet
+from drbench_datasets.copies import fingerprint
+from drbench_datasets.crop import StoredImage, store_image, write_contact_sheet
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, fold
-from drbench_datasets.images import ImageIndex, decode, find_bit_depth, is_rescaled, pixel_digest
+from drbench_datasets.fundus import could_be_fundus, looks_like_fundus
+from drbench_datasets.images import ImageIndex, decode, find_bit_depth, is_blank, is_rescaled, pixel_digest
 from drbench_datasets.parallel import Progress, on_all_cores, silent
 from drbench_datasets.prepare import Prepared
+from drbench_datasets.protocols import FOLDS
 from drbench_datasets.root import AtomicUpdate, Root, is_staging
 from drbench_datasets.splitting import choose_groups, linked_groups
 
 _NAME = re.compile(r'(?![ .])[^/\\,:"\x00-\x1f]{1,60}(?<![ .])')
 _JUDGED_IMAGES = 25
 _FEW_IMAGES, _FEW_PATIENTS = 30, 10
-
-_EYE = "(?:left|right|od|os|l|r)"
-_EYE_PATTERNS = (
-    rf"^(.+?)[_ .-]{_EYE}(?:$|[^a-z])",
-    rf"^(.*\d){_EYE}(?:$|[^a-z])",
-    rf"^{_EYE}[_ .-](.+)",
-)
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,7 @@ class AddOptions:
     seed: int = 0
     replace: bool = False
     patient_pattern: str | None = None
+    """With `none`, the names are not searched for families either."""
     fundus: bool | None = None
     """Whether the images are fundus photographs. If None, a sample of them decides."""
 
@@ -53,6 +51,7 @@ class _Image:
     split: str | None
     patient: str | None
     pixel_digest: str
+    fingerprint: str
     crop: StoredImage
 
 
@@ -66,17 +65,26 @@ def add_dataset(
     may_replace = (update.finish() and is_new) or options.replace  # what a killed command began blocks nothing
     folder = _free_folder(card, root, images, may_replace)
     labelled, table = match_labels(table, ImageIndex(images, "--images", skip=root.images))
-    if options.patient_pattern is not None:
-        labelled = _with_patients(labelled, images, options.patient_pattern)
-    bit_depth, notes, warnings = find_bit_depth(list(labelled), progress)
-    card = replace(card, bit_depth=bit_depth)
+    require_usable_splits(list(labelled.values()), table)
+    labelled, patient_notes = with_patients(labelled, images, options.patient_pattern)
+    bit_depth, notes = find_bit_depth(list(labelled), progress)[:2]
+    looks, recognisable = _show_fundus(list(labelled), bit_depth)
+    fundus = looks if options.fundus is None else options.fundus
+    card = replace(card, bit_depth=bit_depth, fundus=fundus, recognisable=recognisable)
+    may_be_fundus = recognisable if options.fundus is None else options.fundus
+    if may_be_fundus and card.num_grades == len(GRADE_FOLDERS) + 1 and not table.is_declared:
+        raise DataError(
+            "The grades run from 0 to 5, and those of retinopathy end at 4. If 5 is a code, as for ungradable "
+            "photographs in DDR, give --ungradable 5. If it is a grade, give --grades 0,1,2,3,4,5."
+        )
 
     with update.staging(folder if folder.is_dir() else root.images) as staging:
         added = _store_images(labelled, images, staging / "new", card, progress)
+        if blank := [image.crop.source for image in added if image.crop.blank]:
+            added = [image for image in added if not image.crop.blank]
+            notes.append(f"{len(blank):,} blank images are left out, such as {blank[0]}.")
+            require_usable_splits([labelled[image.crop.source] for image in added], table, notes[-1])
         splits = _splits(added, options)
-        card = replace(
-            card, fundus=_show_fundus(list(labelled), bit_depth) if options.fundus is None else options.fundus
-        )
         with update.exclusive():
             folder = _free_folder(card, root, images, may_replace)  # another command may have taken it meanwhile
             entries = [
@@ -93,9 +101,7 @@ def add_dataset(
             sheet_note = write_contact_sheet(crops, root, card)
 
     if added[0].split is None:
-        together = (
-            "a patient's images, and identical images," if patients else "identical images (no patients are named)"
-        )
+        together = "a patient's images, and copies," if patients else "copies (no patients are named)"
         notes.append(f"The split is stratified, has the seed {options.seed}, and keeps {together} on one side.")
     if options.fundus is None and card.num_grades == len(GRADE_FOLDERS):
         notes.append(
@@ -104,10 +110,8 @@ def add_dataset(
             else "The images do not look like fundus photographs. If they are, say so with --fundus."
         )
     notes += describe_columns(columns, len(entries))
-    if not patients:
-        warnings += eye_warnings(list(labelled))
-    warnings += [*_split_warnings(entries), *crop_warnings(crops)]
-    return Prepared(entries, [*table.notes, *notes, sheet_note], [*table.warnings, *warnings])
+    warnings = [*table.warnings, *_too_few_to_validate(added, splits)]
+    return Prepared(entries, [*table.notes, *patient_notes, *notes, sheet_note], warnings)
 
 
 def _require_own_name(card: Card) -> None:
@@ -163,7 +167,7 @@ def _store_images(
             pixels, result = store_image(source, staging / name, card.preparation, card.bit_depth)
         except DataError as error:
             return f"{label.origin}: {error}"
-        return _Image(name, label.grade, label.split, label.patient, pixel_digest(pixels), result)
+        return _Image(name, label.grade, label.split, label.patient, pixel_digest(pixels), fingerprint(pixels), result)
 
     outcomes = list(on_all_cores(bring, list(labelled), f"Adding {card.title}", progress))
     if problems := [outcome for outcome in outcomes if isinstance(outcome, str)]:
@@ -182,77 +186,43 @@ def _stored_name(relative: Path, is_copied: bool) -> str:
     return name if is_copied or relative.suffix.lower() in (".jpg", ".jpeg", ".png") else f"{name}.png"
 
 
-def _show_fundus(paths: Sequence[Path], bit_depth: int) -> bool:
-    """Whether most of a sample are fundus photographs, judged before the crop gives every picture a black border."""
-    sample = paths[:: -(-len(paths) // _JUDGED_IMAGES)]
-    votes = on_all_cores(lambda path: looks_like_fundus(decode(path, min_side=128, bit_depth=bit_depth)), sample)
-    return sum(votes) > len(sample) / 2
+def _show_fundus(paths: Sequence[Path], bit_depth: int) -> tuple[bool, bool]:
+    """Whether most of a sample look like fundus photographs before the crop, and whether `predict` would know them."""
+
+    def judge(path: Path) -> tuple[bool, bool] | None:
+        with suppress(DataError):  # storing it will name its row
+            pixels = decode(path, min_side=128, bit_depth=bit_depth)
+            return None if is_blank(pixels) else (looks_like_fundus(pixels), could_be_fundus(pixels))
+        return None
+
+    votes = list(filter(None, on_all_cores(judge, paths[:: -(-len(paths) // _JUDGED_IMAGES)])))
+    looks = sum(does for does, _ in votes) > len(votes) / 2
+    return looks, looks or all(could for _, could in votes)
 
 
 def _splits(images: list[_Image], options: AddOptions) -> list[str]:
     if images[0].split:
         return [str(image.split) for image in images]
-    held = choose_groups(
-        linked_groups(images), [image.grade for image in images], options.validation_share, options.seed
-    )
-    if not 0 < len(held) < len(images):
+    groups, grades = linked_groups(images), [image.grade for image in images]
+    held = choose_groups(groups, grades, options.validation_share, options.seed)
+    trained = {grade for index, grade in enumerate(grades) if index not in held}
+    for group in groups:  # training needs every grade, even if one patient has all its images
+        if not (own := {grades[index] for index in group}) <= trained:
+            held, trained = held - set(group), trained | own
+    if not held:
         raise DataError("There are too few patients or distinct images to split. Add more, or add a split column.")
     return ["crossval" if index in held else "train" for index in range(len(images))]
 
 
-def _with_patients(labelled: Mapping[Path, Label], folder: Path, pattern: str) -> dict[Path, Label]:
-    """Names each patient by the pattern's first group, or its whole match, in the file's name or else its path."""
-    try:
-        expression = re.compile(pattern, re.IGNORECASE)
-    except re.error as error:
-        raise DataError(f"--patient-pattern {shlex.quote(pattern)} is no regular expression: {error}.") from None
-    named, problems = {}, []
-    for path, label in labelled.items():
-        texts = (path.stem, path.name, path.relative_to(folder).as_posix())
-        match = next(filter(None, map(expression.search, texts)), None)
-        if patient := match and next(filter(None, match.groups() or [match[0]]), None):
-            named[path] = replace(label, patient=key_of(patient))
-        else:
-            problems.append(f"--patient-pattern finds no patient in {path}. Correct the pattern or the name.")
-    if problems:
-        raise DataError(*abridged(problems, "such names"))
-    return named
-
-
-def eye_warnings(paths: Sequence[Path]) -> list[str]:
-    """Warns if many names differ only in the eye, for a dataset that names no patients."""
-    for pattern in _EYE_PATTERNS:
-        expression, by_patient = re.compile(pattern, re.IGNORECASE), defaultdict(list)
-        for stem in dict.fromkeys(path.stem for path in paths):
-            if match := expression.search(stem):
-                by_patient[key_of(match[1])].append(stem)
-        pairs = [stems for stems in by_patient.values() if len(stems) > 1]
-        if pairs and sum(map(len, by_patient.values())) >= len(paths) / 10:
-            return [
-                f"Names such as {pairs[0][0]} and {pairs[0][1]} look like one patient's, but no patients are named, so "
-                f"a split can separate them. To keep them together, give --patient-pattern {shlex.quote(pattern)}."
-            ]
-    return []
-
-
-def _split_warnings(entries: Sequence[Entry]) -> list[str]:
-    """Warns of patients on both sides of the split, and of a validation split that is too small."""
-    warnings, splits = [], defaultdict(set)
-    for entry in entries:
-        if entry.patient:
-            splits[entry.patient].add(entry.split)
-    if shared := [patient for patient, own in splits.items() if len(own) > 1]:
-        warnings.append(
-            f"{len(shared):,} of {len(splits):,} patients are on both sides of the given split, such as {shared[0]}, "
-            "so results will look better than they are. --split-column none splits by patient."
-        )
-    validation = [entry for entry in entries if entry.split == "crossval"]
-    patients = {entry.patient for entry in validation if entry.patient}
-    lacking = sorted({entry.grade for entry in entries} - {entry.grade for entry in validation})
-    if len(validation) < _FEW_IMAGES or 0 < len(patients) < _FEW_PATIENTS or lacking:
-        size = f"images: {len(validation):,}" + (f", patients: {len(patients):,}" if patients else "")
-        gaps = f", none of grade {' or '.join(map(str, lacking))}" if lacking else ""
-        warnings.append(
-            f"The validation set is too small to mean much ({size}{gaps}). Add images, or run with --protocol cv."
-        )
-    return warnings
+def _too_few_to_validate(images: Sequence[_Image], splits: Sequence[str]) -> list[str]:
+    validation = [image for image, split in zip(images, splits, strict=True) if split == "crossval"]
+    patients = {image.patient for image in validation if image.patient}
+    lacking = sorted({image.grade for image in images} - {image.grade for image in validation})
+    if len(validation) >= _FEW_IMAGES and not 0 < len(patients) < _FEW_PATIENTS and not lacking:
+        return []
+    size = f"images: {len(validation):,}" + (f", patients: {len(patients):,}" if patients else "")
+    gaps = f", none of grade {' or '.join(map(str, lacking))}" if lacking else ""
+    groups = linked_groups(images)
+    holders = Counter(grade for group in groups for grade in {images[index].grade for index in group})
+    remedy = ", or run with --protocol cv" if len(groups) >= 2 * FOLDS and min(holders.values()) >= FOLDS else ""
+    return [f"The validation set is small ({size}{gaps}), so its results are uncertain. Add images{remedy}."]

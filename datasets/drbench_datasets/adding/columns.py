@@ -1,11 +1,10 @@
 """Decides which column of a label table holds the image, grade, split and patient, or asks the user."""
 
-import shlex
-import statistics
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 
-from drbench_datasets.adding.labels import YES, Scale, key_of, words_of
+from drbench_datasets.adding.labels import NEGATED_HEADER, NO, SPLIT_WORDS, YES, Scale, as_list, key_of, words_of
 from drbench_datasets.adding.sheets import (
     ANY_NAME,
     EYE_IMAGE_HEADER,
@@ -18,8 +17,9 @@ from drbench_datasets.adding.sheets import (
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import fold
 
-_OPTIONAL = {"split": "a split", "patient": "a patient", "gradable": "a mark of gradability"}
+_OPTIONAL = ("split", "patient", "gradable")
 _SHOWN_COLUMNS = 20
+_ERROR_VALUE = re.compile(r"#(n/[ad]|nv|[^\W\d][\w/ ]*[!?])|err:\d+", re.IGNORECASE)
 
 _OTHER_SUBJECT_HEADER = (
     r".*(educat|income|social|activity|pain|glaucoma|cataract|hypertens|kidney|renal|hba1c|glucose|insulin|blur|noise|"
@@ -29,8 +29,10 @@ _OTHER_SUBJECT_HEADER = (
 _VAGUE_GRADE_HEADER = r".*(score|scale|grad(e|ing)|rating|category|severity|retinopathy|\bdr\b).*"
 _NO_GRADE_HEADER = (
     r".*(dme|edema|macul|quality|grade?ab|confiden|duration|hospital|clinic|camera|device|cent(er|re)|\b(age|sex|gender|"
-    r"ethnicity|race|site|visit|view|field|k?fold|batch|year|month|day|count|index|id)s?\b).*"
+    r"ethnicity|race|site|visit|view|field|split|k?fold|batch|year|month|day|count|index|id)s?\b).*"
 )
+_FITNESS_HEADER = rf".*(grade?ab|readab|assessab|evaluab|usable|adequa|\b(qc|iqa?)\b).*|{NEGATED_HEADER}"
+_FOLD_HEADER = r".*(split|subset|partition|\b(k?folds?|set|usage|train(ing)?|val(id(ation)?)?|test|holdout)\b).*"
 _NO_PHOTOGRAPH_HEADER = r".*(mask|seg|thumb|overlay|annotation|report).*"
 _LEFT_HEADER, _RIGHT_HEADER = r".*\b(left|l|os|le)\b.*", r".*\b(right|r|od|re)\b.*"
 
@@ -41,12 +43,12 @@ class Layout:
     def __init__(
         self, path: Path, header: Header, named: Mapping[str, str], scale: Scale, keep: str = "", *, graded: bool = True
     ) -> None:
-        self.header, self._scale, self._columns = header, scale, header.columns()
+        self.header, self._path, self._scale, self._columns = header, path, scale, header.columns()
         self._where = f"{path}, line {header.line}" if header.line else str(path)
         self._chosen: dict[str, list[Column]] = {}
         self.classes: dict[int, str] = {}
         """The class that each column marks, in a table with one column for each class."""
-        self.warnings: list[str] = []
+        self.notes: list[str] = []
         self._choose(named, graded)
         self.indices = {role: [each.index for each in self._chosen[role]] for role in HEADERS if self._chosen.get(role)}
         """The columns of each role that the table has. There are several for two eyes, or one for each class."""
@@ -55,6 +57,17 @@ class Layout:
     def kept(self, cells: Sequence[str]) -> dict[str, str]:
         """Returns a row's cells in the columns to keep, by the words of their headers."""
         return {words_of(each.header) or f"column {each.index + 1}": cells[each.index] for each in self._kept}
+
+    def errors(self, line: int, cells: Sequence[str]) -> list[str]:
+        """Returns a problem for each used cell of a row that holds a spreadsheet's error, such as #N/A."""
+        return [
+            f"{self._path}, line {line}: the cell {_letters(each.index)}{line}, in the column '{each.header}', holds "
+            f"{cell} in place of a value. Correct it, or have a spreadsheet program compute and save the table."
+            + (f" To leave such rows out, give --ungradable {as_list([cell])}." if role == "grade" else "")
+            for role, columns in {**self._chosen, "keep": self._kept}.items()
+            for each in columns
+            if _ERROR_VALUE.fullmatch(cell := cells[each.index]) and key_of(cell) not in self._scale.codes
+        ]
 
     def headers(self, role: str) -> str:
         names = [f"'{self.header.cells[index]}'" for index in self.indices.get(role, [])]
@@ -72,10 +85,32 @@ class Layout:
         images, grades = len(self._chosen["image"]), len(self._chosen["grade"])
         if images > 1 and grades not in (0, 1, images) and not self.classes:
             raise DataError(f"{self._where}: give a --grade-column for each --image-column, or one for all of them.")
-        for role in _OPTIONAL:
-            if role not in named and not (role == "patient" and self._chosen[role]):
-                lookalikes = [column for column in self._free if column.looks_like(role)]
-                self._warn_unused(lookalikes, _OPTIONAL[role], role)
+        unfilled = {role for role in _OPTIONAL if role not in named and not self._chosen[role]}
+        self.notes += [
+            f"{column} is not read as a split, which holds train, val and test and no fold numbers. "
+            "`bench run --protocol cv` draws its own folds."
+            for column in self._free
+            if "split" in unfilled and column.is_named(_FOLD_HEADER) and column.holds_few_values
+        ]
+        if "patient" in unfilled and (found := [column for column in self._free if column.may_name_patients]):
+            raise self._doubt("patient", found, [column for column in found if all(column.keys)])
+        if "gradable" in unfilled and (found := list(filter(self._rejects, self._free))):
+            usable = [each for each in found if all(self._scale.passes(cell, "") is not None for cell in each.cells)]
+            raise self._doubt("gradable", found, usable)
+
+    def _doubt(self, role: str, found: Sequence[Column], usable: Sequence[Column]) -> DataError:
+        flags = " or ".join(f"{_flag(role)} {choice}" for choice in [*(each.index + 1 for each in usable), "none"])
+        return DataError(f"{self._where}: {' or '.join(map(str, found))} may be the {role} column. Give {flags}.")
+
+    def _rejects(self, column: Column) -> bool:
+        """Whether the column seems to call an image ungradable that has a grade."""
+        unread = set() if column.is_named(_FITNESS_HEADER) and column.holds_yes_or_no else YES | NO | self._scale.codes
+        return not column.is_named(r".*(dme|edema|macul).*") and any(
+            key_of(cell) not in unread
+            and self._scale.passes(cell, column.header) is False
+            and not all(self._scale.is_ungradable(grade.cells[row]) for grade in self._chosen["grade"])
+            for row, cell in enumerate(column.cells)
+        )
 
     @property
     def _free(self) -> list[Column]:
@@ -121,18 +156,20 @@ class Layout:
         rivals = [column for column in others if set(_stems(column)) & set(_stems(chosen)) - {""}]
         if rivals and not (named or chosen.holds_file_names):
             raise self._question("image", [chosen, *rivals])
-        self._warn_unused(others, "the image", "image")
+        self.notes += [f"{each} may name the images. If so, give --image-column {each.index + 1}." for each in others]
         return [chosen]
 
     def _optional(self, role: str) -> list[Column]:
         found = [column for column in self._free if column.is_named(HEADERS[role])]
         if role == "patient" and not found and len(self._chosen["image"]) > 1:
             found = [column for column in self._free if column.is_named("id")]
+        if role == "split" and not found:
+            found = [each for each in self._free if len(each.distinct) > 1 and {*each.keys} <= SPLIT_WORDS.keys()]
         return [self._only(role, found)] if found else []
 
     def _grade(self) -> list[Column]:
         free, declared = self._free, self._scale.declared
-        candidates, doubts = _grade_candidates(free, declared)
+        candidates = _grade_candidates(free, declared)
         marks = [column for column in free if column.holds_yes_or_no]
         names = {words_of(name): name for name in [*declared, *self._scale.codes]}
         classes = [column for column in marks if words_of(column.header) in names]
@@ -142,7 +179,7 @@ class Layout:
             return classes
         classes = _class_columns(free)
         if classes and all(column in classes and len(classes) > 2 for column in candidates):
-            listed = shlex.quote(",".join(column.header for column in classes))
+            listed = as_list(column.header for column in classes)
             raise DataError(
                 f"{self._where}: the table has one column per class. Name those columns from mildest to worst with "
                 f"--grades, which takes a list such as {listed}; or choose a single one with --grade-column."
@@ -150,16 +187,12 @@ class Layout:
         filled = [column for column in free if column.values]
         if not self.header.line and len(filled) == 1:
             return filled
-        chosen = self._only("grade", candidates)
-        self._warn_unused(doubts, "a grade", "grade")
-        return [chosen]
+        return [self._only("grade", candidates)]
 
-    def _warn_unused(self, columns: Sequence[Column], kind: str, role: str) -> None:
-        for column in columns:
-            name = shlex.quote(column.header) if column.header and not column.header.isdecimal() else column.index + 1
-            self.warnings.append(
-                f"{self._where}: {column} looks like {kind}, and is not used. To use it, give --{role}-column {name}."
-            )
+
+def _letters(index: int) -> str:
+    """Names a column as spreadsheets do."""
+    return (_letters(index // 26 - 1) if index >= 26 else "") + chr(ord("A") + index % 26)
 
 
 def _flag(role: str) -> str:
@@ -175,8 +208,8 @@ def _stems(column: Column) -> list[str]:
     return [key_of(PureWindowsPath(cell).stem if column.holds_file_names else cell) for cell in column.cells]
 
 
-def _grade_candidates(columns: Sequence[Column], declared: Collection[str]) -> tuple[list[Column], list[Column]]:
-    """Returns the columns that could be the grade, and others to warn about. `declared` is from `--grades`."""
+def _grade_candidates(columns: Sequence[Column], declared: Collection[str]) -> list[Column]:
+    """Returns the columns that could be the grade. `declared` is from `--grades`."""
 
     def fits(column: Column) -> bool:
         inside = sum(value in declared for value in column.values)
@@ -185,14 +218,9 @@ def _grade_candidates(columns: Sequence[Column], declared: Collection[str]) -> t
     named = [column for column in columns if column.is_named(HEADERS["grade"])]
     scales = [column for column in columns if column.is_named(SCALE_HEADER) and fits(column)]
     found = list(filter(fits, named)) or scales or named
-    if not found:
-        return [], []
-    others = [
-        column for column in columns if column not in found and fits(column) and not _says_the_same(column, found[0])
-    ]
-    rivals = [column for column in others if _is_rival(column, found[0])]
-    doubts = [column for column in others if column not in rivals and _is_unexplained_scale(column)]
-    return sorted([*found, *rivals], key=lambda column: column.index), doubts
+    others = [column for column in columns if found and column not in found and fits(column)]
+    rivals = [column for column in others if _is_rival(column, found[0]) and not _says_the_same(column, found[0])]
+    return sorted([*found, *rivals], key=lambda column: column.index)
 
 
 def _class_columns(columns: Sequence[Column]) -> list[Column]:
@@ -214,7 +242,7 @@ def _class_columns(columns: Sequence[Column]) -> list[Column]:
 def _is_unexplained_scale(column: Column) -> bool:
     is_named_so = column.is_named(_VAGUE_GRADE_HEADER) or column.is_named(SCALE_HEADER)
     has_levels = column.holds_few_values and len(column.distinct) > 2
-    is_explained = column.is_named(_NO_GRADE_HEADER) or column.looks_like("patient")
+    is_explained = column.is_named(_NO_GRADE_HEADER) or column.may_name_patients
     return (column.holds_a_scale or (is_named_so and has_levels)) and not is_explained
 
 
@@ -225,10 +253,8 @@ def _is_rival(column: Column, chosen: Column) -> bool:
         return True
     if not _is_unexplained_scale(column):
         return False
-    if chosen.is_named(_OTHER_SUBJECT_HEADER):
+    if chosen.is_named(_OTHER_SUBJECT_HEADER) or len(chosen.distinct) <= 2:
         return True
-    if len(chosen.distinct) <= 2:
-        return names_a_scale or column.is_named(_VAGUE_GRADE_HEADER) or _is_summarised_by(column, chosen)
     is_coarser = len(set(_pairs(chosen, column))) == len(chosen.distinct) > len(column.distinct)
     return names_a_scale and column.holds_a_scale and not (is_coarser or chosen.is_named(SCALE_HEADER))
 
@@ -242,15 +268,3 @@ def _says_the_same(column: Column, chosen: Column) -> bool:
     pairs = set(_pairs(column, chosen))
     is_one_to_one = len(pairs) == len(column.distinct) == len(chosen.distinct)
     return is_one_to_one and all(ours == theirs or not ours.isdecimal() for ours, theirs in pairs)
-
-
-def _is_summarised_by(scale: Column, flag: Column) -> bool:
-    """Whether the flag follows from the scale in all or most rows, as `referable` does from the grade."""
-    pairs = _pairs(scale, flag)
-    if len(set(pairs)) == len(dict(pairs)):
-        return True
-    numbers = [(int(grade), mark == pairs[0][1]) for grade, mark in pairs if len(grade) == 1 and grade.isdecimal()]
-    try:
-        return abs(statistics.correlation([grade for grade, _ in numbers], [mark for _, mark in numbers])) > 0.5
-    except statistics.StatisticsError:
-        return False

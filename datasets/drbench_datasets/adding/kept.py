@@ -20,6 +20,8 @@ def add_columns(root: Root, name: str, tables: Sequence[Path], options: TableOpt
     entries, namesakes = root.entries(name)[0], defaultdict(list)
     for entry in entries:  # GDRBench adds `_train` where two of IDRiD's names would collide
         namesakes[name_key(entry.name).removesuffix("_train" if name == "idrid" else "")].append(entry)
+    for listed, alias in root.card(name).aliases.items():
+        namesakes.setdefault(alias, namesakes[listed])
     cells, problems = dict[str, dict[str, str]](), []
     for table in tables:
         for origin, image, kept in _rows(table, options):
@@ -59,6 +61,8 @@ def _rows(table: Path, options: TableOptions) -> Iterator[tuple[str, str, dict[s
     for line, cells in header.rows():
         if any(cells[len(header.cells) :]):
             raise DataError(f"{table}, line {line}: the row has more cells than the header. Quote any separator.")
+        if errors := layout.errors(line, cells):
+            raise DataError(*errors)
         yield from ((f"{table}, line {line}", cells[index], layout.kept(cells)) for index in layout.indices["image"])
 
 

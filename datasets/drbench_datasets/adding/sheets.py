@@ -5,6 +5,7 @@ import heapq
 import io
 import itertools
 import re
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,8 +18,8 @@ from python_calamine import CalamineError, CalamineWorkbook
 from drbench_datasets.adding.labels import (
     ABSENT,
     NO,
-    SPLIT_WORDS,
-    UNFIT,
+    PATIENT_CODE,
+    SEVERITY_WORDS,
     UNGRADABLE,
     YES,
     Scale,
@@ -31,9 +32,26 @@ from drbench_datasets.errors import DataError
 from drbench_datasets.files import fold
 from drbench_datasets.images import is_image_name
 
-_SPREADSHEETS = {".ods", ".xls", ".xlsb", ".xlsm", ".xlsx"}
+BINARY_SPREADSHEETS = {".xls", ".xlsb"}
+_SPREADSHEETS = {".ods", ".xlsm", ".xlsx", *BINARY_SPREADSHEETS}
 _SEPARATORS = ",;\t| "
 _ENCODING_ADVICE = "Give its encoding, such as --encoding cp1252 for Excel in western languages, or save it as UTF-8."
+
+# Calamine reads errors, and formulas without a stored value, as empty cells. These rewrite both as text,
+# first in Excel's XML and then in OpenDocument's.
+_HIDDEN_FAULTS = [
+    (rb'(<(?:\w+:)?c\b[^>]* t=)"e"', rb'\1"str"'),
+    (
+        rb'<((?:\w+:)?)c\b(?![^>]* t="(?:str|inlineStr)")((?: r="\w+")?)[^>]*>\s*<\1f\b[^>]*(?:/>|>[^<]*</\1f>)\s*'
+        rb"(?:<\1v ?/>|<\1v></\1v>)?\s*</\1c>",
+        rb'<\1c\2 t="str"><\1v>#NO VALUE!</\1v></\1c>',
+    ),
+    (rb'(?: office:[\w-]+="[^"]*")* calcext:value-type="error"(?: office:value="")?', b' office:value-type="string"'),
+    (
+        rb"<table:table-cell(?![^>]*:value-type=)(?=[^>]* table:formula=[^>]*(?:/>|></table:table-cell>))",
+        rb'\g<0> office:value-type="string" office:string-value="#NO VALUE!"',
+    ),
+]
 
 Row = tuple[int, list[str]]
 
@@ -59,24 +77,15 @@ HEADERS = {
 
 SCALE_HEADER = rf"{_OTHER_FINDING}(.*\b{_SCALE}\b.*|({_QUALIFIER} )*{_DISEASE} ?({_GRADE}|{_QUALIFIER}| )*)"
 """Matches a header that names a grading scale or the disease, such as `DR_ICDR`."""
-NEGATED_HEADER = rf".*\b({UNGRADABLE.pattern}|unreadable|unusable|reject(ed)?|excluded?)\b.*"
 _SIDE, _PICTURE = r"(left|right|l|r|os|od)( eye)?", r"(image|img|file|photo|fundus)( ?(name|id|path))?"
 EYE_IMAGE_HEADER = rf"{_SIDE} {_PICTURE}|{_PICTURE} {_SIDE}"
 
-
-_LOOKALIKES = {
-    "split": r".*(split|subset|partition|\b(k?folds?|set|usage|train(ing)?|val(id(ation)?)?|test|holdout)\b).*",
-    "patient": (
-        rf"(?!.*\b(age|sex|gender|birth|dob|weight|height|{_GRADE})\b)"
-        rf".*({_PERSON}|pa[cz]ient|individual|\b(case|mrn|pid|pat|pt|subj)\b"
-        r"|\b(case|pat|pt|subj|study|record|hospital) ?(id|no|nr|number)\b).*"
-    ),
-    "gradable": rf".*(grade?ab|qualit|readab|assessab|evaluab|usable|adequa|\b(qc|iqa?)\b).*|{NEGATED_HEADER}",
-}
-_OTHER_SPLIT_WORDS = {"tr", "trn", "va", "te", "ts", "tst", "development", "tuning", "eval", "holdout", "external"}
-_PATIENT_CODE = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[ _-]?\d+")
+_PATIENT_HEADER = (
+    rf"(?!.*\b(age|sex|gender|birth|dob|weight|height|{_GRADE})\b)"
+    rf".*({_PERSON}|pa[cz]ient|individual|\b(case|mrn|pid|pat|pt|subj)\b"
+    r"|\b(case|pat|pt|subj|study|record|hospital) ?(id|no|nr|number)\b).*"
+)
 _STEP = re.compile(r"([a-z]|(grade|level|stage|class) ?)?\d[a-z]?")
-_SEVERITY_WORDS = re.compile(r"mild|moderate|severe|prolifer|pdr")
 _SHOWN_VALUES = 5
 
 _SEARCHED_ROWS = 50
@@ -104,11 +113,23 @@ def _readings(path: Path, encoding: str | None = None) -> list[Reading]:
         text = read_table_text(path, encoding, _ENCODING_ADVICE)
         return [Reading(partial(_text_rows, path, text, separator)) for separator in _SEPARATORS]
     try:
-        with CalamineWorkbook.from_path(path) as book:
+        with CalamineWorkbook.from_object(_with_faults_as_text(path)) as book:
             sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
-    except (CalamineError, OSError) as error:
+    except (CalamineError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{path} cannot be read as a spreadsheet ({error}). Save it again, or as CSV.") from None
     return [Reading(partial(_sheet_rows, cells), name) for name, cells in sheets.items()]
+
+
+def _with_faults_as_text(path: Path) -> Path | io.BytesIO:
+    if not zipfile.is_zipfile(path) or path.suffix.lower() in BINARY_SPREADSHEETS:
+        return path
+    with zipfile.ZipFile(path) as book, zipfile.ZipFile(rewritten := io.BytesIO(), "w") as copy:
+        for name in book.namelist():
+            content = book.read(name)
+            for pattern, text in _HIDDEN_FAULTS if name.endswith(".xml") else ():
+                content = re.sub(pattern, text, content)
+            copy.writestr(name, content)
+    return io.BytesIO(rewritten.getvalue())
 
 
 def _text_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
@@ -176,21 +197,15 @@ class Column:
         """Whether it holds three or more steps such as 2 or R2, give or take a code, or words of severity."""
         steps = list(filter(_STEP.fullmatch, self.values))
         are_steps = len(set(steps)) > 2 and len(steps) >= 0.8 * len(self.values)
-        are_words = sum(bool(_SEVERITY_WORDS.search(value)) for value in self.distinct) > 1
+        are_words = sum(bool(SEVERITY_WORDS.search(value)) for value in self.distinct) > 1
         return (are_steps or are_words) and self.holds_few_values
 
-    def looks_like(self, role: str) -> bool:
-        """Whether it might be the split, the patient or the mark of gradability."""
-        if any(self.cells) and self.is_named(_LOOKALIKES[role]):
-            return True
-        if role == "split":
-            words = {*SPLIT_WORDS, *_OTHER_SPLIT_WORDS}
-            named = {value for value in self.distinct if not words.isdisjoint(words_of(value).split())}
-            return len(named) < 13 and sum(value in named for value in self.values) > len(self.values) / 2
-        if role == "patient":
-            is_identifier = self.is_named(r"(.* )?\w?id|.*uid") or all(map(_PATIENT_CODE.fullmatch, self.distinct))
-            return is_identifier and len(self.values) / 8 < len(self.distinct) < len(self.values)
-        return any(key in UNFIT or UNGRADABLE.fullmatch(key) for key in map(key_of, set(self.cells)))
+    @property
+    def may_name_patients(self) -> bool:
+        """Whether it holds identifiers that recur. Those that do not could hide no leak."""
+        is_identifier = self.is_named(r"(.* )?\w?id|.*uid") or all(map(PATIENT_CODE.fullmatch, self.distinct))
+        are_many = is_identifier and len(self.distinct) > len(self.values) / 8
+        return (are_many or self.is_named(_PATIENT_HEADER)) and 2 < len(self.distinct) < len(self.values)
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,28 @@
 """Turns the rows of a user's tables into labels, and finds the image file that each label names."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from pathlib import Path, PureWindowsPath
 
 from drbench_datasets.adding.columns import Layout
 from drbench_datasets.adding.labels import (
     ABSENT,
-    FIT,
     NO,
     SPLIT_WORDS,
-    UNFIT,
-    UNGRADABLE,
     YES,
     Label,
     LabelTable,
     Scale,
     TableOptions,
+    as_list,
     checked_table,
     key_of,
     read_class_folders,
     split_named_in,
-    words_of,
+    splits_named_in,
 )
-from drbench_datasets.adding.sheets import NEGATED_HEADER, find_header
+from drbench_datasets.adding.sheets import BINARY_SPREADSHEETS, find_header
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import fold
 from drbench_datasets.images import ImageIndex
@@ -34,7 +32,8 @@ def read_labels(tables: Sequence[Path], images: Path, options: TableOptions, ski
     """Reads the tables or, without any, the class folders in `images`, leaving out the folder `skip`."""
     if tables:
         return read_label_tables(tables, options)
-    if options.sheet or options.encoding or options.keep or {*map(fold, options.columns.values())} - {"none"}:
+    columns = {fold(name) for role, name in options.columns.items() if role != "grade"}  # that one names a level
+    if options.sheet or options.encoding or options.keep or columns - {"none"}:
         raise DataError("Columns, --sheet and --encoding belong to a table. Give it with --labels.")
     return read_class_folders(images, options, skip=skip)
 
@@ -43,7 +42,7 @@ def read_label_tables(paths: Sequence[Path], options: TableOptions | None = None
     """Reads one table, or one for each split, in which case each table's name tells its split."""
     options = options or TableOptions()
     scale = options.scale
-    labels, sources, notes, warnings = list[Label](), [], [], []
+    labels, sources, notes = list[Label](), [], []
     for path in paths:
         layout = Layout(path, find_header(path, options), options.columns, scale, options.keep)
         rows = _Rows(path, layout, scale)
@@ -55,8 +54,7 @@ def read_label_tables(paths: Sequence[Path], options: TableOptions | None = None
         labels += own
         sources.append(f"{rows.graded_by} of {path}")
         notes += [f"{path}: {note}" if len(paths) > 1 else note for note in own_notes]
-        warnings += layout.warnings
-    table = checked_table(" and ".join(sources), labels, scale, notes, warnings)
+    table = checked_table(" and ".join(sources), labels, scale, notes, [])
     _require_all_patients_or_none(labels)
     return table
 
@@ -85,13 +83,16 @@ class _Rows:
     def __init__(self, path: Path, layout: Layout, scale: Scale) -> None:
         self._path, self._layout, self._scale = path, layout, scale
         self.graded_by = f"the column{'s' if len(layout.indices['grade']) > 1 else ''} {layout.headers('grade')}"
-        self._marks_ungradable = bool(re.fullmatch(NEGATED_HEADER, words_of(layout.headers("gradable"))))
+        self._hides_errors = path.suffix.lower() in BINARY_SPREADSHEETS and "empty" not in scale.codes
 
     def read(self) -> tuple[list[Label], list[str]]:
         """Returns the labels, and notes on how they were read."""
         layout, labels, problems, left_out, unmarked = self._layout, list[Label](), [], [], 0
         for line, cells in layout.header.rows():
             origin = f"{self._path}, line {line}"
+            if (errors := layout.errors(line, cells)) and any(cells[index] for index in layout.indices["image"]):
+                problems += errors
+                continue
             try:
                 found = list(self._labels(cells, origin))
             except ValueError as error:
@@ -110,7 +111,7 @@ class _Rows:
             notes.append(f"{len(left_out):,} ungradable or ungraded rows are left out (lines {lines}).")
         if unmarked:
             notes.append(f"{unmarked:,} rows have a grade and nothing in {layout.headers('gradable')}, and are kept.")
-        return labels, notes
+        return labels, [*notes, *layout.notes]
 
     def _cell(self, cells: Sequence[str], role: str) -> str:
         return cells[self._layout.indices[role][0]] if role in self._layout.indices else ""
@@ -126,6 +127,11 @@ class _Rows:
         is_paired = len(images) == len(grades) and not layout.classes
         for position, image in enumerate(images):
             text = cells[grades[position]] if is_paired else self._one_grade_among(cells, grades)
+            if image and not text and self._hides_errors:
+                raise ValueError(
+                    "the grade is empty or an error such as #N/A, which drbench cannot tell apart in this format. Save "
+                    "the table as .xlsx or CSV, or leave such rows out with --ungradable empty."
+                )
             if self._scale.is_ungradable(text) or not self._is_gradable(self._cell(cells, "gradable")):
                 yield None
                 continue
@@ -133,6 +139,7 @@ class _Rows:
                 raise ValueError(
                     f"the grade '{text[:50]}' is not on the scale of {self.graded_by}. Correct it, list the scale in "
                     "order with --grades, or leave such rows out with --ungradable."
+                    + (f" In those lists, write it as {as_list([text[:50]])}." if "," in text else "")
                 )
             if not image:
                 raise ValueError(f"the row has a grade but no image, in {self.graded_by}. Correct or remove it.")
@@ -160,13 +167,8 @@ class _Rows:
         return marked[0] if marked else ""
 
     def _is_gradable(self, mark: str) -> bool:
-        key = key_of(mark)
-        if key in YES or key in NO:
-            return (key in YES) != self._marks_ungradable
-        if key in UNFIT or key in self._scale.codes or UNGRADABLE.fullmatch(key):
-            return False
-        if key in ABSENT or key in FIT:
-            return True
+        if (passes := self._scale.passes(mark, self._layout.headers("gradable"))) is not None:
+            return passes
         raise ValueError(
             f"'{mark[:50]}' in the column {self._layout.headers('gradable')} is neither yes nor no. Correct it, leave "
             "such rows out with --ungradable, or use --gradable-column none."
@@ -177,7 +179,7 @@ class _Rows:
         if "split" in self._layout.indices and fold(split) not in SPLIT_WORDS:
             raise ValueError(
                 f"the split '{split[:50]}' in the column {self._layout.headers('split')} is not train, val or test. "
-                "Correct it, or use --split-column none."
+                "Correct it, or use --split-column none. For folds, `bench run --protocol cv` draws its own."
             )
         return SPLIT_WORDS.get(fold(split))
 
@@ -186,13 +188,13 @@ class _Rows:
         if "patient" not in self._layout.indices:
             return fold(max(images)) if len(images) > 1 else None
         patient = key_of(self._cell(cells, "patient"))
-        return "" if patient in ABSENT else patient
+        return "" if patient in ABSENT or (patient in self._scale.codes and patient.startswith("#")) else patient
 
 
 def match_labels(table: LabelTable, index: ImageIndex) -> tuple[dict[Path, Label], LabelTable]:
     """Finds each label's image, and sorts them by path, so that the order of the rows does not matter.
 
-    The table comes back with notes and warnings on the matching.
+    The table comes back with notes on the matching.
     """
     labelled: dict[Path, Label] = {}
     problems, moved = [], []
@@ -206,18 +208,18 @@ def match_labels(table: LabelTable, index: ImageIndex) -> tuple[dict[Path, Label
         problems += _contradictions(label, first, path, index)
         if _differing_folder(label.image, path, index):
             moved.append(f"{label.image} as {path}")
+    other_columns = [note for note in table.notes if "--image-column" in note]
     if problems:
-        other_columns = (warning for warning in table.warnings if "--image-column" in warning)
         raise DataError(*abridged(problems, "faulty rows"), *other_columns)
-    notes, warnings = list(table.notes), list(table.warnings)
+    notes = [note for note in table.notes if note not in other_columns]
     if repeats := len(table.labels) - len(labelled):
         notes.append(f"{repeats:,} rows repeat an earlier one, and count once.")
     if (unlisted := len(index.paths) - len(labelled)) and not table.labels[0].file:
         notes.append(f"{unlisted:,} images under {index.folder} have no grade in the table, and are left out.")
     if moved:
-        warnings.append(f"{len(moved):,} paths were found in folders of other names, such as {moved[0]}.")
+        notes.append(f"{len(moved):,} paths are not quite those of the one image that they fit, as in {moved[0]}.")
     ordered = dict(sorted(labelled.items(), key=lambda item: item[0].parts))
-    return ordered, replace(table, notes=notes, warnings=warnings)
+    return ordered, replace(table, notes=notes)
 
 
 def _contradictions(label: Label, first: Label, path: Path, index: ImageIndex) -> list[str]:
@@ -263,17 +265,30 @@ def _differing_folder(name: str, path: Path, index: ImageIndex) -> str | None:
     return next((written for ours, written in pairs if ours != written), None)
 
 
+def _omits_folders(name: str, path: Path, index: ImageIndex) -> bool:
+    """Whether the name has folders of the image, in order, and no others after those of another machine."""
+    folders = [fold(index.folder.absolute().name), *index.folders_of(path)]
+    written = PureWindowsPath(fold(name)).parts[:-1]
+    if _is_foreign(name):
+        written = tuple(dropwhile(lambda folder: folder not in index.folder_names, written))
+    remaining = iter(folders)
+    return bool(written) and all(folder in remaining for folder in written)
+
+
 def _find(label: Label, index: ImageIndex) -> Path:
     name = _below_folder(label.image, index)
     found = index.named(name)
     if not found:
         index.require_readable_format(name)
+    if len(found) > 1 or any(_differing_folder(name, path, index) for path in found):
+        fitting = [path for path in index.named(PureWindowsPath(name).name) if _omits_folders(name, path, index)]
+        found = [path for path in fitting if not _differing_folder(name, path, index)] or fitting or found
     try:
         if not found and _is_foreign(name):
             raise DataError(f"{name} leaves the folder {index.folder}, and no image there ends like it.")
         path = index.only(_in_own_split(found, label.split, index), label.image)
         # A match in another folder counts only for a path from another machine whose folder does not exist here.
-        folder = _differing_folder(name, path, index)
+        folder = None if _omits_folders(name, path, index) else _differing_folder(name, path, index)
         if folder and (not _is_foreign(name) or folder in index.folder_names or not index.ends_uniquely(name, path)):
             raise DataError(f"there is no image {label.image} under {index.folder}, only {path}.")
     except DataError as error:
@@ -285,7 +300,6 @@ def _in_own_split(found: list[Path], split: str | None, index: ImageIndex) -> li
     """Prefers the images in the split's own folder, since numbering may restart in each."""
     if len(found) > 1 and split:
         for wanted in (split, "test") if split == "crossval" else (split,):  # test images may serve for validation
-            folders = (path.relative_to(index.folder).parts[:-1] for path in found)
-            if own := [p for p, names in zip(found, folders, strict=True) if wanted in map(split_named_in, names)]:
+            if own := [path for path in found if wanted in splits_named_in(str(path.relative_to(index.folder).parent))]:
                 return own
     return found
