@@ -9,7 +9,7 @@ from drbench.core.system import CACHING_THREADS
 from drbench.errors import InputError
 from drbench.launch import devices
 from drbench.launch.costs import Workload
-from drbench.launch.devices import make_slots
+from drbench.launch.devices import Finding, make_slots
 from drbench.launch.launcher import Launcher, Task
 from drbench.launch.progress import Remaining
 from drbench.results.folder import State
@@ -38,6 +38,7 @@ def test_four_gpus_take_four_runs_at_once_and_a_crash_stops_no_other(tmp_path, m
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(9)]
     (folders[5].path / "crash").touch()
+    monkeypatch.setattr("drbench.launch.launcher.probe", lambda slot: Finding())
     list(Launcher(make_slots("auto", 1, gpu_count=4), [sys.executable, "-c", MEETING]).run([*map(Task, folders)]))
 
     crashed = folders.pop(5)

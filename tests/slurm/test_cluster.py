@@ -1,18 +1,20 @@
 """On the one-node Slurm that `with-cluster` starts."""
 
 import json
+import os
 import subprocess
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from drbench.errors import InputError
 from drbench.launch.slurm import SlurmJob, connect
 from drbench.plan.study import Study, read_study
 from drbench.results.folder import State
 from drbench.results.store import Store
-from support import SMALL, bench, predictions, wait_until
+from support import BENCH, SMALL, bench, predictions, wait_until
 
 pytestmark = pytest.mark.slurm
 
@@ -92,4 +94,21 @@ def test_wrong_options_are_named_together(tmp_path):
     assert len(refusal.value.problems) == 6
     with pytest.raises(InputError, match=r"no partition 'gpu'.*main, urgent"):
         connect(Study(partition="gpu"))
-    assert connect(Study()).slot.gpu is None
+    assert connect(Study()).slot.gpu == 0
+
+
+def test_a_job_from_inside_an_allocation_starts_and_uses_a_gpu_that_it_is_given_unasked(
+    generated, tmp_path, monkeypatch
+):
+    (sinfo := tmp_path / "sinfo").write_text("#!/bin/sh\necho 'main* (null)'\n")  # so that drbench asks for none
+    sinfo.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("SBATCH_GRES", "gpu:1")
+    grid = ["run", "--methods", "mse", "--datasets", "ddr", "--profile", "smoke", "--seeds", "0", "--cpus", "1"]
+    grid += ["--data", generated.path, "--results", tmp_path / "results", "--executor", "slurm", "--memory", "3G"]
+    slurm("srun", "--mem-per-cpu=2G", BENCH, *grid)  # srun refuses a job that has both kinds of memory limit
+    [folder] = Store(tmp_path / "results").folders()
+    wait_until(lambda: folder.is_done() or (folder.log_file.exists() and "DeviceError" in folder.log_file.read_text()))
+    slurm("scancel", "--me")
+    wait_for_empty_queue()
+    assert not folder.is_done() or folder.environment()["device"] == torch.cuda.get_device_name()

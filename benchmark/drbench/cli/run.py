@@ -84,7 +84,7 @@ def run(
         int | None,
         typer.Option(
             metavar="N",
-            help="Runs at once on a device. By default 1, or for a frozen backbone on a CPU one per core, up to 8.",
+            help="Runs at once on a device. By default 1, and more for light runs, as on a frozen backbone.",
         ),
     ] = None,
     compile: Annotated[

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from drbench.core.spec import WEIGHTS
 from drbench.errors import InputError, Problems
-from drbench.launch.devices import Slot
+from drbench.launch.devices import Slot, shared
 from drbench.launch.launcher import Task
 from drbench.plan.checks import ReadyRun
 from drbench.plan.models import assembly_of, method_of, outline_of, trained_size
@@ -19,9 +19,11 @@ from drbench.training.caches import Caches, cached_views, hidden_columns
 from drbench.training.grader import feature_shapes, task_for
 from drbench.training.speedups import frozen_flops, training_flops
 from drbench_datasets.caches import ArrayCache
-from drbench_datasets.cards import read_table_text
+from drbench_datasets.cards import GRADE_FOLDERS, read_table_text
 from drbench_datasets.protocols import FOLDS, HOLDOUT_SHARE, protocol_of, sources_of
 from drbench_datasets.root import Root
+
+_LIGHT_STEP = 2e10  # floating-point operations, which take a GPU less time than Python takes to ask for them
 
 
 class Workload:
@@ -29,7 +31,6 @@ class Workload:
 
     def __init__(self, runs: Sequence[ReadyRun]) -> None:
         self._caches: dict[object, Caches] = {}
-        flops_per_image = cache(_flops_per_image)
         self.costs: dict[RunFolder, int] = {}
         """Each run's floating-point operations, roughly."""
         for run in runs:
@@ -52,7 +53,7 @@ class Workload:
 
     def caches_to_write(self, slots: Iterable[Slot], folder: Path) -> list[ArrayCache]:
         """The caches that are still missing. Raises `InputError` if they would not fit into `folder`."""
-        plans = (self.caches_on(run, slot) for slot in set(slots) for run in self.runs)
+        plans = (self.caches_on(run, slot) for slot in set(slots) if not slot.problem for run in self.runs)
         needed = {cache.folder: cache for plan in plans for cache in plan.to_write()}
         size, free = sum(cache.bytes_to_write() for cache in needed.values()), shutil.disk_usage(folder).free
         if size > free:
@@ -102,7 +103,14 @@ def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: b
     return sum(caches.values()), results
 
 
-def _flops_per_image(variant: Variant, num_grades: int) -> int:
+def default_slots(slots: list[Slot], variants: Iterable[Variant]) -> list[Slot]:
+    """Let runs share each GPU if they are all light."""
+    steps = (flops_per_image(variant) * variant.recipe.batch_size for variant in variants)
+    return shared(slots) if slots[0].gpu is not None and max(steps, default=0) < _LIGHT_STEP else slots
+
+
+@cache
+def flops_per_image(variant: Variant, num_grades: int = len(GRADE_FOLDERS)) -> int:
     """The arithmetic that one image costs in one epoch, in the backbone and above it."""
     outline, size = outline_of(variant), variant.recipe.image_size
     frozen = frozen_flops(outline, size) if variant.recipe.augment == "strong" else 0

@@ -30,6 +30,9 @@ _KEEP_FREED_MEMORY = {
     "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 34}:glibc.malloc.hugetlb=1"
 }
 _MAX_FROZEN_JOBS = 8  # each takes most of a gigabyte
+_MAX_JOBS_ON_A_GPU = 4  # their kernels take turns
+_BYTES_OF_A_LIGHT_RUN = 3.5e9  # on a GPU: its context, and the backbone while it builds a cache
+_AS_NVIDIA_SMI = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # CUDA's own order has the fastest card first
 
 _PROBE = module_command("drbench.training.device")
 _SECONDS_FOR_AN_ANSWER = 180  # importing torch from a cold network disk can take minutes
@@ -45,7 +48,14 @@ class Slot:
     caching_threads: int = 0
     """If set, its worker builds caches with this many, and no other run starts meanwhile."""
     half: str = "bfloat16"
-    """A GPU's number type in mixed precision, as trying it has shown."""
+    """A GPU's number type in mixed precision. This and the fields below are what trying it has shown."""
+    model: str = ""
+    free: int = 0
+    problem: str = ""
+
+    def after(self, found: "Finding") -> "Slot":
+        half = found.number_type or self.half
+        return replace(self, half=half, model=found.name, free=found.free, problem=found.problem)
 
     @property
     def name(self) -> str:
@@ -77,7 +87,7 @@ class Slot:
         if self.caching_threads and "OMP_NUM_THREADS" not in os.environ:
             defaults[CACHING_THREADS] = str(self.caching_threads)
         narrowed = [name for name in VISIBLE_DEVICES if name in os.environ or name == VISIBLE_DEVICES[0]]
-        return {**defaults, **os.environ, **{name: self._entry_of(name) for name in narrowed}}
+        return {**defaults, **_AS_NVIDIA_SMI, **os.environ, **{name: self._entry_of(name) for name in narrowed}}
 
     def _entry_of(self, variable: str) -> str:
         if self.gpu is None:
@@ -127,8 +137,17 @@ def make_slots(
     return [Slot(gpu, threads, cpu_count() if lends_cores else 0) for _ in range(jobs) for gpu in gpus]
 
 
+def shared(slots: Sequence[Slot]) -> list[Slot]:
+    """Turn one slot on each GPU into as many as the cores and its memory allow, for runs that hardly load it."""
+    jobs = max(1, min(_MAX_JOBS_ON_A_GPU, cpu_count() // len(slots)))
+    roomy = (slot for count in range(2, jobs + 1) for slot in slots if count * _BYTES_OF_A_LIGHT_RUN <= slot.free)
+    every = [*slots, *roomy]
+    return [replace(slot, threads=max(1, cpu_count() // len(every))) for slot in every]
+
+
 def first_slot(devices: str, warn: Tell, flag: str = "--device") -> Slot:
-    """The slot for work on one device, which is not tried here."""
+    """The slot for work on one device, which is not tried here. Call it before this process uses CUDA."""
+    os.environ.update(_AS_NVIDIA_SMI | dict(os.environ))
     return make_slots(devices, warn=warn, flag=flag)[0]
 
 
@@ -154,26 +173,25 @@ def gpu_numbers(devices: str, flag: str = "--devices") -> list[int]:
 
 
 def usable(slots: Sequence[Slot], warn: Tell) -> list[Slot]:
-    """The slots whose device works, each with its number type. Raises `InputError` if none does."""
+    """The slots with what trying their devices shows, those that work first. Raises `InputError` if none does."""
     if not (findings := try_gpus(slots)):
         return list(slots)
     gpus_with = defaultdict(list)
     for name, finding in findings.items():
         gpus_with[finding.problem].append(name)
     problems = [f"{', '.join(gpus)} cannot be used. {problem}" for problem, gpus in gpus_with.items() if problem]
-    working = [replace(slot, half=found.number_type) for slot in slots if not (found := findings[slot.name]).problem]
-    if not working:
+    if "" not in gpus_with:
         raise InputError(*(f"{problem} To do without a GPU, ask for the CPU." for problem in problems))
     for problem in problems:
-        warn(f"{problem} The others take its runs.")
-    return working
+        warn(f"{problem} The others take its runs until it works.")
+    return sorted((slot.after(findings[slot.name]) for slot in slots), key=lambda slot: bool(slot.problem))
 
 
 def try_gpus(slots: Sequence[Slot]) -> dict[str, Finding]:
     """Try all GPUs of the slots at once, and give the findings by the slots' names."""
     gpus = {slot.name: slot for slot in slots if slot.gpu is not None}
     with ThreadPoolExecutor(len(gpus) or 1) as pool:
-        return dict(zip(gpus, pool.map(_try, gpus.values()), strict=True))
+        return dict(zip(gpus, pool.map(probe, gpus.values()), strict=True))
 
 
 def driver_report() -> list[str]:
@@ -205,7 +223,8 @@ def _warn_of_unseen_gpus(warn: Tell) -> None:
     warn(f"PyTorch sees no GPU, so the CPU is used, although nvidia-smi says: {cards[0].rstrip('.')}. {remedy}.")
 
 
-def _try(slot: Slot) -> Finding:
+def probe(slot: Slot) -> Finding:
+    """Try the slot's GPU with a small computation."""
     try:
         done = run_child(_PROBE, slot.environment(), _SECONDS_FOR_AN_ANSWER)
         return Finding(**json.loads(done.stdout.splitlines()[-1]))

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from typing import BinaryIO
 from joblib import Parallel, delayed
 
 from drbench.core.system import module_command
-from drbench.launch.devices import Slot
+from drbench.launch.devices import Slot, probe
 from drbench.results.folder import RunFolder
 from drbench.training.worker import DEVICE_FAILED, DISK_FULL, disk_full, is_disk_full
 from drbench_datasets.protocols import protocol_of
@@ -28,8 +28,8 @@ from drbench_datasets.protocols import protocol_of
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 0.25
-
-_FAILURES_TO_RETIRE = 2
+_FIRST_PAUSE, _LONGEST_PAUSE = 15, 300  # seconds before a GPU that has failed is tested again
+_PAUSES_IN_AN_HOUR = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +68,9 @@ class Workers:
 
     def __init__(self, slot: Slot, command: Sequence[str] = ()) -> None:
         self.slot = slot
+        self.failed: set[Task] = set()
+        self.pauses = 0
+        """`failed` and `pauses` count from the last run that was finished here."""
         self._command = command
         self._guard = threading.Lock()
         self._server: subprocess.Popen[bytes] | None = None
@@ -118,59 +121,36 @@ class Workers:
         self._server = None
 
 
-class DeviceHealth:
-    """Tells a failing device from a failing run, by what the same run does on another device."""
-
-    def __init__(self, devices: Iterable[str]) -> None:
-        self.working = set(devices)
-        self._proven: set[str] = set()
-        self._finished: set[Hashable] = set()
-        self._failed_on: dict[Hashable, set[str]] = {}
-        self._failures_in_a_row: dict[str, set[Hashable]] = defaultdict(set)
-
-    def devices_for(self, run: Hashable) -> set[str]:
-        """The devices that may still try a run. Two failures are its own, if one was on a device known to work."""
-        failed = self._failed_on.get(run, set()) & self.working
-        return set() if len(failed) > 1 and failed & self._proven else self.working - failed
-
-    def note_failure(self, run: Hashable, device: str) -> None:
-        self._failed_on.setdefault(run, set()).add(device)
-        self._failures_in_a_row[device].add(run)
-
-    def note_success(self, run: Hashable, device: str) -> list[str]:
-        """Retire and return the devices that, since their last success, have failed runs that others then finished."""
-        self._proven.add(device)
-        self._finished.add(run)
-        self._failures_in_a_row[device].clear()
-        failures = {name: len(runs & self._finished) for name, runs in self._failures_in_a_row.items()}
-        return [name for name, count in failures.items() if count >= _FAILURES_TO_RETIRE and self.retire(name)]
-
-    def retire(self, device: str) -> bool:
-        """Give the device no more runs, and say whether it was still working."""
-        was_working = device in self.working
-        self.working.discard(device)
-        return was_working
-
-
 class Launcher:
+    """Trains runs in slots. A slot whose GPU fails is paused, until that passes a test again.
+
+    Each slot is paused on its own, since a GPU may have room for one of our processes and not for a second.
+    """
+
     def __init__(
         self,
         slots: Sequence[Slot],
         command: Sequence[str] = (),
         interruptions: Collection[int] = (),
         warn: Callable[[str], None] = logger.warning,
+        patience: int = _PAUSES_IN_AN_HOUR,
     ) -> None:
-        """A worker that one of the signals in `interruptions` ends has not failed. `command` replaces our worker."""
+        """A worker that one of the signals in `interruptions` ends has not failed. `command` replaces our worker.
+
+        If all slots are paused, the runs wait until each has had `patience` pauses.
+        """
         self._interruptions = interruptions
         self._warn = warn
+        self._patience = patience
         self._all = [Workers(slot, command) for slot in slots]
         self._free = list(self._all)
-        self._health = DeviceHealth(slot.name for slot in slots)
+        self._paused: dict[Workers, str] = {}
         self._guard = threading.Lock()
         self._waiting: list[Task] = []
         self._active: dict[Task, Slot] = {}
+        self._finished: set[Task] = set()
+        self._failed_on: dict[Task, list[str]] = defaultdict(list)
         self._causes: dict[Task, str] = {}
-        self._last_retirement = ""
         self._stopped = threading.Event()
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
@@ -185,6 +165,10 @@ class Launcher:
     def active(self) -> dict[RunFolder, Slot]:
         with self._guard:
             return {task.folder: slot for task, slot in self._active.items()}
+
+    @property
+    def working_slots(self) -> int:
+        return len(self._all) - len(self._paused)
 
     def stop(self) -> None:
         """End the workers and start no more. Their runs can be resumed, since every write is atomic."""
@@ -208,13 +192,20 @@ class Launcher:
     def _take(self) -> tuple[Task, Workers | None] | None:
         """Take the first task that can start, with its workers; or one for which no device is left, with None."""
         with self._guard:
-            if not (free := [each for each in self._free if each.slot.name in self._health.working]):
-                return None if self._active or not self._waiting else (self._waiting.pop(0), None)
+            for each in list(self._free):
+                if each.slot.problem or len(each.failed & self._finished) > 1:
+                    self._pause(each, each.slot.problem or "It failed runs that other GPUs then finished.")
+            working = {each.slot.name for each in self._all if each not in self._paused}
+            if not (self._free if working else min(each.pauses for each in self._all) >= self._patience):
+                return None
             building = {cache for task, used in self._active.items() for cache in task.missing_caches(used)}
             for task in self._waiting:
-                devices = self._health.devices_for(task)
-                fitting = (each for each in free if each.slot.name in devices and _can_start(task, each.slot, building))
-                if (workers := next(fitting, None)) or not devices:
+                # A GPU can pass its test and still be at fault, so every GPU gets a try, and a lone one gets two.
+                failed = self._failed_on[task]
+                devices = working - set(failed) or (working if len(failed) < 2 else set())
+                free = (each for each in self._free if each.slot.name in devices)
+                workers = next((each for each in free if _can_start(task, each.slot, building)), None)
+                if workers or not devices:
                     self._waiting.remove(task)
                     if workers:
                         self._free.remove(workers)
@@ -223,40 +214,56 @@ class Launcher:
         return None
 
     def _attempt(self, task: Task, workers: Workers) -> Outcome | None:
-        """Train the task once, and return its outcome, or None if it waits again for another device."""
-        folder, device = task.folder, workers.slot.name
+        """Train the task once, and return its outcome, or None if it waits for another try."""
+        folder, slot = task.folder, workers.slot
         status, cause = self._work(folder, workers)
+        is_final = cause is None or slot.gpu is None or status == DISK_FULL or folder.failed_by_itself()
+        problem = "" if is_final else cause if status == DEVICE_FAILED else probe(slot).problem
         with self._guard:
             del self._active[task]
             self._free.append(workers)
-            if cause is None:
-                for name in self._health.note_success(task, device) if folder.is_done() else ():
-                    self._announce_retirement(name, "it failed runs that other GPUs then finished.")
-                return Outcome(folder)
-            if status == DEVICE_FAILED:
-                if self._health.retire(device):
-                    self._announce_retirement(device, cause)
-            elif status == DISK_FULL or folder.failed_by_itself():
+            if folder.is_done():
+                self._finished.add(task)
+                workers.failed, workers.pauses = set(), 0
+            if is_final:
                 return Outcome(folder, cause)
+            if problem:
+                self._pause(workers, problem)
             else:
-                self._health.note_failure(task, device)
-            if not self._health.devices_for(task):
-                return Outcome(folder, cause)
-            if status != DEVICE_FAILED and task not in self._causes:
-                self._warn(f"{folder.spec.label} failed on {device}, and will be tried on another: {cause}")
-            self._causes[task] = cause
+                if not self._failed_on[task]:
+                    self._warn(f"{folder.spec.label} failed on {slot.name}, and will be tried again: {cause}")
+                self._failed_on[task].append(slot.name)
+                workers.failed.add(task)
             folder.failure_file.unlink(missing_ok=True)
-            self._waiting.insert(0, task)
+            # A run that keeps failing may be what brings the GPUs down, and must not hold up the others.
+            self._waiting.insert(len(self._waiting) if task in self._causes else 0, task)
+            self._causes[task] = str(cause)
         return None
 
     def _give_up(self, task: Task) -> Outcome:
-        cause = self._causes.get(task, f"no device is left; {self._last_retirement}")
+        cause = self._causes.get(task) or f"no GPU is left. {self._paused.get(self._all[0], '')}"
         task.folder.fail(cause)
         return Outcome(task.folder, cause)
 
-    def _announce_retirement(self, device: str, reason: str) -> None:
-        self._last_retirement = f"{device} is given no more runs: {reason}"
-        self._warn(self._last_retirement)
+    def _pause(self, workers: Workers, problem: str) -> None:
+        """Take a free slot out of use, and test it in the background. The caller holds the guard."""
+        if not (workers.slot.problem or any(each.slot.name == workers.slot.name for each in self._paused)):
+            self._warn(f"{workers.slot.name} is paused until it passes a test again. {problem}")
+        self._free.remove(workers)
+        self._paused[workers], workers.failed = problem, set()
+        threading.Thread(target=self._take_back, args=[workers], daemon=True).start()
+
+    def _take_back(self, workers: Workers) -> None:
+        while not self._stopped.wait(min(_FIRST_PAUSE * 2**workers.pauses, _LONGEST_PAUSE)):
+            slot = workers.slot.after(probe(workers.slot))
+            with self._guard:
+                workers.slot, workers.pauses = slot, workers.pauses + 1
+                if not slot.problem:
+                    del self._paused[workers]
+                    self._free.append(workers)
+                    if all(each.slot.name != slot.name for each in self._paused):
+                        self._warn(f"{slot.name} has passed its test, and is used again.")
+                    return
 
     def _work(self, folder: RunFolder, workers: Workers) -> tuple[int, str | None]:
         """The worker's exit status and, if the run has failed, the cause."""

@@ -66,10 +66,10 @@ class Runner:
         """Train the grid's first run in this process, and keep nothing. A plugin's errors pass as they are."""
         from drbench.training.run import train
 
+        slot = first_slot(self.study.devices, self._observer.warn, "--devices")
         first, *others = self._plan()
         if others:
             self._observer.note(f"--debug trains only the first of these {len(others) + 1:,} runs.")
-        slot = first_slot(self.study.devices, self._observer.warn, "--devices")
         with tempfile.TemporaryDirectory(prefix="drbench-debug-") as scratch, _logging_to_stderr():
             places, study = replace(self.places, store=Store(Path(scratch))), replace(self.study, no_weights=True)
             # Building the model first would stop at a breakpoint with made-up features, and hide a traceback.
@@ -94,20 +94,21 @@ class Runner:
         slots = make_slots(study.devices, study.jobs_per_device, frozen=is_frozen, warn=self._observer.warn)
         runs, pending = self._check(planned)
         slots = usable(slots, self._observer.warn) if pending else slots
-        self._announce(runs, pending, ", ".join(dict.fromkeys(slot.name for slot in slots)))
+        self._announce(runs, pending, ", ".join(dict.fromkeys(slot.name for slot in slots if not slot.problem)))
         mirror = self._mirror()
         if pending:
-            from drbench.launch.costs import Workload  # imports timm, which a finished grid need not wait for
+            from drbench.launch.costs import Workload, default_slots  # a finished grid need not wait for timm
 
             workload = Workload(pending)
+            slots = slots if study.jobs_per_device else default_slots(slots, (run.variant for run in pending))
             self._announce_caches(workload, slots)
             for run in pending:
                 run.enqueue()
         self._note_requests(runs)
         if pending:
             sizes = {run.folder: (run.variant, workload.costs[run.folder]) for run in pending}
-            with self._observer.training(Remaining(sizes, len(slots))):
-                execute(workload.tasks(), slots, self._observer, mirror.sync)
+            with self._observer.training(remaining := Remaining(sizes, len(slots))):
+                execute(workload.tasks(), slots, self._observer, remaining, mirror.sync)
         mirror.sync(asked={run.folder.run_id for run in runs})
         return runs
 

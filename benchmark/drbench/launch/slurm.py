@@ -5,14 +5,16 @@
 
 import getpass
 import math
+import os
 import re
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
+from drbench.core.settings import split_list
 from drbench.errors import InputError, Problems
 from drbench.launch.devices import Slot
 from drbench.plan.study import Study
@@ -30,6 +32,12 @@ class Cluster:
     """The device and the cores of each job."""
     parameters: dict[str, Any]
     """The parameters that submitit gives every job."""
+    cpu_only: bool
+
+    def slots_given(self) -> list[Slot]:
+        """Inside a job, a slot on each of its GPUs. A cluster may give one that was not asked for."""
+        given = () if self.cpu_only else split_list(os.environ.get("SLURM_JOB_GPUS", ""))
+        return [replace(self.slot, gpu=gpu) for gpu in range(len(given))] or [self.slot]
 
 
 @dataclass(frozen=True)
@@ -58,8 +66,11 @@ def connect(study: Study) -> Cluster:
     if not find_spec("submitit"):
         raise InputError("--executor slurm needs the slurm extra: pip install '.[slurm]' in drbench's folder.")
     minutes, further = checked_options(study)
-    uses_gpus = has_gpus(study.partition) and study.devices.strip().lower() == "auto"
-    names_gpus = any(key == "gres" or key.startswith("gpus") for key in further)
+    partition = os.environ.get("SBATCH_PARTITION") or further.get("partition") or study.partition  # in sbatch's order
+    cpu_only = study.devices.strip().lower() == "cpu"
+    uses_gpus = (has_gpus(partition and str(partition)) and not cpu_only) or _names_gpus(further)
+    if uses_gpus and not _names_gpus(further):
+        further["gres"] = f"{further['gres']},gpu:1" if "gres" in further else "gpu:1"
     parameters = {
         "partition": study.partition,
         "account": study.account,
@@ -67,14 +78,13 @@ def connect(study: Study) -> Cluster:
         "mem": study.memory,
         "ntasks_per_node": 1,
         "cpus_per_task": study.cpus,
-        "gres": "gpu:1" if uses_gpus and not names_gpus else None,
         "array_parallelism": study.max_jobs,
         "signal_delay_s": 90 if minutes >= 10 else 30,  # the warning at which a job requeues itself
         "stderr_to_stdout": True,
         "wckey": None,  # submitit's default is refused where a cluster checks them
         "additional_parameters": {"requeue": True, **further},
     }
-    return Cluster(Slot(0 if uses_gpus else None, study.cpus), parameters)
+    return Cluster(Slot(0 if uses_gpus else None, study.cpus), parameters, cpu_only)
 
 
 def checked_options(study: Study) -> tuple[int, dict[str, Any]]:
@@ -91,6 +101,8 @@ def checked_options(study: Study) -> tuple[int, dict[str, Any]]:
     for key in further:
         if key in _RESERVED_OPTIONS or not re.fullmatch(r"[a-z][a-z-]+", key):
             problems.add(f"--sbatch takes one of sbatch's long options, such as qos=high, but not '{key}'.")
+    if devices.strip().lower() == "cpu" and _names_gpus(further):
+        problems.add("--sbatch asks for a GPU, which --devices cpu would leave idle. Leave out one of them.")
     # Each becomes a line of a shell script.
     if not all(text.isprintable() for text in (study.partition or "", study.account or "", *study.sbatch)):
         problems.add("--partition, --account and --sbatch each take one line of text.")
@@ -127,6 +139,10 @@ def in_queue(folders: Sequence[RunFolder]) -> set[RunFolder]:
     jobs = {folder: job for folder in folders if not folder.is_done() and (job := SlurmJob.of(folder))}
     listed = _ask("squeue", "--array", "--all", f"--user={getpass.getuser()}", "--format=%i %j") if jobs else []
     return {folder for folder, job in jobs.items() if f"{job.id} {job.name}" in listed}
+
+
+def _names_gpus(options: dict[str, Any]) -> bool:
+    return any(re.match(r"gpus|(gres|tres-per-task)=.*(gpu|shard|mps)", f"{key}={options[key]}") for key in options)
 
 
 def _ask(program: str, *options: str) -> list[str]:
