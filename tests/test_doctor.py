@@ -2,11 +2,16 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import psutil
 import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
-from drbench.tools.doctor import Examination, draw_images
+from drbench.tools.doctor import Examination, Fault, draw_images
+from drbench.training import device, speedups
 from drbench_methods.registry import registry
 from support import BENCH, EXAMPLE, is_alive, wait_until
 
@@ -47,8 +52,8 @@ def test_the_doctor_needs_no_data_network_or_mlflow_and_leaves_nothing(tmp_path,
     done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout)
-    [device] = found["devices"]
-    resumed = {check["method"] for check in device["checks"] if check["name"] == "saves and resumes"}
+    [cpu] = found["devices"]
+    resumed = {check["method"] for check in cpu["checks"] if check["name"] == "saves and resumes"}
     assert resumed >= {each.method.name for each in registry().values()}
     assert found["datasets"] == {} and not found["weights"]["retfound"] and not any(tmp_path.iterdir())
 
@@ -71,3 +76,41 @@ def test_no_child_outlives_a_killed_doctor(tmp_path):
         finally:
             doctor.kill()
     wait_until(lambda: not any(map(is_alive, children)), seconds=5)
+
+
+DRIFTING = """
+class Drifting(Huber):
+    name = "drifting"
+    mixed_precision = True
+
+    def loss(self, features, grades):
+        [term] = super().loss(features, grades).values()
+        return {"huber": FAULT if torch.is_autocast_enabled("cpu") else term}
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [("term", ""), ("term + 0.1 * term.detach()", "loss"), ("2 * term - term.detach()", "gradient")],
+)
+def test_mixed_precision_must_give_the_loss_and_the_gradient_of_float32(tmp_path, monkeypatch, fault, named):
+    monkeypatch.setattr(device, "_mixed_dtype", lambda _: torch.bfloat16)
+    draw_images(tmp_path)
+    (plugin := tmp_path / "mine.py").write_text("import torch\n" + EXAMPLE + DRIFTING.replace("FAULT", fault))
+    *_, mixed = Examination("cpu", tmp_path, tmp_path / "scratch", [plugin]).checks_of("drifting")
+    assert mixed.name == "mixed precision" and named in mixed.fault and bool(named) == bool(mixed.fault)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_compiled_blocks_must_give_the_gradient_of_eager_mode(tmp_path, monkeypatch, factor):
+    def forward(graph, _):
+        return make_boxed_func(graph.forward)
+
+    def backward(graph, _):
+        return make_boxed_func(lambda *inputs: [each if each is None else factor * each for each in graph(*inputs)])
+
+    monkeypatch.setattr(speedups, "_BACKEND", aot_autograd(fw_compiler=forward, bw_compiler=backward))
+    torch.compiler.reset()
+    draw_images(tmp_path)
+    with pytest.raises(Fault, match="gradient") if factor == 2 else nullcontext():
+        Examination("cpu", tmp_path, tmp_path / "scratch")._compiles()

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 from dataclasses import replace
 from unittest import mock
@@ -7,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from drbench.tools import speed_cases
+from drbench.tools import speed, speed_cases
 from drbench.tools.speed import Timings, summarise
 from drbench.tools.speed_cases import CASES, PlainLoop, Setup, bare_fit, make_trial, our_side
 from drbench.training import augmentation
+from drbench.training.optimiser import Optimiser
 from drbench_datasets.protocols import make_splits
 from support import command
 
@@ -38,7 +40,7 @@ def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
     loop = PlainLoop(trial)
     gradients = []
     monkeypatch.setattr(
-        torch.nn.utils, "clip_grad_norm_", lambda each, *_, **__: gradients.append([p.grad for p in each])
+        Optimiser, "step", lambda self, loss: gradients.append(torch.autograd.grad(loss, self._parameters))
     )
     train_epoch(1)
     loop.train_epoch(1)
@@ -64,3 +66,43 @@ def test_the_command_prints_json_and_leaves_nothing(tmp_path, monkeypatch, case)
     assert result["case"] == case and result["stand_ins"] and not any(tmp_path.iterdir())
     assert 0 < result["speedup_min"] <= result["speedup"] <= result["speedup_max"]
     assert result["trained_parameters"] == result["plain_trained_parameters"]
+
+
+def test_a_case_that_does_not_fit_is_halved_and_one_that_dies_costs_no_other(tmp_path, monkeypatch):
+    def take_turns(makers, trial, rounds):
+        if trial.assembly.kind.name == "corn":
+            raise EOFError
+        assert not trial.cache.exists()
+        trial.cache.mkdir(parents=True)
+        if trial.assembly.recipe.batch_size > {"mse": 32, "dodr": 4}[trial.assembly.kind.name]:
+            raise MemoryError
+        return [Timings(Setup("CPU", "float32", 1), 1, [1], 0)] * 2
+
+    monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr(speed, "_take_turns", take_turns)
+    monkeypatch.setitem(CASES, "frozen", CASES["frozen"][::-1])
+    with mock.patch.dict(os.environ):
+        said = command("speed", "--smoke", "--cases", "frozen", "--device", "cpu", "--json", status=2, with_notes=True)
+    [result], _ = json.JSONDecoder().raw_decode(said, said.index("["))
+    assert (result["method"], result["batch_size"]) == ("mse", 32)
+    assert "corn" in said and "dodr" in said and "--cases" in said
+
+
+def test_a_side_readies_its_device_frees_it_for_the_others_turn_and_reports_a_full_memory(tmp_path, monkeypatch):
+    def train_epoch(epoch):
+        events.append("train")
+        if epoch == 2:
+            raise torch.AcceleratorError("CUDA error: out of memory")
+
+    events, (here, there) = [], multiprocessing.Pipe()
+    monkeypatch.setattr(speed_cases, "require_device", events.append)
+    monkeypatch.setattr(speed_cases.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("free"))
+    for epoch in (1, 2):
+        here.send(epoch)
+    trial = make_trial(CASES["frozen"][0], "cpu", tmp_path, stand_ins=True)
+    speed_cases.serve(lambda _: (train_epoch, "setup"), trial, there)
+    assert events == ["cpu", "free", "train", "free", "train"]
+    assert speed._answer(here) == "setup" and speed._answer(here)[0] > 0
+    with pytest.raises(MemoryError):
+        speed._answer(here)

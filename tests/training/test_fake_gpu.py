@@ -1,6 +1,7 @@
 """The GPU path without a GPU: tensors that have a device and a type, but no values."""
 
-from contextlib import contextmanager, nullcontext
+import re
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 import pytest
@@ -10,15 +11,18 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 
 from drbench.core.backbones import BACKBONES
 from drbench.core.catalogue import PROFILES
+from drbench.errors import DeviceError
 from drbench.plan.models import assembly_of
 from drbench.plan.runs import resolve
 from drbench.training.assembly import outline_backbone
 from drbench.training.caches import run_frozen
-from drbench.training.device import Compute
+from drbench.training.device import Compute, require_device
+from drbench_methods import Estimator
 from drbench_methods.mse import Mse
 from drbench_methods.registry import registry
 
 BATCH = 6
+WITH_A_LOSS = [name for name, each in registry().items() if not issubclass(each.method, Estimator)]
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 
 
@@ -61,7 +65,7 @@ def loss_of(grader, size, keys):
     hidden = run_frozen(grader.backbone, torch.empty(BATCH, 3, size, size, device=device), grader.compute)
     grades = torch.empty(BATCH, dtype=torch.long, device=device)
     grader.train().method.start_epoch(3)
-    terms = grader.loss(grader.features(hidden, keys), grades)
+    terms = grader.loss(grader.features_in_views(hidden, keys), grades[:: grader.method.training_views])
     return hidden, torch.stack([term.float() for term in terms.values()]).sum()
 
 
@@ -86,7 +90,7 @@ def assert_backward_reaches_the_backbone(grader, size, monkeypatch):
 
 
 @HALVES
-@pytest.mark.parametrize("method", registry())
+@pytest.mark.parametrize("method", WITH_A_LOSS)
 def test_every_method_trains_and_predicts_on_the_device(cuda_is_said_to_exist, method, dtype):
     go_through(*grader_of(method, trainable_blocks=1, sampling_steps=2), dtype)
 
@@ -98,7 +102,7 @@ def test_every_backbone_runs_on_the_device(cuda_is_said_to_exist, backbone, meth
     go_through(*grader_of(method, backbone, trainable_blocks=blocks, neck=32), dtype)
 
 
-@pytest.mark.parametrize("method", registry())
+@pytest.mark.parametrize("method", WITH_A_LOSS)
 def test_every_method_has_a_backward_pass_that_reads_no_value(method, monkeypatch):
     assert_backward_reaches_the_backbone(*grader_of(method, trainable_blocks=2), monkeypatch)
 
@@ -125,3 +129,18 @@ class WaitsForTheGpu(Mse):
 def test_planted_faults_are_caught(cuda_is_said_to_exist, kind, error, words):
     with pytest.raises(error, match=words):
         go_through(*grader_of("mse", kind=kind), torch.bfloat16)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="this torch builds no kernels of its own")
+def test_a_gpu_that_has_been_tried_has_no_kernel_that_needs_a_compiler():
+    """Training, predicting, explaining, the doctor and `bench speed` all begin with `require_device`."""
+
+    def kernels_in_python():
+        dumps = {name: torch._C._dispatch_dump(name) for name in torch._C._dispatch_get_all_op_names()}
+        return [name for name in dumps if re.search(r"^CUDA: .*_native/", dumps[name], re.MULTILINE) and "aten" in name]
+
+    torch.backends.python_native.enable_dispatch_keys("CUDA")
+    assert "aten::bmm" in kernels_in_python() or not torch.backends.python_native.triton.available
+    with suppress(DeviceError):
+        require_device("cuda")
+    assert not kernels_in_python()

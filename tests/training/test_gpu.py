@@ -1,5 +1,9 @@
+import json
 import shutil
+import subprocess
+import threading
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,13 +12,15 @@ import torch
 from drbench.core import backbones
 from drbench.launch.devices import make_slots
 from drbench.launch.launcher import Launcher, Task
+from drbench.results.folder import RunFolder
 from drbench.tools.doctor import examine
 from drbench.training import caches, device, speedups
 from drbench.training.caches import Rows
 from drbench.training.saving import FitSaver
 from drbench.training.trainer import Trainer
+from drbench_methods import Estimator
 from drbench_methods.registry import registry
-from support import plan, predictions, train_here
+from support import BENCH, plan, predictions, train_here
 
 pytestmark = pytest.mark.gpu
 
@@ -59,7 +65,7 @@ def test_workers_train_on_the_gpu(places):
     assert all(folder.read(folder.result_file)["peak_gpu_memory"] > 0 for folder in folders)
 
 
-@pytest.mark.parametrize("name", registry())
+@pytest.mark.parametrize("name", [name for name, each in registry().items() if not issubclass(each.method, Estimator)])
 @pytest.mark.parametrize("blocks", ["none", 1, "all"])
 def test_no_method_makes_the_host_wait_inside_an_epoch(places, monkeypatch, name, blocks):
     train_epoch = Trainer.train_epoch
@@ -107,3 +113,34 @@ def test_a_run_that_overflows_the_gpu_finishes_with_checkpointing(places, monkey
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert folder.read(folder.environment_file)["activation_checkpointing"] and len(folder.history()) == 2
+
+
+def test_a_last_batch_of_one_image_needs_no_compiler(places, monkeypatch, tmp_path):
+    for name, value in {"CC": "/bin/false", "TRITON_CACHE_DIR": tmp_path / "triton"}.items():
+        monkeypatch.setenv(name, str(value))
+    [run] = plan(places, "dodr", "trainable_blocks=1", "batch_size=13")  # of 40 images
+    list(Launcher(make_slots("0", 1)).run([Task(run.folder)]))
+    assert run.folder.is_done(), run.folder.failure()
+
+
+def test_a_save_does_not_wait_for_the_steps_queued_after_it(tmp_path, monkeypatch):
+    (folder := RunFolder(tmp_path)).work.mkdir()
+    grader = Mock(compute=device.Compute.on("cuda"), trained_state=lambda: {"w": torch.ones(1 << 20, device="cuda")})
+    saver = FitSaver(folder, Mock(grader=grader, optimiser=Mock(state_dict=dict)), keep_weights=False, fit="one")
+    monkeypatch.setattr(saver, "_needed", lambda _: [])
+    write, queued, steps_done = FitSaver._write, threading.Event(), torch.cuda.Event()
+    monkeypatch.setattr(FitSaver, "_write", lambda *arguments: queued.wait(60) and write(*arguments))
+    with saver:
+        saver._start_saving()
+        torch.cuda._sleep(10**10)  # cycles, which last some seconds
+        steps_done.record()
+        queued.set()
+    assert not steps_done.query()
+    assert torch.load(saver._resume_file)["model"]["w"].all()
+
+
+def test_the_largest_case_of_bench_speed_fits_a_card_of_16_gb():
+    words = [BENCH, "speed", "--cases", "vit-b16", "--rounds", "1", "--json"]
+    [result] = json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
+    idle_side = 3 * 4 * result["trained_parameters"] + 1e9  # its weights, AdamW's moments, its context and images
+    assert max(result["peak_memory"], result["plain_peak_memory"]) + idle_side < 15e9

@@ -6,6 +6,7 @@ import torch
 
 from drbench.core.backbones import BACKBONES, BackboneCard
 from drbench.core.spec import Recipe
+from drbench.training import caches
 from drbench.training.assembly import build_backbone
 from drbench.training.device import Shortage, is_out_of_memory, recompute_activations
 from drbench.training.trainer import Trainer
@@ -108,3 +109,26 @@ def test_a_shortage_ends_when_other_programs_let_go(places, monkeypatch):
     assert checkpointed == [False, True, True, False, False]
     assert not folder.environment()["activation_checkpointing"]
     assert np.array_equal(predictions(folder)["score"], expected)
+
+
+@pytest.mark.parametrize("most", [2, 0])
+def test_caching_halves_its_batch_until_it_fits(places, monkeypatch, most):
+    [folder] = train_here(places, "mse", "trainable_blocks=1")
+    expected, run_frozen, refused = predictions(folder)["score"], caches.run_frozen, []
+    shutil.rmtree(folder.path)
+    shutil.rmtree(places.cache)
+
+    def in_little_memory(backbone, images, compute):
+        if len(images) > most:
+            refused.append(len(images))
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        return run_frozen(backbone, images, compute)
+
+    monkeypatch.setattr(caches, "run_frozen", in_little_memory)
+    plan(places, "mse", "trainable_blocks=1")
+    assert work(folder, "cpu") == (0 if most else 1)
+    if most:
+        assert refused == [8, 4] and not folder.environment()["activation_checkpointing"]
+        np.testing.assert_allclose(predictions(folder)["score"], expected, atol=1e-4)
+    else:
+        assert refused[:4] == [8, 4, 2, 1] and "memory" in folder.failure()

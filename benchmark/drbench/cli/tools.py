@@ -14,6 +14,7 @@ from drbench.core.system import DATA, RESULTS, cache_folder
 from drbench.core.wording import count
 from drbench.errors import unknown
 from drbench_datasets.cards import CARDS, Card
+from drbench_datasets.protocols import FOLDS
 from drbench_datasets.root import Root
 
 if TYPE_CHECKING:
@@ -126,6 +127,7 @@ def _show_diagnosis(diagnosis: "Diagnosis") -> None:
         output.say(f"  {check.method}, {check.name}: {check.fault}", "red")
 
 
+_TITLE = "{case} ({method}, batch {batch_size})"
 _HEADINGS = ["case", "ratio (range)", "per epoch", "images/s", "plain", "memory", "plain", "caching", "compiling"]
 
 
@@ -142,45 +144,41 @@ def speed(
     from drbench.launch.devices import first_slot, usable
     from drbench.tools.speed import compare_cases
     from drbench.tools.speed_cases import CASES
-    from drbench_datasets.protocols import FOLDS
 
     names = split_list(cases.casefold()) or (cases,)
     if strays := [name for name in names if name not in CASES]:
         raise unknown("case", strays[0], CASES)
     [slot], results = usable([first_slot(device, output.warn)], output.warn), []
     output.note(f"Timing {', '.join(names)} on {slot.name}. Other work on the machine disturbs this.")
-    for result in compare_cases(names, slot, rounds, cache_folder(), stand_ins=smoke):
-        output.note(f"{_title(result)}: {result['speedup']:.2f} times the plain loop's speed")
-        results.append(result)
-    if json:
-        output.print_json(results)
-        return
+    try:
+        for result in compare_cases(names, slot, rounds, cache_folder(), stand_ins=smoke):
+            output.note(f"{_TITLE.format_map(result)}: {result['speedup']:.2f} times the plain loop's speed")
+            results.append(result)
+    finally:  # the finished cases are shown, whatever becomes of the others
+        if results:
+            (output.print_json if json else _show_speeds)(results)
+
+
+def _show_speeds(results: list[dict[str, Any]]) -> None:
     output.print_grid(_HEADINGS, map(_row, results))
-    first = results[0]
+    first, rounds = results[0], results[0]["rounds"]
     remarks = [f"{first['device']}, {first['number_type']}, the median of {count(rounds, 'round')}."]
     if whole := [result for result in results if result["case"] != "frozen"]:
-        remarks.append(
-            f"Whole networks take batches of {whole[0]['batch_size']}. Their ratio counts caching and compiling, "
-            f"spread over {whole[0]['epochs']} epochs; the numbers per epoch and per second do not."
-        )
+        remarks.append(f"Only the first ratio counts caching and compiling, spread over {whole[0]['epochs']} epochs.")
     remarks += [
         f"{rounds * FOLDS} fits of {result['method']} on {result['images']:,} images take {result['seconds']:.1f} s, "
         f"or {result['time_ratio']:.2f} times as long as a bare loop on the same features in memory."
         for result in results
         if result["case"] == "frozen"
     ]
-    if smoke:
+    if first["stand_ins"]:
         remarks.append("The networks are tiny stand-ins.")
     output.say(" ".join(remarks))
 
 
-def _title(result: dict[str, Any]) -> str:
-    return f"frozen {result['method']}" if result["case"] == "frozen" else result["case"]
-
-
 def _row(result: dict[str, Any]) -> list[str]:
     return [
-        _title(result),
+        _TITLE.format_map(result),
         "{speedup:.2f} ({speedup_min:.2f} to {speedup_max:.2f})".format_map(result),
         f"{result['speedup_per_epoch']:.2f}",
         *(f"{result[key]:,.1f}" for key in ("images_per_second", "plain_images_per_second")),

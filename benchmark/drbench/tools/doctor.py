@@ -22,6 +22,7 @@ from typing import Literal
 import numpy as np
 import torch
 from huggingface_hub import constants
+from torch import Tensor
 
 from drbench.core.backbones import BACKBONES
 from drbench.core.system import exit_with_parent, module_command, no_breakpoints, run_child
@@ -33,14 +34,17 @@ from drbench.plan.runs import plan_runs
 from drbench.plan.study import Assignment, Study
 from drbench.results.folder import TRAINING
 from drbench.results.store import Store
+from drbench.training.caches import run_frozen
 from drbench.training.device import Compute, git_commit, seed_generators
 from drbench.training.plugins import all_methods
 from drbench.training.pretrained import backbone_files, cached_only
 from drbench.training.run import train
+from drbench.training.speedups import Compiler, quicken_backward
 from drbench_datasets.errors import DataError
 from drbench_datasets.parallel import silent
 from drbench_datasets.prepare import generate
 from drbench_datasets.root import Root
+from drbench_methods import Estimator
 
 _PACKAGES = ("drbench", "torch", "torchvision", "timm", "numpy", "pillow", "mlflow")
 
@@ -48,9 +52,11 @@ _COMMAND = module_command("drbench.tools.doctor")
 _SECONDS_ALLOWED = 900  # several times what a slow machine needs, so only a device that hangs meets it
 
 DATASET = "doctor"
-_EPOCHS = 2
-_SETTINGS = (f"epochs={_EPOCHS}", "batch_size=12", "trainable_blocks=2")
+_EPOCHS, _BATCH = 2, 12
+_SETTINGS = (f"epochs={_EPOCHS}", f"batch_size={_BATCH}", "trainable_blocks=2")
 _TOLERANCE = 0.03  # a GPU's float32 convolutions are TF32, with three digits
+_GRADIENT_TOLERANCE = 0.2  # of the gradient's norm; in bfloat16 on a CPU, a ResNet's differs by 0.07
+_LOSS_SCALE = 256  # keeps float16's small gradients from vanishing
 
 
 @dataclass(frozen=True)
@@ -148,8 +154,7 @@ class Examination:
         if not trained.fault:
             yield _outcome(method, "saves and resumes", partial(self._resumes, run))
             yield _outcome(method, "agrees with the CPU", partial(self._agrees, run))
-            mixed = self._planned(method, "precision=mixed", deterministic=False)
-            yield _outcome(method, "mixed precision", partial(train, mixed.folder, self._device, silent))
+            yield _outcome(method, "mixed precision", partial(self._mixes, method))
 
     def _resumes(self, whole: ReadyRun) -> None:
         def stop_in_last_epoch(stage: str, done: int, total: int) -> None:
@@ -183,11 +188,42 @@ class Examination:
         if torch.equal(state, torch.get_rng_state()) and not np.isclose(ours, theirs, _TOLERANCE, _TOLERANCE):
             raise Fault(f"its loss ends at {ours:.4g}, and on the CPU at {theirs:.4g}")
 
+    def _mixes(self, method: str) -> None:
+        run = self._planned(method, "precision=mixed", deterministic=False)
+        train(run.folder, self._device, silent)
+        if not issubclass(all_methods(self._plugins)[method].method, Estimator):  # which has no loss
+            _compare(self._step(run, "mixed"), self._step(run, "float32"), "float32")
+
     def _compiles(self) -> None:
-        folder = self._planned("mse", "precision=mixed", deterministic=False, compile="on").folder
-        train(folder, self._device, silent)
-        if not (facts := folder.environment())["compiled"]:
+        run, compiler = self._planned("mse", "precision=mixed", deterministic=False, compile="on"), Compiler()
+        train(run.folder, self._device, silent)
+        step, facts = self._step(run, "mixed", compiler), run.folder.environment()
+        if not (facts["compiled"] and compiler.was_used):
             raise Fault(f"long runs will go on uncompiled: {facts.get('compile_failure', 'PyTorch declined')}")
+        _compare(step, self._step(run, "mixed"), "eager mode")
+
+    def _step(self, run: ReadyRun, precision: str, compiler: Compiler | None = None) -> dict[str, Tensor]:
+        """Compute the loss of one batch at the run's trained weights, and the gradient of each part of the model."""
+        model, compute = load_model(run.folder, "cpu", self._plugins, ()), Compute.on(self._device, precision)
+        grader = model.assembly.grader(model.assembly.backbone(), compute, model.grader.trained_state()).train()
+        grader.method.train(not grader.method.mixed_precision)  # on a GPU, dropout's masks depend on the number type
+        grader.method.start_epoch(_EPOCHS)
+        quicken_backward(grader.backbone, compute)
+        if compiler:
+            compiler.attach(grader.backbone, _BATCH)
+        feed = model.assembly.caches(run.dataset, "", compute.dtype, self._scratch / "cache").open_images(compute)
+        chosen = np.linspace(0, len(run.dataset.samples) - 1, _BATCH, dtype=np.int64)
+        rows = chosen.repeat(grader.method.training_views)
+        [(images,)] = feed.batches(rows, np.arange(len(rows)) % 2, len(rows))
+        features = grader.features_in_views(run_frozen(grader.backbone, images, compute), torch.from_numpy(rows))
+        grades = torch.tensor([run.dataset.samples[index].grade for index in chosen], device=compute.device)
+        loss = torch.stack([term.float() for term in grader.loss(features, grades).values()]).sum()
+        (_LOSS_SCALE * loss).backward()
+        found = {"loss": loss.detach()}
+        for name, part in grader.named_children():
+            if gradients := [each.grad.flatten() for each in part.parameters() if each.grad is not None]:
+                found[f"{name}'s gradient"] = torch.cat(gradients)
+        return found
 
     def _planned(
         self, method: str, *settings: str, deterministic: bool = True, compile: Literal["on", "off"] = "off"
@@ -253,6 +289,13 @@ def _checks(slot: Slot, folder: Path, plugins: Sequence[Path]) -> list[Check]:
 
 def _scores(run: ReadyRun) -> np.ndarray:
     return np.load(run.folder.predictions_file)["score"]
+
+
+def _compare(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], reference: str) -> None:
+    for name, values in expected.items():
+        gap, size = (found.get(name, 0) - values).norm(), values.norm()
+        if not gap <= (_TOLERANCE if name == "loss" else _GRADIENT_TOLERANCE) * size:
+            raise Fault(f"its {name} differs by {gap / size:.0%} from that in {reference}")
 
 
 def _outcome(method: str, name: str, attempt: Callable[[], None]) -> Check:

@@ -2,29 +2,19 @@
 
 import multiprocessing
 import os
+import shutil
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from drbench.errors import InputError
 from drbench.launch.devices import Slot
-from drbench.tools.speed_cases import (
-    CASES,
-    Setup,
-    Side,
-    Trial,
-    bare_fits,
-    make_trial,
-    our_fits,
-    our_side,
-    plain_side,
-    serve,
-)
+from drbench.tools.speed_cases import CASES, SIDES, SMALLEST_BATCH, Setup, Side, Trial, make_trial, serve
 from drbench_datasets.protocols import make_splits
 
 
@@ -42,26 +32,38 @@ class Timings:
 def compare_cases(
     names: Sequence[str], slot: Slot, rounds: int, cache: Path, *, stand_ins: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """Time each case on both sides, and yield its figures."""
+    """Time each case on both sides, and yield its figures. Raises `InputError` at the end if any has failed."""
+    failures = []
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache, prefix="speed-") as folder:  # on the disk that real caches go to
         # Both sides get a worker's environment, and nothing compiled earlier.
         os.environ.update(slot.environment(), TORCHINDUCTOR_CACHE_DIR=f"{folder}/compiled")
         for name, case in [(each, case) for each in names for case in CASES[each]]:
             trial = make_trial(case, slot.device, Path(folder), stand_ins=stand_ins)
-            is_frozen = case.profile == "frozen"
             try:
-                ours, plain = _take_turns((our_fits, bare_fits) if is_frozen else (our_side, plain_side), trial, rounds)
-            except (ConnectionError, EOFError):
-                raise InputError(
-                    f"The case {name} died, probably for lack of memory. Leave it out of --cases."
-                ) from None
-            images, recipe = len(trial.dataset.indices("train")), trial.assembly.recipe
-            about: dict[str, Any] = {"case": name, "method": case.method, "stand_ins": stand_ins}
-            about |= {"images": images, "batch_size": recipe.batch_size}
-            if is_frozen:  # a round is a whole run
-                images = recipe.epochs * sum(len(split.train) for split in make_splits(trial.dataset, "cv", 0))
-            yield {**about, **summarise(ours, plain, images, recipe.epochs)}
+                figures = _compare(trial, rounds, case.profile)
+                yield {"case": name, "method": case.method, "stand_ins": stand_ins, **figures}
+            except (ConnectionError, EOFError, MemoryError):
+                failures.append(f"{name} ({case.method}) ran out of memory, or failed as shown above.")
+    if failures:
+        raise InputError(*failures, "Choose other --cases, or another --device.")
+
+
+def _compare(trial: Trial, rounds: int, profile: str) -> dict[str, Any]:
+    """Time both sides. If either runs out of memory, both start again with half the batch."""
+    images, recipe = len(trial.dataset.indices("train")), trial.assembly.recipe
+    try:
+        ours, plain = _take_turns(SIDES[profile], trial, rounds)
+    except MemoryError:
+        if recipe.batch_size <= SMALLEST_BATCH:
+            raise
+        shutil.rmtree(trial.cache, ignore_errors=True)  # or caching would seem to take no time
+        halved = trial.assembly.for_trial({"batch_size": recipe.batch_size // 2})
+        return _compare(replace(trial, assembly=halved), rounds, profile)
+    about = {"images": images, "batch_size": recipe.batch_size}
+    if profile == "frozen":  # a round is a whole run
+        images = recipe.epochs * sum(len(split.train) for split in make_splits(trial.dataset, "cv", 0))
+    return {**about, **summarise(ours, plain, images, recipe.epochs)}
 
 
 def summarise(ours: Timings, plain: Timings, images: int, epochs: int) -> dict[str, Any]:
@@ -101,7 +103,7 @@ def _take_turns(makers: Sequence[Callable[[Trial], Side]], trial: Trial, rounds:
             for side in (0, 1) if epoch % 2 else (1, 0):
                 connection, _ = sides[side]
                 connection.send(epoch)
-                answers[side].append(connection.recv())
+                answers[side].append(_answer(connection))
     ours, plain = (
         Timings(setup, rows[0][0], [seconds for seconds, _ in rows[1:]], rows[-1][1])
         for (_, setup), rows in zip(sides, answers, strict=True)
@@ -118,8 +120,15 @@ def _process(make: Callable[[Trial], Side], trial: Trial) -> Iterator[tuple[Conn
     process.start()
     there.close()
     try:
-        yield here, here.recv()
+        yield here, _answer(here)
         here.send(0)
         process.join()
     finally:
         process.kill()
+        process.join()  # only then is its memory free
+
+
+def _answer(connection: Connection) -> Any:
+    if isinstance(answer := connection.recv(), MemoryError):
+        raise answer
+    return answer

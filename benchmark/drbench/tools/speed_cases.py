@@ -32,7 +32,7 @@ from drbench.results.folder import Job
 from drbench.results.store import Store
 from drbench.training.assembly import Assembly
 from drbench.training.caches import PrefixFeed, place_rows
-from drbench.training.device import Compute, peak_memory
+from drbench.training.device import Compute, is_out_of_memory, peak_memory, require_device
 from drbench.training.fitting import Fitter
 from drbench.training.grader import count_trained, feature_shapes
 from drbench.training.optimiser import MAX_GRADIENT_NORM, Optimiser
@@ -51,9 +51,8 @@ from drbench_datasets.root import Root
 from drbench_methods import Features, Prediction
 from drbench_methods.registry import registry
 
-_CPU_BATCH_SIZE = 8
+SMALLEST_BATCH = 8  # which is a CPU's
 _GPU_IMAGES = 2921  # as many as APTOS trains on
-
 _MAX_WORKERS = 8
 
 
@@ -69,8 +68,7 @@ CASES = {
     "retfound": [Case("dodr", "retfound", cpu_images=8)],
     "vit-b16": [Case("dodr", "vit-b16", cpu_images=8)],
     "stage-aware": [Case("stage-aware", "resnet50", cpu_images=32)],
-    # On as many images as APTOS has.
-    "frozen": [Case(method, "dinov2-s", cpu_images=3662, profile="frozen") for method in ("mse", "corn", "dodr")],
+    "frozen": [Case(method, "dinov2-s", 3662, "frozen") for method in ("mse", "corn", "dodr")],  # APTOS's size
 }
 
 
@@ -111,7 +109,7 @@ def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False
         profile = PROFILES["smoke" if stand_ins else case.profile]
         dataset = _photographs(case.cpu_images if device == "cpu" or stand_ins else _GPU_IMAGES, folder)
         if device == "cpu":
-            flags["batch_size"] = _CPU_BATCH_SIZE
+            flags["batch_size"] = SMALLEST_BATCH
     variant = resolve(registry()[case.method], BACKBONES[case.backbone], profile, flags)
     kind, network = variant.method.method, replace(variant.network, repository=None)
     assembly = Assembly(kind, variant.config, network, variant.recipe, dataset.card.num_grades)
@@ -123,14 +121,21 @@ def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
     if parent := multiprocessing.parent_process():
         exit_with_parent(parent.sentinel)
-    compute = trial.compute
-    train_epoch, setup = make(trial)
-    connection.send(setup)
-    while epoch := connection.recv():
-        started = _clock(compute)
-        train_epoch(epoch)
-        seconds, peaks = _clock(compute) - started, peak_memory(compute)
-        connection.send((seconds, peaks.get("peak_gpu_memory", peaks["peak_memory"])))
+    try:
+        require_device(trial.device)
+        compute, (train_epoch, setup) = trial.compute, make(trial)
+        torch.cuda.empty_cache()
+        connection.send(setup)
+        while epoch := connection.recv():
+            started = _clock(compute)
+            train_epoch(epoch)
+            seconds, peaks = _clock(compute) - started, peak_memory(compute)
+            torch.cuda.empty_cache()  # a card need not hold both sides' activations
+            connection.send((seconds, peaks.get("peak_gpu_memory", peaks["peak_memory"])))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        connection.send(MemoryError())
 
 
 def our_side(trial: Trial) -> Side:
@@ -220,6 +225,9 @@ def bare_fits(trial: Trial) -> Side:
             bare_fit(trial, views, grades, split)
 
     return run, Setup(compute.device_name, compute.dtype_name, count_trained(_BareModel(trial, views)))
+
+
+SIDES = {"paper": (our_side, plain_side), "frozen": (our_fits, bare_fits)}  # by a case's profile
 
 
 def bare_fit(trial: Trial, views: Tensor, grades: Tensor, split: Split) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from drbench.core.backbones import IMAGENET, BackboneCard
 from drbench.core.spec import PIPELINE_VERSION, Recipe
 from drbench.training.backbones import Backbone, Hidden
-from drbench.training.device import Compute
+from drbench.training.device import Compute, is_out_of_memory
 from drbench_datasets.caches import Array, ArrayCache, Column
 from drbench_datasets.dataset import Dataset, ImageCache
 from drbench_datasets.files import digest_of
@@ -212,20 +212,27 @@ class Caches:
         num_images = len(self.images.dataset.samples)
         # A batch's size can change how it is rounded. One must end here, or the results of known ids change.
         border = num_images + len(self.images.dataset.indices("train"))
-        source = None
+        source, size = None, CHUNK_ROWS[compute.device.type]
         if self._own_to_write():
             source = ImageFeed(Rows([self.images.open(progress)], compute.device), self.normalisation)
 
         def fill(rows: range) -> list[Array]:
+            nonlocal size
             assert source is not None
-            if border in rows[1:]:
-                halves = fill(range(rows.start, border)), fill(range(border, rows.stop))
+            if (cut := border if border in rows[1:] else rows.start + size) in rows:
+                halves = fill(range(rows.start, cut)), fill(range(cut, rows.stop))
                 return [np.concatenate(parts) for parts in zip(*halves, strict=True)]
             views, images = np.divmod(np.array(rows), num_images)
-            [(batch,)] = source.batches(images, views, len(rows))
-            return [as_array(part) for part in run_frozen(backbone, batch, compute)]
+            try:
+                return [*map(as_array, run_frozen(backbone, next(source.batches(images, views, size))[0], compute))]
+            except Exception as error:
+                if len(rows) == 1 or not is_out_of_memory(error):
+                    raise
+            size = len(rows) // 2
+            torch.cuda.empty_cache()  # outside the handler, whose traceback holds the tensors
+            return fill(rows)
 
-        return self.prefix.open(fill, CHUNK_ROWS[compute.device.type], progress)
+        return self.prefix.open(fill, size, progress)
 
 
 def cached_views(recipe: Recipe) -> int:

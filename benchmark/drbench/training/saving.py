@@ -27,6 +27,7 @@ from drbench_datasets.files import atomic, remove_scratch_files, write_bytes
 logger = logging.getLogger(__name__)
 
 _WORK_PER_SAVE = 10
+_LONGEST_PAUSE = 300.0  # seconds, so that one slow save does not put the rest of a run at stake
 _QUICK_FIT_SECONDS = 10.0
 _ROOM_FOR_A_COPY = 4  # times its size, in a GPU's free memory
 
@@ -49,8 +50,8 @@ class FitOutput:
 class FitSaver:
     """Saves the fit in progress, so that it can resume at its last saved epoch.
 
-    Training waits only for a copy of its state. A thread writes that, and rests ten times as long as it took. As a
-    context it waits for that thread, so that nothing writes to the folder afterwards.
+    Training waits only for a copy of its state. A thread writes that, and rests ten times as long as it took, or
+    five minutes at most. As a context it waits for that thread, so that nothing writes to the folder afterwards.
     """
 
     def __init__(self, folder: RunFolder, trainer: Trainer, keep_weights: bool, fit: str | None = None) -> None:
@@ -127,6 +128,11 @@ class FitSaver:
         started, trainer = time.monotonic(), self._trainer
         model = self._unsaved.get(("weights", len(self.history))) or _copied(trainer.grader.trained_state())
         state = {"fit": self._fit, "model": model, "optimiser": _copied(trainer.optimiser.state_dict())}
+        if (compute := trainer.grader.compute).is_gpu:
+            # On the training stream, each of the writer's copies to the host would wait behind all the steps queued.
+            stream = torch.cuda.Stream(compute.device)
+            stream.wait_event(torch.cuda.current_stream(compute.device).record_event())
+            self._writer.submit(torch.cuda.set_stream, stream).result()  # each thread has its own current stream
         self._writing = self._writer.submit(self._write, state, self._unsaved, list(self.history), started)
         self._unsaved = {}
 
@@ -152,7 +158,7 @@ class FitSaver:
         self._remove_all_but(needed)
         # Even a thread takes from training: the interpreter, the GPU's queue, and a disk that other runs share.
         now = time.monotonic()
-        self._next_save = now + max(_WORK_PER_SAVE * (now - started), self._least_pause)
+        self._next_save = now + min(max(_WORK_PER_SAVE * (now - started), self._least_pause), _LONGEST_PAUSE)
 
     def _saved_state(self) -> Any:
         try:
