@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from itertools import accumulate
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,9 +20,8 @@ _EPSILON = 1e-8
 def transition_matrix(features: Tensor, grades: Tensor, *, k: int = 25, directed: bool = True) -> Tensor:
     """[B, D], [B] → [B, B]. One step of a random walk over mutual neighbours that never moves to a lower grade."""
     itself = torch.eye(len(features), dtype=torch.bool, device=features.device)
-    squared = _squared_distances(features).masked_fill(itself, 0)
-    # An image is its own nearest neighbour even among duplicates; other ties go to the lower index.
-    nearest = squared.detach().masked_fill(itself, -1).argsort(dim=1, stable=True)[:, :k]
+    squared = _SquaredDistances.apply(features).masked_fill(itself, 0)
+    nearest = _smallest(squared.detach().masked_fill(itself, -1), k)  # an image is nearest itself, even among copies
     neighbour = torch.zeros_like(itself).scatter(1, nearest, True)
     edges = neighbour & neighbour.T
     if directed:
@@ -31,12 +31,30 @@ def transition_matrix(features: Tensor, grades: Tensor, *, k: int = 25, directed
     return weights / weights.sum(dim=1, keepdim=True)
 
 
-def _squared_distances(features: Tensor) -> Tensor:
-    # A Gram matrix avoids a [B, B, D] tensor, but cancels digits between close points: hence float64.
-    wide = features.double()
-    gram = wide @ wide.T
-    norms = gram.diagonal()
-    return (norms[:, None] + norms - 2 * gram).clamp(min=0).to(features.dtype)
+def _smallest(values: Tensor, k: int) -> Tensor:
+    """The indices of each row's `k` smallest values. Ties go to the lower index, as in a stable sort, which is slow."""
+    count = values.shape[1]
+    last = values.topk(min(k, count), largest=False, sorted=False).values.amax(dim=1, keepdim=True)
+    turns = (values - last).sign() * count + torch.arange(count, device=values.device)
+    return turns.topk(min(k, count), largest=False, sorted=False).indices
+
+
+class _SquaredDistances(torch.autograd.Function):
+    """[B, D] → [B, B]. Its gradient takes one product, where autograd would take two in float64."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor) -> Tensor:
+        ctx.save_for_backward(features)
+        # A Gram matrix avoids a [B, B, D] tensor, but cancels digits between close points: hence float64.
+        wide = features.double()
+        gram = wide @ wide.T
+        norms = gram.diagonal()
+        return torch.add(norms[:, None] + norms, gram, alpha=-2).clamp_(min=0).to(features.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (features,), both = ctx.saved_tensors, 2 * (gradient + gradient.T)
+        return (both.sum(dim=1).diag() - both) @ (features - features.mean(dim=0))
 
 
 @full_precision
@@ -57,7 +75,8 @@ def odr_loss(
     step = transition_matrix(features, grades, k=k, directed=directed)
     fall = scores[:, None] - scores
     violation = F.relu(-fall if reverse_penalty else fall)
-    walks = torch.stack([torch.linalg.matrix_power(step, length) / length for length in scales]).sum(dim=0)
+    powers = list(accumulate([step] * max(scales), torch.matmul))
+    walks = sum(powers[length - 1] / length for length in scales)
     return (walks * violation).sum() / len(scores)
 
 

@@ -23,7 +23,8 @@ from drbench.training.backbones import Backbone, FrozenBackbone, StagedBackbone,
 from drbench.training.caches import Caches
 from drbench.training.checkpoints import open_checkpoint
 from drbench.training.device import Compute, seed_generators
-from drbench.training.grader import Grader, Neck, feature_shapes, task_for
+from drbench.training.grader import Grader, feature_shapes, task_for
+from drbench.training.neck import Neck
 from drbench.training.plugins import all_methods
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.files import fold

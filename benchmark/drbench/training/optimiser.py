@@ -12,7 +12,44 @@ from drbench.training.device import Compute
 from drbench_methods import Method
 
 MAX_GRADIENT_NORM = 1.0
-_MOMENTUM = 0.9
+
+
+class _AdamW(torch.optim.AdamW):
+    grad_scale: Tensor
+
+    @torch.no_grad()
+    def plain_step(self) -> None:
+        """Call the kernel that `step` calls, without its checks and hooks, which take longer on a small model."""
+        for group in self.param_groups:
+            parameters = [each for each in group["params"] if each.grad is not None]
+            if not parameters:
+                continue
+            for new in (each for each in parameters if not self.state[each]):
+                zeros = {key: torch.zeros_like(new) for key in ("exp_avg", "exp_avg_sq")}
+                self.state[new] = {"step": new.new_zeros((), dtype=torch.float32), **zeros}
+            means, squares, steps = ([self.state[each][key] for each in parameters] for key in _ADAM_STATE)
+            torch._foreach_add_(steps, 1)
+            torch._fused_adamw_(
+                *(parameters, [each.grad for each in parameters], means, squares, [], steps),
+                **{key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                grad_scale=self.grad_scale,
+            )
+
+
+class _Sgd(torch.optim.SGD):
+    def __init__(self, groups: list[dict[str, Any]], **options: Any) -> None:
+        super().__init__(groups, momentum=0.9, **options)
+        for group in groups:  # the fused step fails on a parameter whose first gradient comes later than the others'
+            self.state |= {each: {"momentum_buffer": torch.zeros_like(each)} for each in group["params"]}
+
+    def plain_step(self) -> None:
+        self.step()
+
+
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
+_ALGORITHMS = {"adamw": _AdamW, "sgd": _Sgd}
 
 
 class Optimiser:
@@ -26,11 +63,7 @@ class Optimiser:
             {"params": group, "weight_decay": recipe.weight_decay if decays else 0.0}
             for (_, decays), group in groups.items()
         ]
-        self.algorithm: torch.optim.Optimizer
-        if recipe.optimiser == "sgd":
-            self.algorithm = torch.optim.SGD(options, lr=recipe.lr, momentum=_MOMENTUM)
-        else:
-            self.algorithm = torch.optim.AdamW(options, lr=recipe.lr, fused=True)
+        self.algorithm: Any = _ALGORITHMS[recipe.optimiser](options, lr=recipe.lr, fused=True)
         self._scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.dtype == torch.float16)
         self._recipe = recipe
         self._total_steps = total_steps
@@ -50,10 +83,17 @@ class Optimiser:
             group["lr"] = lr * multiplier
         self._scaler.scale(loss).backward()
         self._scaler.unscale_(self.algorithm)
-        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM, foreach=True)
-        self._scaler.step(self.algorithm)
-        self._scaler.update()
-        self.algorithm.zero_grad()
+        gradients = [each.grad for each in self._parameters if each.grad is not None]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        # The fused step divides the gradients by this as it reads them, which clips them without a pass of its own.
+        self.algorithm.grad_scale = norm.add_(1e-6).div_(MAX_GRADIENT_NORM).clamp_(min=1)
+        if self._scaler.is_enabled():
+            self._scaler.step(self.algorithm)
+            self._scaler.update()
+        else:
+            self.algorithm.plain_step()
+        for parameter in self._parameters:
+            parameter.grad = None
         self.steps += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -73,9 +113,8 @@ def scheduled_lr(recipe: Recipe, step: int, total_steps: int) -> float:
     if step < warmup:
         return recipe.lr * (step + 1) / warmup
     done = (step - warmup) / max(1, total_steps - warmup)
-    return (
-        recipe.lr * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}[recipe.schedule]
-    )
+    shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
+    return recipe.lr * shares[recipe.schedule]
 
 
 def _parameter_groups(model: nn.Module) -> dict[tuple[float, bool], list[nn.Parameter]]:

@@ -69,6 +69,8 @@ class Trainer:
         is_light = recipe.trainable_blocks == "none" and not grader.method.needs_tokens
         self._predicting_batch_size = _POOLED_BATCH_SIZE if is_light else recipe.batch_size
         self._seed = seed
+        if grader.neck and recipe.trainable_blocks == "none" and grader.compute.device.type == "cpu":
+            grader.neck.uses_onednn = torch.backends.cpu.get_cpu_capability() == "AVX512"
         grader.standardise_on(lambda: self._as_they_are(train))
 
     def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> dict[str, float]:
