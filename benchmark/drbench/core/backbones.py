@@ -1,13 +1,16 @@
 """The backbones that `--backbone` names. Building them is the business of `drbench.training`."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from drbench.core.spec import TrainableBlocks
+from drbench.core.system import expand_home
 from drbench.errors import unknown
 
 DEFAULT_BACKBONE = "vit-b16"
 TIMM_PREFIX = "timm:"
+FEATURES_PREFIX = "features:"
 IMAGENET = (0.485, 0.456, 0.406, 0.229, 0.224, 0.225)
 
 
@@ -34,6 +37,8 @@ class BackboneCard:
     """The three means and then the three deviations of its input."""
     off_hub: str = ""
     """Why the weights cannot be downloaded from the repository."""
+    features: Path | None = None
+    """The user's file of features, which stands in for a network."""
 
     @property
     def own_normalisation(self) -> list[float]:
@@ -118,14 +123,17 @@ BACKBONES = {
 def backbone_card(name: str) -> BackboneCard:
     if name.casefold().startswith(TIMM_PREFIX):
         return _timm_card(name[len(TIMM_PREFIX) :])
+    if name.startswith(FEATURES_PREFIX):
+        file = expand_home(name.removeprefix(FEATURES_PREFIX)).absolute()
+        return BackboneCard(FEATURES_PREFIX + file.name, file.name, "", "", trainable_blocks="none", features=file)
     if name.casefold() not in BACKBONES:
-        raise unknown("backbone", name, [*BACKBONES, f"{TIMM_PREFIX}NAME"])
+        raise unknown("backbone", name, [*BACKBONES, f"{TIMM_PREFIX}NAME", f"{FEATURES_PREFIX}FILE.npz"])
     return BACKBONES[name.casefold()]
 
 
 def network_of(card: BackboneCard, stand_ins: bool) -> BackboneCard:
     """The card itself or, with `stand_ins`, a tiny random network under its name."""
-    if not stand_ins:
+    if card.features or not stand_ins:
         return card
     return replace(
         _TINY_RESNET if card.convolutional else _TINY,

@@ -128,6 +128,10 @@ class Description:
     """As on the dataset's card: how to scale a 16-bit photograph."""
     fundus: bool = True
     """Whether the cards of all its datasets say that they hold fundus photographs."""
+    recognisable: bool = True
+    """Whether `could_be_fundus` knows its images, as their cards say."""
+    crop_version: int = 1
+    """As on the dataset's card: which crop a new photograph gets."""
     own_settings: list[str] = field(default_factory=list)
     """The keys of the method's own settings."""
     fixed_settings: list[str] = field(default_factory=list)

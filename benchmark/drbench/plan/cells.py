@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from drbench.core.backbones import BACKBONES, DEFAULT_BACKBONE, TIMM_PREFIX, backbone_card
+from drbench.core.backbones import BACKBONES, DEFAULT_BACKBONE, FEATURES_PREFIX, TIMM_PREFIX, backbone_card
 from drbench.core.catalogue import METHODS, PROFILES, SUITES, MethodCard, Suite, SuiteRow
 from drbench.core.settings import means, public_value
 from drbench.core.sources import BY_VERSION, name_digest, runs_of_todays_code
@@ -125,9 +125,14 @@ def check_names(study: Study, methods: Mapping[str, MethodCard], root: Root) -> 
     )
     with problems.collect():
         require_datasets(study.datasets, root)
+    files: dict[str, Path | None] = {}
     for name in study.backbone:
         with problems.collect():
-            backbone_card(name)
+            card = backbone_card(name)
+            if card.features and not card.features.is_file():
+                raise InputError(f"{card.features} is not a file. Correct the path in --backbone.")
+            if files.setdefault(card.name, card.features) != card.features:
+                raise InputError(f"Two files in --backbone would both be called {card.title} in tables. Rename one.")
     for kind, known in {"profile": [*PROFILES], "protocol": [*PROTOCOLS], "suite": [*SUITES]}.items():
         if getattr(study, kind) not in (None, *known):
             problems.add(str(unknown(kind, getattr(study, kind), known)))
@@ -236,7 +241,11 @@ def missing_runs(cells: Iterable[Cell], specs: Iterable[RunSpec]) -> list[str]:
 
 
 def _rows(card: MethodCard, study: Study, suite: Suite | None) -> list[SuiteRow]:
-    backbones = list(dict.fromkeys(name if name.startswith(TIMM_PREFIX) else fold(name) for name in study.backbone))
+    backbones = list(
+        dict.fromkeys(
+            name if name.startswith((TIMM_PREFIX, FEATURES_PREFIX)) else fold(name) for name in study.backbone
+        )
+    )
     backbones = backbones or ([card.backbone] if card.backbone else [])
     if suite:
         return suite.rows_of(fold(card.name), backbones)
@@ -270,6 +279,8 @@ def _check_assignment(assignment: Assignment, methods: Mapping[str, MethodCard],
 
 def _names_backbone(name: str, backbone: str) -> bool:
     """A timm model's bare name stands for any of its tags, since only timm knows its default."""
+    if name.startswith(FEATURES_PREFIX):
+        return backbone_card(name).name == backbone
     name, backbone = fold(name), fold(backbone)
     return name in (backbone, backbone.partition(".")[0])
 

@@ -105,6 +105,12 @@ def check(
     for (_, protocol, seed), dataset in unsplit.items():
         with problems.collect():
             make_splits(dataset, protocol, seed)
+    given = {(run.variant.backbone.features, run.spec.data_digest): run.dataset for run in ready.values()}
+    for file, dataset in ((file, dataset) for (file, _), dataset in given.items() if file):
+        from drbench.training.given_features import features_of  # imports timm
+
+        with problems.collect():
+            features_of(file, dataset)
     if unproven and builds_models:
         from drbench.plan.models import check_models  # imports timm, which a finished grid need not wait for
 
@@ -159,6 +165,7 @@ def _locate_files(variants: Iterable[Variant], problems: Problems) -> dict[Varia
         parts = [] if variant.profile.stand_ins else [find(*source) for source in sources]
         if None not in parts:
             found[variant] = {key: path for part in parts if part for key, path in part.items()}
+            found[variant] |= {WEIGHTS: variant.backbone.features} if variant.backbone.features else {}
     return found
 
 
@@ -201,6 +208,8 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         preparation=data.main_source.card.preparation,
         bit_depth=data.main_source.card.bit_depth,
         fundus=all(part.card.fundus for part in parts_of(data.dataset)),
+        recognisable=all(part.card.recognisable for part in parts_of(data.dataset)),
+        crop_version=data.main_source.card.crop_version,
         uncropped=[part.card.name for part in parts_of(data.dataset) if part.card.preparation == "uncropped"],
         suffixes=data.main_source.suffixes,
         splits=protocol_of(run.protocol).split_count,

@@ -70,7 +70,7 @@ def check_models(
     checkpoints, methods = {}, {}
     for variant, num_grades, files in cases:
         recipe, backbone = variant.recipe, variant.backbone.name
-        if files and WEIGHTS in files:
+        if files and WEIGHTS in files and not variant.backbone.features:
             checkpoints[backbone, recipe.image_size, files[WEIGHTS]] = (variant, files[WEIGHTS])
         shape = backbone, num_grades, *(getattr(recipe, key) for key in (*SHAPING_KEYS, "neck", "decode"))
         methods[variant.name, repr(variant.config), repr(variant.search_space), shape] = (variant, num_grades, files)

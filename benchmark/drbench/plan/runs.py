@@ -15,12 +15,13 @@ from drbench.core.wording import Tell, ignore
 from drbench.errors import InputError, Problems
 from drbench.plan.cells import Cell, check_names, expand, reaches, require_validation
 from drbench.plan.study import Assignment, Study
-from drbench.training.plugins import all_methods, name_notes
+from drbench.training.plugins import all_methods, name_notes, place_of
 from drbench.training.tuning import search_space
+from drbench_datasets.cards import GRADE_FOLDERS
 from drbench_datasets.files import fold
 from drbench_datasets.protocols import protocol_of, require_one_scale
 from drbench_datasets.root import Root
-from drbench_methods import Estimator
+from drbench_methods import Estimator, Task
 from drbench_methods.registry import Registered
 
 _SLOW_TO_PLAN = 2000  # runs
@@ -68,7 +69,8 @@ def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags:
     preset = {key: value for key, value in method.preset.settings.items() if key not in profile.binding}
     values = {**method.method.profiles.get(profile.name, {}), **preset, **flags}
     shared = {key: value for key, value in values.items() if key not in field_names(method.method.Config)}
-    shared = {"trainable_blocks": backbone.trainable_blocks, **profile.settings, **shared}
+    depth = {"trainable_blocks": backbone.trainable_blocks}
+    shared = {**depth, **profile.settings, **(depth if backbone.features else {}), **shared}
     shared |= method.method.fixed_settings
     try:
         recipe = build(Recipe, {key: value for key, value in shared.items() if value is not None})
@@ -78,8 +80,37 @@ def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags:
         config = build(method.method.Config, values)
     except ValueError as error:
         raise InputError(f"{method.preset.name}: {error}.") from None
+    if issubclass(method.method, Estimator):
+        recipe = replace(recipe, epochs=_count_candidates(method, config))
+    if backbone.features:
+        _refuse_what_needs_images(method, backbone, recipe, values)
     weights = str(values[WEIGHTS]) if WEIGHTS in values and not profile.stand_ins else None
     return Variant(method, backbone, profile, recipe, config, weights)
+
+
+def _count_candidates(method: Registered, config: Any) -> int:
+    try:
+        if count := len(method.method(Task(1, len(GRADE_FOLDERS)), config).candidates()):
+            return count
+        raise ValueError("the list is empty")
+    except Exception as error:
+        raise InputError(f"{place_of(method, error, 'candidates')} gives no list of candidates: {error!r}.") from None
+
+
+def _refuse_what_needs_images(method: Registered, card: BackboneCard, recipe: Recipe, given: Collection[str]) -> None:
+    needs_images = {
+        "patch tokens": method.method.needs_tokens,
+        **{key: key in given for key in ("image_size", WEIGHTS)},
+        "trainable_blocks": recipe.trainable_blocks != "none",
+        "augment": recipe.augment not in ("flip", "none"),
+        "preprocess": recipe.preprocess != "none",
+        "lora": recipe.lora,
+    }
+    if needs := [name for name, applies in needs_images.items() if applies]:
+        raise InputError(
+            f"{card.title} holds one row of features for each image, so {method.preset.name} cannot have its "
+            f"{' or '.join(needs)}. Leave that method or setting out, or choose another --backbone."
+        )
 
 
 @dataclass(frozen=True)
@@ -128,7 +159,7 @@ def _with_timm_tags(study: Study) -> Study:
     def tagged(each: Assignment) -> Assignment:
         return replace(each, scope=backbone_card(each.scope).name) if each.scope.startswith(TIMM_PREFIX) else each
 
-    backbones = tuple(backbone_card(name).name for name in study.backbone)
+    backbones = tuple(name if (card := backbone_card(name)).features else card.name for name in study.backbone)
     return replace(study, backbone=backbones, settings=tuple(map(tagged, study.settings)))
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
+from drbench.core.backbones import FEATURES_PREFIX
 from drbench.core.decoders import Decode
 from drbench.core.fits import Reading, Rule
 from drbench.core.settings import joined, split_list
@@ -299,10 +300,15 @@ def _relative_to(folder: Path, study: Study, given: Collection[str]) -> Study:
         texts = [joined(each.values)] if _exists(folder / joined(each.values)) else each.values
         return replace(each, values=tuple(str(folder / text) if _exists(folder / text) else text for text in texts))
 
+    def located_features(name: str) -> str:
+        file = name.removeprefix(FEATURES_PREFIX)
+        return name if file == name else f"{FEATURES_PREFIX}{folder / expand_home(file)}"
+
     return replace(
         study,
         settings=tuple(located(each) if each.key.endswith(WEIGHTS) else each for each in study.settings),
         plugins=tuple(folder / path for path in study.plugins),
+        backbone=tuple(map(located_features, study.backbone)),
         **{key: folder / getattr(study, key) for key in ("data", "results") if key in given},
     )
 

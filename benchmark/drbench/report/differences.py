@@ -6,6 +6,7 @@ from dataclasses import replace
 from drbench.core.settings import show
 from drbench.core.wording import count, over_datasets
 from drbench.report.grid import METRICS, Comparison, RowKey
+from drbench.report.handicaps import handicap_notes
 from drbench.report.means import epoch_note, listing
 from drbench.report.ranks import ranks_table
 from drbench.report.statistics import MOST_SEEDS, POWER
@@ -60,6 +61,7 @@ def with_marks(table_1: Table, verdicts: Verdicts) -> Table:
         f"Against {baseline_title(verdicts)} on that dataset: {marks_in_words(comparison)}.",
         *_family_notes(verdicts.contrasts),
         *inequality_notes(comparison, verdicts.contrasts),
+        *handicap_notes(handicap for each in verdicts.contrasts for handicap in each.handicaps),
         *table.notes,
     ]
     name, title = f"marked-{comparison.name}", "Table 1 with verdicts"
@@ -150,7 +152,7 @@ def _p_value(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
 
 
 def _verdict(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
-    asides = [contrast.inequality, _LOST if judgement.is_lost_to_correction else ""]
+    asides = [contrast.inequality, contrast.handicaps_on(dataset), _LOST if judgement.is_lost_to_correction else ""]
     if judgement.verdict == UNSURE:
         asides.append(what_would_settle(contrast, dataset, judgement))
     return Entry(judgement.verdict, bold=judgement.verdict != UNSURE, aside="; ".join(filter(None, asides)))
@@ -228,6 +230,7 @@ def _table(
         *([_SHARED_NOTE] if any(key.startswith(SHARED) for key in keys.values()) else []),
         *left_out_notes(comparison, contrasts if any(name is None for _, name, _ in parts) else []),
         *inequality_notes(comparison, contrasts),
+        *handicap_notes(handicap for each in contrasts for handicap in each.handicaps),
         *one_file_notes(comparison, contrasts),
         CROSS_FITTING_NOTE if comparison.has_selection_bias else epoch_note(comparison),
     ]

@@ -308,8 +308,9 @@ def _draw_sweep(axis: Any, comparison: Comparison, sweep: Sweep, dataset: str, c
 
 
 def _trained(comparison: Comparison) -> list[CellRuns]:
-    """The main rows' cells, without the imported ones, which have no curves or features."""
-    return [cell for cell in comparison.cells_of(comparison.rows) if not cell.spec.description.imported]
+    """The main rows' cells, without the imported ones and the estimators, which have no training curves."""
+    cells = ((cell, cell.spec.description) for cell in comparison.cells_of(comparison.rows))
+    return [cell for cell, about in cells if not (about.imported or "epochs" in about.fixed_settings)]
 
 
 def _featured(comparison: Comparison, baseline: str) -> list[str]:

@@ -18,6 +18,7 @@ from drbench.report.differences import (
     with_interval,
 )
 from drbench.report.grid import FULL_SEEDS, METRICS, Comparison, RowKey
+from drbench.report.handicaps import handicap_notes
 from drbench.report.means import SPREAD_NOTE, caveats, listing
 from drbench.report.statistics import Difference
 from drbench.report.table import Column, Entry, Row, Section, Table, number, over_seeds
@@ -89,6 +90,7 @@ def warnings_of(verdicts: Verdicts) -> list[str]:
         *listing(_MIXED_PATIENTS, mixed),
         *caveats(comparison),
         *inequality_notes(comparison, verdicts.contrasts),
+        *handicap_notes(each for each in verdicts.handicaps if each.row in comparison.rows),
         *one_file_notes(comparison, verdicts.contrasts),
     ]
 
@@ -147,7 +149,7 @@ def _against_baseline(verdicts: Verdicts, row: RowKey, datasets: list[str], metr
     titles = [comparison.datasets[name] for name in contrast.averaged]
     where = "" if contrast.averaged == datasets else f" {over_datasets(titles)}"
     epochs = " at cross-fitted epochs" if comparison.has_selection_bias else ""
-    text = f" {opening}{_inequality(contrast)}: the difference{where}{epochs} is {size}."
+    text = f" {opening}{_reservations(contrast)}: the difference{where}{epochs} is {size}."
     if judgement.verdict == UNSURE:
         text += f" The study {what_would_settle(contrast, None, judgement)}."
     return f"{text} {_lead(comparison, contrast, metric)}".rstrip()
@@ -190,7 +192,7 @@ def _verdicts(verdicts: Verdicts, metric: str, baseline: str) -> str:
         judgement = contrast.judgements[None, metric]
         remark = f", but by less than {margin}" if judgement.within_margin and _is_real(judgement) else ""
         size = with_interval(contrast, None, judgement).text
-        return f"{label(contrast.row)} {size}{_inequality(contrast)}{remark}{_reason(judgement)}"
+        return f"{label(contrast.row)} {size}{_reservations(contrast)}{remark}{_reason(judgement)}"
 
     openings = {
         "better": f"Better than {baseline}",
@@ -228,8 +230,9 @@ def _lacking(verdicts: Verdicts) -> list[str]:
     return [sentence.format(in_words(lacking).replace("Accuracy", "accuracy"))] if lacking else []
 
 
-def _inequality(contrast: Contrast) -> str:
-    return f" (with {contrast.inequality})" if contrast.inequality else ""
+def _reservations(contrast: Contrast) -> str:
+    remarks = [contrast.inequality and f"with {contrast.inequality}", contrast.handicaps_on(None)]
+    return f" ({'; '.join(filter(None, remarks))})" if any(remarks) else ""
 
 
 def _resolution(verdicts: Verdicts) -> Iterator[str]:

@@ -27,6 +27,7 @@ _COMPARISON_COLUMNS = (
     *("tune", "overrides", "baseline_overrides", "select", "cross_fitted", "other_version", "domains"),
     *("unequal_settings", "shared_difference", "shared_low", "shared_high", "shared_verdict"),
     *("baseline_backbone", "family", "family_size", "detectable", "seeds_needed", "images_only", "decode"),
+    "handicaps",
 )
 
 
@@ -142,4 +143,5 @@ def _row(verdicts: Verdicts, contrast: Contrast, dataset: str | None, metric: st
         "seeds_needed": judgement.seeds_needed(contrast.seeds_on(dataset)),
         "images_only": difference.covers_images_alone,
         "decode": comparison.reading.decode,
+        "handicaps": contrast.handicaps_on(dataset),
     }

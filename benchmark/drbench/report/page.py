@@ -203,6 +203,7 @@ def _training(comparisons: Sequence[Comparison]) -> str:
     for backbone, title in {name: title for each in comparisons for name, title in each.backbones.items()}.items():
         if not (own := [spec for spec in specs if spec.backbone == backbone]):
             continue
+        own = [spec for spec in own if not spec.description.fixed_settings] or own
         recipe = statistics.mode([s.recipe for s in own if not s.description.overrides] or [s.recipe for s in own])
         blocks = recipe.trainable_blocks
         trained = {

@@ -15,6 +15,7 @@ from drbench.core.spec import NO_FILE, SHARED_KEYS, WEIGHTS, RunSpec
 from drbench.errors import InputError, unknown
 from drbench.plan.study import DEFAULT_BASELINE, Study
 from drbench.report.grid import METRICS, CellRuns, Comparison, RowKey, comparisons_of
+from drbench.report.handicaps import Handicap, handicaps_in, in_brief
 from drbench.report.means import Sweep, sweeps
 from drbench.report.paper import layout_for
 from drbench.report.statistics import (
@@ -95,6 +96,8 @@ class Contrast:
     """The shared settings in which two methods' rows differ. A verdict names them, since they may be its cause."""
     family: str
     """In words, the tests with which it is corrected."""
+    handicaps: list[Handicap]
+    """The signs that one of the two rows never had a fair chance."""
     judgements: dict[tuple[str | None, str], Judgement] = field(default_factory=dict)
     """The tests, by dataset (None is the average over the datasets) and metric."""
 
@@ -106,6 +109,10 @@ class Contrast:
     @property
     def left_out(self) -> list[str]:
         return [name for name in self.seeds if name not in self.averaged]
+
+    def handicaps_on(self, dataset: str | None) -> str:
+        """In words, on a dataset, or for the average on any."""
+        return in_brief(each for each in self.handicaps if dataset in (None, each.dataset))
 
     def seeds_on(self, dataset: str | None) -> int:
         """The number of seeds on a dataset, or for the average the fewest on any."""
@@ -174,6 +181,10 @@ class Verdicts:
     def baseline(self) -> str:
         """The baseline's method."""
         return self.baseline_rows[0].method if self.baseline_rows else self.baseline_choice.method
+
+    @cached_property
+    def handicaps(self) -> list[Handicap]:
+        return handicaps_in(self.comparison)
 
     @cached_property
     def contrasts(self) -> list[Contrast]:
@@ -274,7 +285,8 @@ class Verdicts:
         if not seeds:
             return None
         specs = (self.comparison.cells[key, next(iter(seeds))].spec for key in (row, other))
-        return Contrast(row, other, by_dataset, seeds, _inequality(*specs), family)
+        found = [each for each in self.handicaps if each.row in (row, other) and each.dataset in seeds]
+        return Contrast(row, other, by_dataset, seeds, _inequality(*specs), family, found)
 
     def _opposite(self, choice: Choice, *, across_backbones: bool = False) -> list[tuple[RowKey, RowKey]]:
         """Pair each row with the chosen row that it is tested against.
@@ -402,4 +414,6 @@ def _inequality(spec: RunSpec, other: RunSpec) -> str:
     if spec.method == other.method or spec.description.imported or other.description.imported:
         return ""
     ours, theirs = shared(spec), shared(other)
-    return ", ".join(f"{key}={show(ours[key])} against {show(theirs[key])}" for key in ours if ours[key] != theirs[key])
+    fixed = {*spec.description.fixed_settings, *other.description.fixed_settings}  # those are part of the method
+    unequal = (key for key in ours if ours[key] != theirs[key] and key not in fixed)
+    return ", ".join(f"{key}={show(ours[key])} against {show(theirs[key])}" for key in unequal)

@@ -15,7 +15,7 @@ from drbench.results.folder import RunFolder, State
 from drbench.results.loading import private_summary
 from drbench.results.store import Store
 from drbench.results.summary import Summary
-from drbench.results.versions import Standing, standing, without_usual_weights
+from drbench.results.versions import Standing, standing, with_comparable_overrides
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def read_results(study: Study, readings: Sequence[Reading] = ()) -> Results:
             raise InputError(*warnings)
         store.require_runs()
         raise InputError(f"No run in {store.path} has finished yet. `bench status` shows how far they are.")
-    specs = without_usual_weights([run.spec for run in runs])
+    specs = with_comparable_overrides([run.spec for run in runs])
     sweeps = migrate.inferred_sweeps([(spec, run.swept) for spec, run in zip(specs, runs, strict=True)])
     runs = [replace(run, spec=spec, swept=swept) for run, spec, swept in zip(runs, specs, sweeps, strict=True)]
     unfinished = [folder for folder in folders if not folder.is_done()]
@@ -86,7 +86,7 @@ def standing_in(store: Store, folders: Sequence[RunFolder]) -> Standing:
         return folder.history()[-1].ended
 
     finished = [folder for folder in folders if folder.state() is State.DONE]
-    timed = zip(without_usual_weights([folder.spec for folder in finished]), map(time_of, finished), strict=True)
+    timed = zip(with_comparable_overrides([folder.spec for folder in finished]), map(time_of, finished), strict=True)
     return standing(timed, [folder.spec for folder in folders if not folder.is_done()], store.requests())
 
 

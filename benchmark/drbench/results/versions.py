@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from drbench.core.catalogue import PROFILES
+from drbench.core.settings import differences
 from drbench.core.spec import WEIGHTS, RunSpec
 from drbench.results.store import Request
 from drbench_datasets.files import fold
@@ -92,7 +94,27 @@ def short_version(spec: RunSpec) -> str:
     return f"{number}+{digest[:7]}" if digest else number
 
 
-def without_usual_weights(specs: Collection[RunSpec]) -> list[RunSpec]:
+def with_comparable_overrides(specs: Collection[RunSpec]) -> list[RunSpec]:
+    """The specs with the overrides that tell their rows apart, which depend on the other runs."""
+    return _with_earlier_defaults(_without_usual_weights(specs))
+
+
+def _with_earlier_defaults(specs: Collection[RunSpec]) -> list[RunSpec]:
+    """Beside later runs, a run from before its profile gained a setting shows that it has another value of it."""
+    known = {
+        (table_of(spec), key) for spec in specs if not spec.description.imported for key in spec.description.settings
+    }
+    found = []
+    for spec in specs:
+        about, usual = spec.description, PROFILES[spec.profile].settings if spec.profile in PROFILES else {}
+        later = [key for key in usual if key not in about.settings and (table_of(spec), key) in known]
+        earlier = {} if about.imported else differences({key: spec.settings[key] for key in later}, usual)
+        overrides = {**about.overrides, **earlier}
+        found.append(replace(spec, description=replace(about, overrides=overrides)) if earlier else spec)
+    return found
+
+
+def _without_usual_weights(specs: Collection[RunSpec]) -> list[RunSpec]:
     """A file that was given by its path is no override, if other runs have the same file without asking."""
 
     def files(spec: RunSpec, *, asked: bool) -> dict[str, object]:

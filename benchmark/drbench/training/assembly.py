@@ -23,6 +23,7 @@ from drbench.training.backbones import Backbone, FrozenBackbone, StagedBackbone,
 from drbench.training.caches import Caches
 from drbench.training.checkpoints import open_checkpoint
 from drbench.training.device import Compute, seed_generators
+from drbench.training.given_features import GivenFeatures, GivenOutline
 from drbench.training.grader import Grader, feature_shapes, task_for
 from drbench.training.neck import Neck
 from drbench.training.plugins import all_methods
@@ -55,6 +56,7 @@ class Assembly:
     def of(cls, spec: RunSpec, kind: type[Method], files: Mapping[str, Path]) -> "Assembly":
         stand_ins, config = PROFILES[spec.profile].stand_ins, build(kind.Config, spec.config)
         card = network_of(backbone_card(spec.backbone), stand_ins)
+        card = replace(card, features=card.features and files.get(WEIGHTS))
         card = replace(card, normalisation=tuple(spec.normalisation or IMAGENET))  # as it was when the run was planned
         return cls(kind, config, card, spec.recipe, spec.description.num_grades, files, stand_ins, spec.seed)
 
@@ -73,6 +75,11 @@ class Assembly:
 
     def backbone(self, *, pretrained: bool = True) -> Backbone:
         """Build the backbone. Without `pretrained` its weights are random, for trained ones to replace."""
+        if self.card.features:
+            raise InputError(
+                f"This run was trained on the features in {self.card.title}, and has no network that could look at an "
+                "image. drbench.api.predictions gives its results for the test images."
+            )
         card = self.card if pretrained else replace(self.card, repository=None)
         weights = self.files.get(WEIGHTS) if pretrained else None
         backbone = build_backbone(card, self.recipe, weights, needs_tokens=self.kind.needs_tokens)
@@ -110,6 +117,8 @@ class Assembly:
             Caches.plan(part, self.card, weights_digest, self.recipe, self.outline, dtype, folder)
             for part in parts_of(dataset)
         )
+        if self.card.features:
+            return GivenFeatures(first.images, None, file=self.card.features, dataset=dataset)
         return replace(first, further=tuple(further))
 
 
@@ -139,6 +148,8 @@ def build_backbone(card: BackboneCard, recipe: Recipe, weights: Path | None, *, 
 
 def outline_backbone(card: BackboneCard, recipe: Recipe, *, needs_tokens: bool = False) -> Backbone:
     """Build a backbone with shapes but no values, which costs no memory."""
+    if card.features:
+        return GivenOutline(card.features)
     with torch.device("meta"):
         return _adapted(_assemble(card, recipe, needs_tokens), card, recipe)
 

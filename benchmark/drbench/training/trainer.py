@@ -57,7 +57,9 @@ class Trainer:
         self._passes = max(1, math.ceil(recipe.least_steps / (recipe.epochs * steps)))
         self.epochs, self.steps_per_epoch = recipe.epochs, self._passes * steps
         if isinstance(grader.method, Estimator):
-            self.epochs, self.steps_per_epoch = len(grader.method.candidates()), 1
+            self.steps_per_epoch = 1
+            if len(grader.method.candidates()) != recipe.epochs:
+                raise ValueError("the number of an estimator's candidates must not depend on its task or its trial")
         self.optimiser = Optimiser(grader, recipe, self.epochs * self.steps_per_epoch, grader.compute)
         self._true_grades = np.array([sample.grade for sample in dataset.samples])
         self.grades = self._true_grades if grades is None else grades
