@@ -53,7 +53,7 @@ def isolate_disc(pixels: Pixels, version: int = CROP_VERSION, trim: bool = True)
     circle = _fit(outline, size, circle=True)
     ellipse = _fit(outline, size) if version > 1 else None
     # An ellipse must fit far better, since it can also follow the edge of a shadow.
-    if ellipse and ellipse.support > 0.2 + (circle.support if circle else 0.4):
+    if ellipse and ellipse.support > 0.2 + (circle.support if circle else 0.2):
         keep, axes = np.zeros_like(visible), 2 * shrink * ellipse.radius / ellipse.stretch
         cv2.ellipse(keep, (in_source(ellipse.centre).tolist(), axes.tolist(), 0), 255, cv2.FILLED)
     elif circle:
@@ -88,15 +88,21 @@ def could_be_fundus(pixels: Pixels) -> bool:
     """Whether it may be a fundus photograph of any kind: in colour or grey, filtered, or cut from inside the disc."""
     small, middle = resize(pixels, 64).astype(np.float32), np.s_[16:48, 16:48]
     red, green, blue = small[middle].transpose(2, 0, 1)
-    is_red = np.mean(red > 1.05 * np.maximum(green, blue)) > 0.9
-    detail = np.abs(cv2.blur(small, (3, 3)) - cv2.blur(small, (7, 7)))
-    if np.percentile(small.max(axis=2), 90) < _UNLIT or (detail if is_red else detail[middle]).max() < 3:
+    is_red = np.mean(red > 1.05 * np.maximum(green, blue)) > 0.65
+    light, detail = np.percentile(small.max(axis=2), 90), np.abs(cv2.blur(small, (3, 3)) - cv2.blur(small, (7, 7)))
+    if light < _UNLIT or (detail if is_red and light > _DARK else detail[middle]).max() < 3:
         return False  # a lens cap, or stray light
     is_smooth = np.abs(green - cv2.blur(green, (3, 3))).mean() < 0.04 * red.mean()
-    # Ben Graham's filter leaves a middle grey, from which only vessels and lesions stand out.
-    usual, most = np.percentile(np.abs(small[middle] - 128), [50, 99.9])
-    is_filtered = usual < 24 and most > 5.5 * usual
-    return bool((is_red and is_smooth) or is_filtered or isolate_disc(pixels) is not None)
+    is_retinal = red.mean() > 1.3 * green.mean() or small[::63, ::63].mean() < _UNLIT  # unlike a tinted radiograph
+    if (is_red and is_smooth and is_retinal) or _is_filtered(small) or _is_filtered(small[middle]):
+        return True
+    return any(isolate_disc(cv2.convertScaleAbs(pixels, alpha=gain)) is not None for gain in (1, 4))  # for a dim rim
+
+
+def _is_filtered(pixels: NDArray[np.float32]) -> bool:
+    """Whether it is a middle grey with a few lighter and darker marks, which is what Ben Graham's filter leaves."""
+    usual, ends = np.median(np.abs(pixels - 128)), np.percentile(pixels - 128, [0.1, 99.9]) * (-1, 1)
+    return bool(usual < 24 and ends.max() > 5.5 * usual and ends.min() > 2 * usual)
 
 
 def _background(pixels: Pixels) -> Points | None:

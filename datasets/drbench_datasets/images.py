@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -26,9 +27,10 @@ FULL_DEPTH = 16
 MAX_MEGAPIXELS = 200
 _DIM_BITS = 3  # a picture that leaves this many bits unused has at most 32 levels of 256
 
-_DAMAGE = (OSError, SyntaxError, ValueError)  # Pillow raises all three for damaged files
+_DAMAGE = (OSError, SyntaxError, TypeError, ValueError)  # Pillow raises all of these for damaged files
 
 Image.MAX_IMAGE_PIXELS = MAX_MEGAPIXELS * 1_000_000  # Pillow warns above this, and refuses only above twice as many
+warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of malformed EXIF tags, which leave the pixels whole
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 UNREAD_FORMATS = {
@@ -63,7 +65,8 @@ def decode(path: Path | io.BytesIO, *, min_side: int | None = None, bit_depth: i
                 image.draft(None, (min_side, min_side))
             rescales = bit_depth < FULL_DEPTH and _has_16_bits(image)
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+            with suppress(Exception):  # it turns the picture, and then writes back all tags, which may fail in any way
+                ImageOps.exif_transpose(image, in_place=True)
             return np.asarray(_as_rgb(_in_8_bits(_values(image, path), bit_depth) if rescales else image))
     except Image.DecompressionBombError:
         raise DataError(f"{path} has more than {MAX_MEGAPIXELS} megapixels. Scale it down.") from None
@@ -84,43 +87,37 @@ def brightest_value(path: Path) -> int | None:
     return None
 
 
-def find_bit_depth(paths: Sequence[Path], progress: Progress = silent) -> tuple[int, list[str], list[str]]:
-    """Finds how many bits the 16-bit files use, and returns it with notes and warnings.
+def find_bit_depth(paths: Sequence[Path], progress: Progress = silent) -> tuple[int, list[str]]:
+    """Finds how many bits the 16-bit files use, and returns it with notes.
 
-    Exports from DICOM mostly use 10 or 12. One depth serves all files, so that they stay comparable.
+    Exports from DICOM mostly use 10 or 12. One depth serves all files that it suits, so that they stay comparable.
     """
     candidates = [path for path in paths if path.suffix.lower() not in (".jpg", ".jpeg")]
-    found = on_all_cores(brightest_value, candidates, "Looking for 16-bit images", progress)
-    peaks = {path: peak for path, peak in zip(candidates, found, strict=True) if peak}
-    depth = max(8, max(peaks.values()).bit_length()) if peaks else FULL_DEPTH
-    notes, warnings = [], []
-    if depth >= FULL_DEPTH - 1:  # merely dim pictures on the full range
-        depth = FULL_DEPTH
-    else:
-        notes.append(f"The 16-bit files hold {depth}-bit values, so {2**depth - 1:,} becomes white in all of them.")
-    if dim := [path for path, peak in peaks.items() if depth_warning(path, peak, depth)]:
-        warnings.append(
-            f"{len(dim):,} of the 16-bit images use at most {256 >> _DIM_BITS} of 256 levels, such as {dim[0]}, since "
-            f"one factor serves all and {max(peaks, key=peaks.__getitem__)} is brighter. Export them with one range."
+    peaks = list(filter(None, on_all_cores(brightest_value, candidates, "Looking for 16-bit images", progress)))
+    depth, notes = _depth_of(max(peaks)) if peaks else FULL_DEPTH, []
+    if depth < FULL_DEPTH:
+        notes.append(f"The 16-bit files hold {depth}-bit values, so {2**depth - 1:,} becomes white.")
+    if dim := sum(_depth_of(peak, depth) != depth for peak in peaks):
+        notes.append(
+            f"{dim:,} of the 16-bit files use far fewer bits than the rest, and are scaled to their own range."
         )
-    return depth, notes, warnings
+    return depth, notes
 
 
-def depth_warning(path: Path, peak: int, depth: int) -> str | None:
-    """Returns a warning if a 16-bit picture's brightest value does not suit the dataset's bit depth."""
-    if peak.bit_length() > depth:
-        return f"{path} has values up to {peak:,}, and all above the dataset's {2**depth - 1:,} become white."
-    if peak.bit_length() <= depth - _DIM_BITS:
-        return f"{path} has values up to only {peak:,} of the dataset's {2**depth - 1:,}, so it is almost black."
-    return None
+def own_depth(path: Path, bit_depth: int) -> int:
+    """Returns the dataset's bit depth, or the file's own if that one would clip it or leave it almost black."""
+    return _depth_of(peak, bit_depth) if (peak := brightest_value(path)) else bit_depth
+
+
+def _depth_of(peak: int, preferred: int = 0) -> int:
+    if preferred - _DIM_BITS < (bits := peak.bit_length()) <= preferred:
+        return preferred
+    return max(8, bits) if bits < FULL_DEPTH - 1 else FULL_DEPTH  # 15 bits are a dim picture on the full range
 
 
 def is_rescaled(path: Path, bit_depth: int) -> bool:
-    """Whether `decode` rescales this file to that depth."""
-    if bit_depth < FULL_DEPTH:
-        with suppress(Image.DecompressionBombError, *_DAMAGE), Image.open(path) as image:
-            return _has_16_bits(image)
-    return False
+    """Whether a dataset of that depth holds this file with rescaled values."""
+    return brightest_value(path) is not None and own_depth(path, bit_depth) < FULL_DEPTH
 
 
 def _require_bounded(image: Image.Image) -> None:
@@ -159,9 +156,10 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def is_blank(pixels: Pixels) -> bool:
-    """Whether the picture is one flat colour, give or take a sensor's noise."""
+    """Whether the picture is one flat colour, give or take a sensor's noise, of which a dark one has far more."""
     step = 1 + min(pixels.shape[:2]) // 64
-    return bool(pixels[::step, ::step].std(axis=(0, 1)).max() < 2)
+    sample = resize(pixels, 32) if pixels[::step, ::step].mean() < 24 else pixels[::step, ::step]
+    return bool(sample.std(axis=(0, 1)).max() < 2)
 
 
 def pixel_digest(pixels: Pixels) -> str:

@@ -1,5 +1,6 @@
 """Writes a public dataset into a root: from its publisher's files, from a download, or as a synthetic stand-in."""
 
+import csv
 import hashlib
 import statistics
 import zipfile
@@ -12,10 +13,10 @@ import cv2
 import numpy as np
 
 from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card, Entry, read_split_lists
-from drbench_datasets.crop import CROP_SIDE, StoredImage, crop_warnings, store_image, write_contact_sheet
+from drbench_datasets.crop import CROP_SIDE, StoredImage, store_image, write_contact_sheet
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, fold
-from drbench_datasets.images import ImageIndex, Pixels, decode, save
+from drbench_datasets.images import ImageIndex, Pixels, decode, files_under, name_key, save
 from drbench_datasets.parallel import Progress, on_all_cores, silent
 from drbench_datasets.root import REQUIRED_SPLITS, Root, find_split_lists, folder_name
 
@@ -80,13 +81,27 @@ def prepare(
     if problems := [outcome for outcome in outcomes if isinstance(outcome, str)]:
         raise DataError(*abridged(problems, "unreadable images"))
     crops = [outcome for outcome in outcomes if isinstance(outcome, StoredImage)]
-    earlier = root.card(card.name).preparation if any(whole) else ""
-    preparation = earlier or statistics.mode([crop.preparation for crop in crops] or [""])
-    root.register(replace(card, preparation=preparation), entries)
-    notes = [write_contact_sheet(crops, root, card), *crop_warnings(crops)] if crops else []
+    earlier = root.card(card.name) if any(whole) else card
+    preparation = earlier.preparation or statistics.mode([crop.preparation for crop in crops] or [""])
+    root.register(replace(card, preparation=preparation, crop_version=earlier.crop_version), entries)
+    notes = [write_contact_sheet(crops, root, card)] if crops else []
+    if column := card.kept_column and _published_column(card, entries, source):
+        root.add_columns(card.name, {card.kept_column: column | root.columns(card.name).get(card.kept_column, {})})
+        notes.append(f"The column '{card.kept_column}' is kept for {len(column):,} of {len(entries):,} images.")
     if kept := sum(whole):
         notes.append(f"{kept:,} images were there already and were kept. To prepare them afresh, delete {folder}.")
     return Prepared(entries, notes, card.count_differences(entries))
+
+
+def _published_column(card: Card, entries: Sequence[Entry], source: Path) -> dict[str, str]:
+    """Reads each image's value of `kept_column` from the tables that came with the images."""
+    cells = {}
+    for table in files_under(source):
+        if table.suffix == ".csv" and not any(word in fold(table.name) for word in _OTHER_PICTURES):
+            rows = csv.DictReader(table.read_text("utf-8-sig", "replace").splitlines())
+            cells |= {name_key(row.get("image_id") or ""): cell for row in rows if (cell := row.get(card.kept_column))}
+    keys = {entry.name: name_key(entry.name) for entry in entries}
+    return {name: cell for name, key in keys.items() if (cell := cells.get(key, cells.get(card.aliases.get(key, ""))))}
 
 
 def _require_not_synthetic(root: Root, card: Card) -> None:
@@ -137,7 +152,7 @@ def _match(entries: Sequence[Entry], card: Card, index: ImageIndex) -> list[Path
     sources, problems = [], []
     for entry in entries:
         stem = PurePosixPath(entry.name).stem
-        named = list(filter(is_photograph, index.named(stem)))
+        named = list(filter(is_photograph, index.named(stem) or index.named(card.aliases.get(stem, stem))))
         found = [path for path in named if _in_listed_folder(entry, path)]
         if not found and card.name == "idrid":
             # Its numbering restarts in the testing set, and GDRBench adds `_train` where two names would collide.

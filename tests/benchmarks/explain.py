@@ -55,7 +55,7 @@ def auc(shares, path):
 
 def measure(results, run_id):
     model, files = api.load_run(run_id, results), sorted((LESIONS / "images").iterdir())
-    reader = Reader.of_photographs(model.spec, crop=False)
+    reader = Reader.of_photographs(model.folder, crop=False, check_fundus=True)
     pictures = [read_photograph(file, [reader]).pictures[reader] for file in files]
     maps = {
         "local contrast": lambda number: local_contrast(pictures[number]),

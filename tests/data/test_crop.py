@@ -4,7 +4,9 @@ import pytest
 from PIL import Image
 
 from drbench_datasets.crop import crop_file, crop_fundus, green_clahe
-from drbench_datasets.images import decode
+from drbench_datasets.fundus import UNCHECKED, could_be_fundus
+from drbench_datasets.images import decode, is_blank
+from drbench_datasets.prepare import draw_fundus
 from support import REAL_DATA, needs_real_data
 
 COLOUR = (190, 90, 40)
@@ -29,7 +31,7 @@ def assert_is_disc(pixels, visible_height=512):
 @pytest.mark.parametrize("text", [False, True])
 def test_the_disc_fills_the_square_and_all_else_is_black(background, text):
     crop = crop_fundus(photograph(background, text=text))
-    assert crop.found_disc and not crop.cut_content
+    assert crop.found_disc
     assert_is_disc(crop.pixels)
 
 
@@ -57,11 +59,68 @@ def test_a_small_disc_in_a_large_jpeg_is_decoded_in_full(tmp_path):
     assert crop_file(tmp_path / "a.jpg").source_side == pytest.approx(800, abs=16)
 
 
-def test_a_second_disc_counts_as_content_that_was_cut():
-    pixels = photograph(centre=(230, 300), radius=200)
-    cv2.circle(pixels, (680, 300), 190, COLOUR, cv2.FILLED)
-    crop = crop_fundus(pixels)
-    assert crop.found_disc and crop.cut_content
+@pytest.mark.parametrize("width", [0.7, 0.95, 1.05, 1.3])
+def test_a_squashed_disc_is_cropped_to_its_own_ellipse(width):
+    squashed = cv2.resize(photograph(), None, fx=width, fy=1, interpolation=cv2.INTER_NEAREST)
+    crop = crop_fundus(squashed, enlarge=False)
+    assert crop.found_disc and crop.source_side == pytest.approx(520 * max(width, 1), abs=5)
+    shrunk = (len(crop.pixels) / crop.source_side) ** 2
+    assert (crop.pixels[..., 0] > 95).sum() == pytest.approx(squashed[..., 0].astype(bool).sum() * shrunk, rel=0.01)
+
+
+def filtered(pixels):
+    """Ben Graham's filter."""
+    return cv2.addWeighted(pixels, 4, cv2.GaussianBlur(pixels, (0, 0), len(pixels) / 25), -4, 128)
+
+
+def in_disc(pixels, radius, outside):
+    return np.where(radius > DISTANCE, pixels, outside).astype(np.uint8)
+
+
+EYE = np.pad(draw_fundus(2, np.random.default_rng(0)), ((16, 16), (16, 16), (0, 0)))
+DISTANCE = np.hypot(*np.mgrid[:160, :160] - 79.5)[..., None]
+NOISE = np.random.default_rng(0).normal(size=EYE.shape)
+JOINT = cv2.rectangle(np.full_like(EYE, 90), (20, 0), (140, 70), (190,) * 3, cv2.FILLED)
+JOINT[85:, 20:140] = 180
+NO_PLAIN_BACKGROUND = {
+    "radiograph": JOINT,
+    "bone in faint tissue": in_disc(220, 40, np.pad(np.full((160, 120, 3), 20), ((0, 0), (20, 20), (0, 0)))),
+    "vignette": (np.exp(-((DISTANCE / 35) ** 2)) * (250, 250, 250)).astype(np.uint8),
+    "two discs": cv2.circle(EYE.copy(), (142, 142), 14, COLOUR, cv2.FILLED),
+    "thin lines": np.where(np.arange(160)[:, None, None] % 12 == 8, 200, EYE).astype(np.uint8),
+    "filtered": filtered(EYE),
+    "filtered and masked": in_disc(filtered(EYE), 56, 128),
+}
+
+
+@pytest.mark.parametrize("kind", NO_PLAIN_BACKGROUND)
+def test_a_picture_is_kept_whole_rather_than_lose_anything(kind):
+    pixels = NO_PLAIN_BACKGROUND[kind]
+    assert np.array_equal(crop_fundus(pixels, enlarge=False).pixels, pixels)
+    assert not np.array_equal(crop_fundus(pixels, enlarge=False, version=UNCHECKED).pixels, pixels)
+
+
+def test_fundus_photographs_of_every_kind_are_told_from_other_pictures():
+    kinds = {
+        "colour": EYE,
+        "dim": EYE // 4,
+        "grey": EYE[..., [1, 1, 1]],
+        "cut from inside": EYE[40:120, 40:120],
+        "filtered": filtered(EYE),
+        "masked": in_disc(filtered(EYE), 56, 128),
+        "black corners": in_disc(filtered(EYE), 62, 0),
+    }
+    others = {
+        "lens cap": 10 + 6 * NOISE,
+        "dark field": in_disc(COLOUR, 70, 0) / 6 + NOISE,
+        "stray light": np.exp(-((DISTANCE / 70) ** 2)) * (90, 40, 20) + NOISE,
+        "radiograph": JOINT,
+        "tinted radiograph": JOINT * (1, 0.85, 0.65),
+        "noise": 128 + 30 * NOISE,
+    }
+    pictures = {kind: pixels.clip(0, 255).astype(np.uint8) for kind, pixels in (kinds | others).items()}
+    assert [kind for kind, pixels in pictures.items() if could_be_fundus(pixels)] == list(kinds)
+    assert [kind for kind, pixels in pictures.items() if is_blank(pixels)] == ["lens cap"]
 
 
 @needs_real_data

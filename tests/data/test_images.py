@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from drbench_datasets.crop import store_image
 from drbench_datasets.errors import DataError
-from drbench_datasets.images import brightest_value, decode
+from drbench_datasets.images import brightest_value, decode, find_bit_depth
 from drbench_datasets.prepare import draw_fundus
 
 PICTURE = draw_fundus(2, np.random.default_rng(0))[20:110]
@@ -52,6 +53,30 @@ def test_another_format_is_named_whatever_the_extension(tmp_path, content, kind)
     (tmp_path / "a.jpg").write_bytes(content)
     with pytest.raises(DataError, match=kind):
         decode(tmp_path / "a.jpg")
+
+
+def test_files_of_different_depths_all_keep_their_levels(tmp_path):
+    paths = [tmp_path / f"{bits}.png" for bits in (10, 12, 16)]
+    for path in paths:
+        Image.fromarray(GREY.astype(np.uint16) << int(path.stem) - 8).save(path)
+    depth, notes = find_bit_depth(paths)
+    assert depth == 16 and notes[0].startswith("2 ")
+    for path in paths:
+        store_image(path, tmp_path / "stored.png", "uncropped", depth)
+        assert np.array_equal(decode(tmp_path / "stored.png")[..., 0], GREY)
+
+
+@pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_a_malformed_exif_tag_costs_neither_the_picture_nor_its_orientation(tmp_path, suffix):
+    path, orientation = tmp_path / f"a.{suffix}", struct.pack("<HHII", 274, 3, 1, 6)
+    for tag in (271, 283, 296, 306, 34665):
+        for kind in range(1, 13):
+            tags = b"\2\0" + orientation + struct.pack("<HHII", tag, kind, 1, 8) + bytes(4)
+            Image.fromarray(PICTURE).save(path, exif=b"Exif\0\0II*\0\x08\0\0\0" + tags, quality=95)
+            assert distance(decode(path), np.rot90(PICTURE, -1)) < 5
+    Image.fromarray(PICTURE).save(path, exif=b"Exif\0\0no header", quality=95)
+    assert distance(decode(path), PICTURE) < 5
 
 
 def test_transparent_pixels_are_black(tmp_path):

@@ -11,6 +11,7 @@ from drbench_datasets.cards import CARDS
 from drbench_datasets.crop import crop_file
 from drbench_datasets.dataset import audit, departures_of, load_dataset, scan_dataset
 from drbench_datasets.errors import DataError
+from drbench_datasets.fundus import UNCHECKED
 from drbench_datasets.images import decode, save
 from drbench_datasets.prepare import prepare
 from drbench_datasets.root import Root
@@ -95,6 +96,17 @@ def test_the_bundles_images_are_copied_unchanged(tmp_path, root, name, folder):
         ).read_bytes()
 
 
+def test_deepdrid_is_taken_under_the_publishers_names_and_keeps_its_quality(tmp_path, root):
+    first, _ = publish(tmp_path, "deepdr")
+    (tmp_path / "splits/DEEPDR_train.txt").write_text("DEEPDR/nodr/164_l3.jpg 0\n")
+    first = first.rename(first.with_stem("164_l1"))
+    (tmp_path / "source/train.csv").write_text("image_id,Overall quality\n164_l1,0\n347_r1,1\n")
+    (tmp_path / "source/test.csv").write_text("image_id,img_path\n347_r1,a\n")
+    run(tmp_path, root, "deepdr")
+    assert np.abs(decode(root.images / "DEEPDR/nodr/164_l3.jpg").astype(int) - crop_file(first).pixels).mean() < 1
+    assert root.columns("deepdr") == {"Overall quality": {"DEEPDR/nodr/164_l3.jpg": "0", "DEEPDR/pdr/347_r1.jpg": "1"}}
+
+
 def test_it_resumes_and_redoes_only_what_is_not_whole(tmp_path, root):
     _, second = publish(tmp_path, "aptos")
     whole = second.read_bytes()
@@ -165,6 +177,8 @@ def test_retinamnist_is_downloaded_with_its_three_official_splits(tmp_path, root
 @needs_real_data
 def test_idrid_agrees_with_its_publishers_grades_and_has_its_known_duplicates(tmp_path, root):
     assert not prepare(CARDS["idrid"], REAL_DATA / "idrid", REAL_DATA / "gdrbench-splits", root).warnings
+    [blurred_rim] = (REAL_DATA / "idrid").rglob("*Training Set/IDRiD_089.jpg")  # no circle fits it
+    assert np.array_equal(crop_file(blurred_rim).pixels, crop_file(blurred_rim, version=UNCHECKED).pixels)
     scan = scan_dataset(root, "idrid", tmp_path / "cache")
     for split, table in zip(("train", "crossval"), sorted((REAL_DATA / "idrid").rglob("*.csv")), strict=True):
         published = {row[0]: int(row[1]) for row in list(csv.reader(table.read_text().splitlines()))[1:]}

@@ -31,12 +31,12 @@ def test_runs_of_other_backbones_sizes_and_crops_are_averaged_and_each_counts_on
     singly = [load_run(each, places.store.path).predict(files, probabilities=True) for each in ids]
     together = load_run([*ids, ids[0][:8]], places.store.path).predict(files, probabilities=True)
     numbers = ["score", *PROBABILITIES]
-    assert list(together) == ["path", "grade", *numbers] and (singly[0].grade != singly[1].grade).any()
+    assert list(together) == ["path", "grade", *numbers, "problem"] and (singly[0].grade != singly[1].grade).any()
     np.testing.assert_allclose(together[numbers], (singly[0][numbers] + singly[1][numbers]) / 2, atol=1e-6)
     np.testing.assert_allclose(together[PROBABILITIES].sum(axis=1), 1, atol=1e-5)
     assert together.grade.tolist() == np.minimum(singly[0].grade, singly[1].grade).tolist()
     printed = command("predict", ",".join(ids), files, "--probabilities", "--results", places.store.path)
-    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(printed)), together)
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(printed)).iloc[:, :-1], together.iloc[:, :-1])
 
 
 def test_the_probabilities_are_those_that_the_run_reported_and_only_on_request(places):
@@ -45,8 +45,8 @@ def test_the_probabilities_are_those_that_the_run_reported_and_only_on_request(p
     files = [places.root.images / name for name in stored["image"]]
     reported = stored["probabilities"][chosen_epoch(folder.history()).epoch - 1]
     np.testing.assert_allclose(model.predict(files, probabilities=True)[PROBABILITIES], reported, atol=1e-3)
-    assert list(model.predict(files[:1])) == ["path", "grade", "score"]
-    assert command("predict", folder.run_id, files[0], "--results", places.store.path).count(",") == 4
+    assert list(model.predict(files[:1])) == ["path", "grade", "score", "problem"]
+    assert command("predict", folder.run_id, files[0], "--results", places.store.path).count(",") == 6
 
 
 def test_what_cannot_be_averaged_is_refused(places, tmp_path):

@@ -14,7 +14,7 @@ from drbench_methods import Prediction
 from drbench_methods.registry import registry
 from support import EXAMPLE, FROZEN, command, photograph, plan, train_here
 
-REFUSED = {"gol": "no gradient", "aordr": "samples"}
+REFUSED = {"gol": "no gradient", "aordr": "samples", "ridge": "outside PyTorch", "logistic": "outside PyTorch"}
 
 
 def explained(places, folder, out, *arguments, status=0):

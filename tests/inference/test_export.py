@@ -97,7 +97,8 @@ def test_a_plugin_is_exported_rightly_or_refused_by_name(places, tmp_path, score
 
 
 def test_what_cannot_be_exported_says_why(places, monkeypatch):
-    [sampling], [plain] = (train_here(places, method, *FROZEN) for method in ("aordr", "mse"))
+    [sampling], [plain], [ridge] = (train_here(places, method, *FROZEN) for method in ("aordr", "mse", "ridge"))
+    assert "of ridge cannot be exported" in exported(places, ridge, status=2)
     [enhanced] = train_here(places, "mse", *FROZEN, "preprocess=green-clahe")
     assert "of aordr cannot be exported: it draws noise" in exported(places, sampling, status=2)
     assert "preprocess=green-clahe" in exported(places, enhanced, status=2)

@@ -1,4 +1,5 @@
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -15,17 +16,19 @@ from drbench.core import backbones
 from drbench.core.fits import chosen_epoch
 from drbench.core.spec import Recipe
 from drbench.errors import InputError
+from drbench.inference.model import Reader, read_photograph
 from drbench.training.assembly import build_backbone
 from drbench_datasets.adding.add import AddOptions, add_dataset
 from drbench_datasets.adding.labels import read_class_folders
 from drbench_datasets.adding.tables import read_label_tables
 from drbench_datasets.cards import CARDS
-from drbench_datasets.crop import as_prepared
+from drbench_datasets.crop import crop_file
 from drbench_datasets.errors import DataError
-from drbench_datasets.images import decode
+from drbench_datasets.fundus import UNCHECKED
+from drbench_datasets.images import decode, save
 from drbench_datasets.prepare import prepare
 from drbench_methods.registry import registry
-from support import BENCH, bench, made_up_spec, photograph, plan, predictions, store_run, train_here
+from support import BENCH, bench, command, made_up_spec, photograph, plan, predictions, store_run, train_here
 
 
 def assert_as_reported(folder, graded):
@@ -86,30 +89,87 @@ def test_the_command_grades_what_it_can_and_names_the_rest_without_mlflow(places
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="surrogateescape")
     graded = pd.read_csv(io.BytesIO(done.stdout.encode(errors="replace")))
-    assert list(graded) == ["path", "grade", "score"] and graded.path.tolist()[:2] == ["./=1+1.png", names[1]]
+    assert list(graded) == ["path", "grade", "score", "problem"] and graded.path.tolist()[:2] == [
+        "./=1+1.png",
+        names[1],
+    ]
     assert done.returncode == 2 and len(graded) == 3 and names[2] in done.stdout
     assert all(cause in done.stderr for cause in ("cut.jpg cannot be decoded", "empty holds no image", "no.png is"))
     assert "| mlflow" not in done.stderr.replace("  ", "") and "Traceback" not in done.stderr
     assert "not for diagnosis" in " ".join(bench("predict", "--help").stdout.split())
 
 
-def test_skipped_files_and_doubtful_pictures_are_named(places, tmp_path):
+def test_skipped_files_are_named(places, tmp_path):
     [folder], new = train_here(places), tmp_path / "new"
     for name in ("fine.png", ".hidden.png", "._fine.png"):
         photograph(new / name, 0)
     for name, content in {"a.dcm": b"", "b.HEIC": b"", "IM0001": bytes(128) + b"DICM", "notes.txt": b""}.items():
         (new / name).write_bytes(content)
-    Image.new("RGB", (90, 60), "white").save(new / "white.png")
-    Image.linear_gradient("L").save(new / "ramp.png")
     said = []
     graded = list(load_run(folder.run_id, places.store.path).stream([new], warn=said.append))
-    assert [each.path.name for each in graded] == ["fine.png", "ramp.png", "white.png"]
-    causes = {".hidden.png": "hidden", "a.dcm": "DICOM", "b.HEIC": "HEIC", "IM0001": "DICOM", "white.png": "is blank"}
+    assert [each.path.name for each in graded] == ["fine.png"]
+    causes = {".hidden.png": "hidden", "a.dcm": "DICOM", "b.HEIC": "HEIC", "IM0001": "DICOM"}
     assert len(said) == len(causes)
     assert all(any(str(new / name) in each and cause in each for each in said) for name, cause in causes.items())
-    for name, cause in {"ramp.png": "no fundus disc. --no-crop", "white.png": "is blank"}.items():
-        as_prepared(new / name, "unenlarged", [".png"], warn=said.append)
-        assert name in said[-1] and cause in said[-1]
+
+
+def joint(n):
+    pixels = np.full((96, 96, 3), 90, np.uint8)
+    pixels[:40, 15:80], pixels[50:, 15:80] = 190, 150 + 4 * n
+    return pixels
+
+
+def test_blank_pictures_and_radiographs_get_a_reason_and_no_grade(places, tmp_path):
+    [folder], new = train_here(places, "corn"), tmp_path / "new"
+    photograph(new / "1.png", 0)
+    save(np.full((60, 90, 3), 255, np.uint8), new / "2.png")
+    save(joint(0), new / "3.png")
+    photograph(new / "4.png", 1)
+    problems, model = ["", "blank", "no fundus photograph", ""], load_run(folder.run_id, places.store.path)
+    with pytest.warns(UserWarning, match="2.png"):
+        graded = model.predict(new, probabilities=True, sets=0.5)
+    assert graded.problem.fillna("").tolist() == problems and graded.iloc[1:3, 1:-1].isna().all(axis=None)
+    assert graded.score.dropna().tolist() == model.predict([new / "1.png", new / "4.png"]).score.tolist()
+    for words in (["predict"], ["explain", "--out", tmp_path / "maps"]):
+        words = [*words, folder.run_id, "--results", places.store.path]
+        said = command(*words, new, status=2, with_notes=True)
+        assert "2.png,,,blank" in said and "3.png,,,no fundus" in said and "--no-check-fundus" in said
+        assert not (tmp_path / "maps/3.png").exists()
+        command(*words, new / "3.png", "--no-check-fundus")
+        command(*words, new / "2.png", "--no-check-fundus", status=2)
+
+
+@pytest.mark.parametrize(("kind", "fundus"), [("grey", True), ("joint", True), ("joint", None)])
+def test_a_model_grades_its_own_kind_of_picture(places, tmp_path, kind, fundus):
+    raw = tmp_path / "raw"
+    for n in range(15):
+        path = photograph(raw / f"{'train' if n < 10 else 'val'}/{n % 5}/{n}.png", n, n % 5)
+        save(decode(path)[..., [1, 1, 1]] if kind == "grey" else joint(n), path)
+    add_dataset("own", read_class_folders(raw), raw, places.root, AddOptions(fundus=fundus))
+    [folder] = train_here(places, datasets="own")
+    model = load_run(folder.run_id, places.store.path)
+    assert_as_reported(folder, model.predict(raw / "val"))
+    save(joint(0), path)
+    assert isinstance(next(model.stream([path])), DataError) == (kind == "grey")
+
+
+@pytest.mark.parametrize("fundus", [True, False])
+def test_a_model_of_data_from_the_first_crop_keeps_that_crop(places, tmp_path, fundus):
+    raw, card = tmp_path / "raw", places.root.path / "cards/old.json"
+    for n in range(15):
+        path = photograph(raw / f"{'train' if n < 10 else 'val'}/{n % 5}/{n}.png", n, n % 5)
+        save(decode(path).repeat(4, axis=0)[::5] if fundus else joint(n), path)
+    add_dataset("old", read_class_folders(raw), raw, places.root, AddOptions(fundus=fundus))
+    for path in raw.rglob("*.png"):
+        stored = places.root.images / "old" / path.relative_to(raw)
+        old = crop_file(path, enlarge=False, version=UNCHECKED).pixels
+        assert not np.array_equal(old, decode(stored))
+        save(old, stored)
+    card.write_text(
+        json.dumps({key: value for key, value in json.loads(card.read_text()).items() if key != "crop_version"})
+    )
+    [folder] = train_here(places, datasets="old")
+    assert_as_reported(folder, load_run(folder.run_id, places.store.path).predict(raw / "val"))
 
 
 @pytest.mark.parametrize("crop", [True, False])
@@ -122,9 +182,9 @@ def test_12_bit_photographs_are_scaled_as_the_training_images_were(places, tmp_p
     [folder] = train_here(places, "aordr", datasets="deep")
     model = load_run(folder.run_id, places.store.path)
     assert_as_reported(folder, model.predict(raw / "val"))
-    Image.fromarray((decode(path, bit_depth=12)[..., 0].astype(np.uint16)) << 8).save(path)
-    with pytest.warns(UserWarning, match="above the dataset's 4,095 become white"):
-        model.predict(path)
+    Image.fromarray((decode(path, bit_depth=12)[..., 0].astype(np.uint16)) << 8).save(deeper := tmp_path / "16.png")
+    reader = Reader.of_photographs(folder, crop, check_fundus=True)
+    assert np.array_equal(*(read_photograph(each, [reader]).pictures[reader].pixels for each in (path, deeper)))
 
 
 def test_it_reads_no_further_than_the_batch_that_it_grades(places, tmp_path):

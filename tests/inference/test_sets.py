@@ -18,7 +18,7 @@ def test_the_ranges_cover_just_the_conformal_share_of_the_validation_images(plac
     stored, model = predictions(folder), load_run(folder.run_id, places.store.path)
     files, truth = [places.root.images / name for name in stored["image"]], stored["truth"]
     graded = model.predict(files, crop=False, sets=0.8)
-    assert list(graded) == ["path", "grade", "score", *ENDS] and len(files) == 15
+    assert list(graded) == ["path", "grade", "score", *ENDS, "problem"] and len(files) == 15
     assert graded.grade.between(graded.lowest_grade, graded.highest_grade).all()
     # ⌈16 × 0.8⌉ = 13. The thirteenth lies on the limit, and rounding may put it on either side.
     assert pd.Series(truth).between(graded.lowest_grade, graded.highest_grade).sum() in (12, 13)

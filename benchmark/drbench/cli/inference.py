@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 RunId = Annotated[str, typer.Argument(metavar="RUN_ID", help="From `bench status`. A unique prefix is enough.")]
 Photographs = Annotated[list[Path], typer.Argument(metavar="PATH...", readable=False, help="Photographs or folders.")]
 NoCrop = Annotated[bool, typer.Option("--no-crop", help="The images are cropped already.")]
+CheckFundus = Annotated[bool, typer.Option(help="A fundus model gives other pictures no grade.")]
 Weights = Annotated[
     list[Path] | None, typer.Option("--weights", metavar="PATH", help="A pretrained file or folder that has moved.")
 ]
@@ -41,6 +42,7 @@ def predict(
     paths: Photographs,
     results: Results = RESULTS,
     no_crop: NoCrop = False,
+    check_fundus: CheckFundus = True,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Add each grade's probability.")] = False,
     sets: Annotated[
         float | None,
@@ -64,7 +66,7 @@ def predict(
         float32=float32,
     )
     columns = model.columns(probabilities, sets)
-    graded = model.stream(paths, crop=not no_crop, sets=sets, warn=output.warn)
+    graded = model.stream(paths, crop=not no_crop, check_fundus=check_fundus, sets=sets, warn=output.warn)
     _warn_if_meaningless(model)
     if sets is not None:
         note = f"The ranges should hold the true grade for {100 * sets:g}% of images like the validation images."
@@ -81,6 +83,7 @@ def explain(
     out: Annotated[Path, path_option("--out", "Gets STEM.png and STEM.npy per image.")],
     results: Results = RESULTS,
     no_crop: NoCrop = False,
+    check_fundus: CheckFundus = True,
     plugins: Plugins = None,
     weights: Weights = None,
     device: Device = "auto",
@@ -88,6 +91,7 @@ def explain(
     """Draw a saliency map for each photograph. A map does not outline lesions, and is not for diagnosis."""
     from drbench.api import load_run
     from drbench.inference import explanation
+    from drbench.inference.model import Reader
 
     folder = _one_run(run_id, results)
     photographs, where = explanation.photographs_to_explain(paths, out, output.warn), _device(device)
@@ -97,7 +101,8 @@ def explain(
     )
     explanation.require_explainable(model)
     _warn_if_meaningless(model)
-    _print_csv(model.columns(), explanation.explain(model, photographs, out, not no_crop, output.warn))
+    reader = Reader.of_photographs(folder, not no_crop, check_fundus)
+    _print_csv(model.columns(), explanation.explain(model, photographs, out, reader, output.warn))
 
 
 @no_breakpoints()
@@ -138,6 +143,9 @@ def evaluate(
     plugins: Plugins = None,
     weights: Weights = None,
     device: Device = "auto",
+    unchecked: Annotated[
+        bool, typer.Option("--unchecked", help="Score a run whose training images are unknown.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Score finished runs on other datasets. The report then has a table of these scores."""
@@ -170,6 +178,11 @@ def evaluate(
                 known = Known.recorded_in(folder)
                 if not known and (trained_on := data_of(folder, data) or data_of(folder)):
                     known = Known.of_data(folder.spec, trained_on)
+                if not (known or unchecked):
+                    raise InputError(
+                        f"The run {run_id} has no record of its training images, and its data have moved or changed. "
+                        "Copies would raise its score. Put its data in the root that --data names, or give --unchecked."
+                    )
                 for dataset in loaded:
                     try:
                         scored = evaluate(model, dataset, cache_folder(), progress, known, output.warn)
@@ -216,15 +229,17 @@ def _warn_if_meaningless(model: "Predictor") -> None:
 
 def _print_csv(columns: Sequence[str], results: "Iterable[Graded | DataError]") -> None:
     """Print each row as it comes. If there were errors, the command then exits with status 2."""
+    from drbench.inference.model import Ungraded, row_of
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape", line_buffering=True)  # a file's name need not be UTF-8
-    rows, unreadable = csv.writer(sys.stdout, lineterminator="\n"), 0
+    rows, failed = csv.writer(sys.stdout, lineterminator="\n"), 0
     rows.writerow(columns)
     for result in results:
         if isinstance(result, DataError):
             output.complain(result.problems)
-            unreadable += 1
-        else:
-            rows.writerow([path_for_csv(str(result.path)), *result.numbers][: len(columns)])
-    if unreadable:
+            failed += 1
+        if isinstance(result, Ungraded) or not isinstance(result, DataError):
+            rows.writerow([path_for_csv(str(result.path)), *row_of(result, columns)])
+    if failed:
         raise typer.Exit(2)

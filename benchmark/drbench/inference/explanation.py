@@ -22,6 +22,7 @@ from drbench_datasets.crop import CROP_SIDE
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import fold
 from drbench_datasets.images import Pixels, Warn, find_photographs, save
+from drbench_methods import Estimator
 
 Map = NDArray[np.float32]
 """[H, W]: each pixel's share of the score, which is negative where it lowered it."""
@@ -46,6 +47,8 @@ def needs_float32(device: str) -> bool:
 
 
 def require_explainable(model: TrainedModel) -> None:
+    if isinstance(model.grader.method, Estimator):
+        raise _refusal(model, "it predicts outside PyTorch, where no gradient follows")
     if model.grader.method.predict_passes > 1:
         raise _refusal(model, "it samples its score in many passes, whose jumps no gradient follows")
     size = model.spec.recipe.image_size
@@ -83,17 +86,14 @@ def photographs_to_explain(paths: Iterable[Path], out: Path, warn: Warn) -> list
 
 
 def explain(
-    model: TrainedModel, photographs: Sequence[Path | DataError], out: Path, crop: bool, warn: Warn
+    model: TrainedModel, photographs: Sequence[Path | DataError], out: Path, seen: Reader, warn: Warn
 ) -> Iterator[Graded | DataError]:
     """Write each photograph's map and overlay, and then yield its grade."""
-    seen = Reader.of_photographs(model.spec, crop)
     shown = replace(seen, size=max(seen.size, CROP_SIDE))
     for path in photographs:
         if isinstance(photograph := read_photograph(path, [seen, shown]), DataError):
             yield photograph
             continue
-        for warning in photograph.warnings:
-            warn(warning)
         if not np.isfinite(shares := attribute(model, photograph.pictures[seen])).all():
             yield DataError(f"{path} has no map, since the score's gradient is not finite there.")
             continue

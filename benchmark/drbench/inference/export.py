@@ -23,6 +23,7 @@ from drbench_datasets.files import remove_scratch_files, write_bytes
 from drbench_datasets.images import resize
 from drbench_datasets.prepare import draw_fundus
 from drbench_datasets.protocols import sources_of
+from drbench_methods import Estimator
 
 if TYPE_CHECKING:
     import onnx
@@ -50,6 +51,8 @@ def export(model: TrainedModel, file: Path) -> list[str]:
     """Write a model that is in float32 on the CPU, and return its outputs' names. A refusal writes nothing."""
     spec, graph = model.spec, _Graph(model.network).eval()
     require_exportable(spec)
+    if isinstance(model.grader.method, Estimator):
+        raise _refusal(spec, "it predicts outside PyTorch, which ONNX cannot hold")
     if (size := sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers()))) > _MOST_BYTES:
         raise _refusal(spec, f"its weights take {size / 1e9:.1f} GB, and one ONNX file holds 2.1 GB")
     rng = np.random.default_rng(0)

@@ -3,10 +3,11 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -21,8 +22,8 @@ from drbench.core.spec import PIPELINE_VERSION, WEIGHTS, RunSpec
 from drbench.core.system import cache_folder, expand_home
 from drbench.errors import InputError, Problems
 from drbench.inference.sets import Calibrated, Ranges, calibrate, vote
-from drbench.results.folder import RunFolder
-from drbench.results.store import Store
+from drbench.results.folder import RunFolder, load_arrays
+from drbench.results.store import Store, corrections_file
 from drbench.training.assembly import Assembly, method_class
 from drbench.training.backbones import Hidden
 from drbench.training.caches import CHUNK_ROWS, hidden_of
@@ -33,7 +34,8 @@ from drbench.training.trainer import image_keys
 from drbench_datasets.caches import remembered_sha256
 from drbench_datasets.crop import as_prepared, network_input
 from drbench_datasets.errors import DataError, abridged
-from drbench_datasets.images import Pixels, Warn, find_photographs
+from drbench_datasets.fundus import UNCHECKED, could_be_fundus
+from drbench_datasets.images import Pixels, Warn, find_photographs, is_blank, no_warnings, own_depth
 from drbench_datasets.parallel import on_all_cores
 from drbench_methods import Method, Prediction
 
@@ -47,12 +49,27 @@ class Reader:
     bit_depth: int
     preprocess: str
     size: int
+    crop_version: int = UNCHECKED
+    takes: Literal["stored", "any", "fundus"] = "stored"
+    """A dataset's stored images are read as in training. New pictures must not be blank, and perhaps be of a fundus."""
 
     @classmethod
-    def of_photographs(cls, spec: RunSpec, crop: bool) -> "Reader":
-        about, recipe = spec.description, spec.recipe
-        preparation = about.preparation if crop else "uncropped"
-        return cls(preparation, tuple(about.suffixes), about.bit_depth, recipe.preprocess, recipe.image_size)
+    def of_photographs(cls, folder: RunFolder, crop: bool, check_fundus: bool) -> "Reader":
+        about, recipe = folder.spec.description, folder.spec.recipe
+        fundus = (load_arrays(corrections_file(folder), ["fundus"]) or {}).get("fundus", about.fundus)
+        preparation, suffixes = about.preparation if crop else "uncropped", tuple(about.suffixes)
+        # The first crop cut up pictures that are no fundus, and a model that learnt from those expects it.
+        version = UNCHECKED if about.crop_version == 1 and not fundus else about.crop_version
+        reader = cls(preparation, suffixes, about.bit_depth, recipe.preprocess, recipe.image_size, version)
+        return replace(reader, takes="fundus" if check_fundus and fundus and about.recognisable else "any")
+
+
+class Ungraded(DataError):
+    """A picture that can be read, but whose grade would mean nothing."""
+
+    def __init__(self, path: Path, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{path} gets no grade, since it is {problem}.{remedy}")
+        self.path, self.problem = path, problem
 
 
 @dataclass(frozen=True)
@@ -66,7 +83,6 @@ class Picture:
 class Photograph:
     path: Path
     pictures: dict[Reader, Picture]
-    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -79,10 +95,13 @@ class Graded:
     grade_range: tuple[int, int] | None = None
     """The lowest and the highest grade of its conformal set, if that was asked for."""
 
-    @property
-    def numbers(self) -> tuple[float, ...]:
-        """The values in the order of `Predictor.columns`, after the path."""
-        return self.grade, self.score, *(self.grade_range or ()), *(self.probabilities or ())
+
+def row_of(result: Graded | Ungraded, columns: Sequence[str]) -> list[object]:
+    """The values for `Predictor.columns`, after the path."""
+    if isinstance(result, Ungraded):
+        return [*[None] * (len(columns) - 2), result.problem]
+    numbers = [result.grade, result.score, *(result.grade_range or ()), *(result.probabilities or ())]
+    return [*numbers[: len(columns) - 2], None]
 
 
 class Network(nn.Module):
@@ -129,7 +148,7 @@ class Predictor:
         """The columns of `predict`. Raises `InputError` if probabilities are asked of a method that has none."""
         columns = ["path", "grade", "score", *(() if sets is None else ("lowest_grade", "highest_grade"))]
         if not probabilities:
-            return columns
+            return [*columns, "problem"]
         if lacking := [run.spec for run in self.runs if not run.has_probabilities]:
             raise InputError(
                 *(
@@ -138,62 +157,68 @@ class Predictor:
                     for spec in lacking
                 )
             )
-        return [*columns, *(f"probability_{grade}" for grade in range(self.runs[0].spec.description.num_grades))]
+        grades = range(self.runs[0].spec.description.num_grades)
+        return [*columns, *(f"probability_{grade}" for grade in grades), "problem"]
 
     def predict(
         self,
         paths: str | PathLike[str] | Iterable[str | PathLike[str]],
         *,
         crop: bool = True,
+        check_fundus: bool = True,
         probabilities: bool = False,
         sets: float | None = None,
     ) -> pd.DataFrame:
         """`path`, `grade` and `score` for photographs or folders of them. Raises `DataError` if one is unreadable.
 
+        A picture that is blank, or no fundus when the runs were trained on those, has a `problem` and no grade.
         `probabilities` adds a column for each grade. `sets=0.9` adds `lowest_grade` and `highest_grade`: a range that
         is calibrated to hold the true grade for 90% of images like the validation images.
         """
         columns = self.columns(probabilities, sets)
-        results = list(self.stream([paths] if isinstance(paths, str | PathLike) else paths, crop=crop, sets=sets))
-        if problems := [str(result) for result in results if isinstance(result, DataError)]:
+        paths = [paths] if isinstance(paths, str | PathLike) else paths
+        results = list(self.stream(paths, crop=crop, check_fundus=check_fundus, sets=sets))
+        if problems := [str(each) for each in results if not isinstance(each, Graded | Ungraded)]:
             raise DataError(*abridged(problems, "unreadable images"))
-        rows = [(str(each.path), *each.numbers) for each in results if isinstance(each, Graded)]
-        return pd.DataFrame([row[: len(columns)] for row in rows], columns=columns)
+        rows = [(str(each.path), *row_of(each, columns)) for each in results if isinstance(each, Graded | Ungraded)]
+        if ungraded := [str(each) for each in results if isinstance(each, Ungraded)]:
+            warnings.warn("\n".join(abridged(ungraded, "such pictures")), stacklevel=2)
+        return pd.DataFrame(rows, columns=columns).astype({"grade": "Int64", "score": float} if ungraded else {})
 
     def stream(
         self,
         paths: Iterable[str | PathLike[str]],
         *,
         crop: bool = True,
+        check_fundus: bool = True,
         sets: float | None = None,
         warn: Warn = warnings.warn,
     ) -> Iterator[Graded | DataError]:
         """Grade photographs with one batch in memory at a time. Without `crop`, they are taken as already cropped.
 
-        `warn` hears of image files that are skipped, and of pictures that are blank or that the crop damages.
+        `warn` hears of image files that are skipped.
         """
         calibrated = [] if sets is None else [calibrate(run.folder, sets) for run in self.runs]
         found = find_photographs(map(expand_home, paths), warn)
-        return self.grade_files(found, [Reader.of_photographs(run.spec, crop) for run in self.runs], warn, calibrated)
+        readers = [Reader.of_photographs(run.folder, crop, check_fundus) for run in self.runs]
+        return self.grade_files(found, readers, calibrated=calibrated)
 
     def grade_files(
         self,
         found: Iterator[Path | DataError],
         readers: Sequence[Reader],
-        warn: Warn,
+        warn: Warn = no_warnings,
         calibrated: Sequence[Calibrated] = (),
     ) -> Iterator[Graded | DataError]:
         """Grade files in batches, with one reader for each run. If each run is calibrated, they get ranges too."""
         read, size = partial(read_photograph, readers=readers), CHUNK_ROWS[self.runs[0].network.compute.device.type]
         while batch := list(on_all_cores(read, list(itertools.islice(found, size)))):
-            yield from (each for each in batch if isinstance(each, DataError))
             if images := [each for each in batch if isinstance(each, Photograph)]:
-                for warning in (warning for image in images for warning in image.warnings):
-                    warn(warning)
                 pairs = zip(self.runs, readers, strict=True)
                 by_run = [run.by_split([image.pictures[reader] for image in images]) for run, reader in pairs]
                 ranges = vote([*map(Calibrated.ranges_of, calibrated, by_run)]) if calibrated else None
-                yield from graded_rows([image.path for image in images], combine([*map(combine, by_run)]), ranges)
+                graded = graded_rows([image.path for image in images], combine([*map(combine, by_run)]), ranges)
+            yield from (each if isinstance(each, DataError) else next(graded) for each in batch)
 
 
 class TrainedModel(Predictor):
@@ -310,15 +335,19 @@ def read_photograph(path: Path | DataError, readers: Sequence[Reader]) -> Photog
     """Read a file as each of the readers sees it. Readers that crop alike share one crop."""
     if isinstance(path, DataError):
         return path
-    doubts: list[str] = []
     prepared, pictures = cache(as_prepared), {}
     for reader in dict.fromkeys(readers):
+        depth = reader.bit_depth if reader.takes == "stored" else own_depth(path, reader.bit_depth)
         try:
-            pixels, sha256 = prepared(path, reader.preparation, reader.suffixes, reader.bit_depth, doubts.append)
+            source, pixels, sha256 = prepared(path, reader.preparation, reader.suffixes, depth, reader.crop_version)
         except DataError as error:
             return error
+        if reader.takes != "stored" and is_blank(source):
+            return Ungraded(path, "blank")
+        if reader.takes == "fundus" and not could_be_fundus(source):
+            return Ungraded(path, "no fundus photograph", " If it is one, give --no-check-fundus.")
         pictures[reader] = Picture(network_input(pixels, reader.preprocess, reader.size), sha256)
-    return Photograph(path, pictures, list(dict.fromkeys(doubts)))
+    return Photograph(path, pictures)
 
 
 def combine(predictions: Sequence[Prediction]) -> Prediction:

@@ -67,7 +67,7 @@ def add_dataset(
     labelled, table = match_labels(table, ImageIndex(images, "--images", skip=root.images))
     require_usable_splits(list(labelled.values()), table)
     labelled, patient_notes = with_patients(labelled, images, options.patient_pattern)
-    bit_depth, notes = find_bit_depth(list(labelled), progress)[:2]
+    bit_depth, notes = find_bit_depth(list(labelled), progress)
     looks, recognisable = _show_fundus(list(labelled), bit_depth)
     fundus = looks if options.fundus is None else options.fundus
     card = replace(card, bit_depth=bit_depth, fundus=fundus, recognisable=recognisable)
