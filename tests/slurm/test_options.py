@@ -25,7 +25,7 @@ def mocked_slurm(tmp_path, monkeypatch):
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("SBATCH_PARTITION", raising=False)
-    monkeypatch.delenv("SLURM_JOB_GPUS", raising=False)
+    monkeypatch.delenv("SLURM_GPUS_ON_NODE", raising=False)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_job_trains_on_a_gpu_exactly_if_it_asks_for_one(mocked_slurm, options,
 @pytest.mark.parametrize(("devices", "gpus"), [("auto", [0, 1]), ("cpu", [None])])
 def test_a_job_uses_gpus_that_it_was_given_unasked(mocked_slurm, tmp_path, monkeypatch, devices, gpus):
     cluster = pickle.loads(pickle.dumps(connect(read_study(executor="slurm", devices=devices))))
-    monkeypatch.setenv("SLURM_JOB_GPUS", "3,5")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
     (tmp_path / "result.json").touch()
     with mock.patch.object(slurm_jobs, "Launcher", wraps=slurm_jobs.Launcher) as launcher, mock.patch("signal.signal"):
         slurm_jobs.Train()(tmp_path, cluster)
@@ -64,7 +64,7 @@ def test_a_gpu_that_would_stay_idle_is_refused(mocked_slurm):
 
 def test_jobs_inherit_the_users_settings_and_nothing_of_an_allocation(mocked_slurm, generated, tmp_path, monkeypatch):
     kept = {"SLURM_CONF": "ours.conf", "SBATCH_ACCOUNT": "eyes"}
-    allocation = {"SLURM_JOB_GPUS": "1", "SLURM_MEM_PER_CPU": "9", "SLURM_CPU_BIND": "x", "CUDA_VISIBLE_DEVICES": "1"}
+    allocation = {"SLURM_GPUS_ON_NODE": "1", "SLURM_MEM_PER_CPU": "9", "SLURM_CPU_BIND": "x", "CUDA_VISIBLE_DEVICES": "1"}
     for name, value in (kept | allocation).items():
         monkeypatch.setenv(name, value)
     grid = ("--methods", "mse", "--datasets", "ddr", *SMALL, "--data", generated.path, "--results", tmp_path / "out")

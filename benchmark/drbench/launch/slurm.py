@@ -14,7 +14,6 @@ from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
-from drbench.core.settings import split_list
 from drbench.errors import InputError, Problems
 from drbench.launch.devices import Slot
 from drbench.plan.study import Study
@@ -36,8 +35,8 @@ class Cluster:
 
     def slots_given(self) -> list[Slot]:
         """Inside a job, a slot on each of its GPUs. A cluster may give one that was not asked for."""
-        given = () if self.cpu_only else split_list(os.environ.get("SLURM_JOB_GPUS", ""))
-        return [replace(self.slot, gpu=gpu) for gpu in range(len(given))] or [self.slot]
+        given = 0 if self.cpu_only else int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+        return [replace(self.slot, gpu=gpu) for gpu in range(given)] or [self.slot]
 
 
 @dataclass(frozen=True)
