@@ -5,15 +5,16 @@ Grading by similarity to a learned prompt for each grade.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, SearchSpace, Task
+from drbench_methods.clip_text import TextTower
 from drbench_methods.numerics import full_precision, masked_mean
 from drbench_methods.softmax import softmax_decode
 
@@ -24,8 +25,6 @@ _RANK_OFFSETS = 3
 KERNEL = (0.1862506917, 0.2052476800, 0.2170032566, 0.2052476800, 0.1862506917)
 _MOMENTUM = 0.9
 
-_START, _FULL_STOP, _END = 49406, 269, 49407  # in CLIP's vocabulary
-
 _CONTEXT_LENGTH = 10
 
 
@@ -35,28 +34,30 @@ class ClipDr(Method):
     name = "clipdr"
     title = "CLIP-DR"
     pretrained_parts = ("tower",)
-    pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {"text_weights": ("model.safetensors", "pytorch_model.bin")}
+    pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {"text_weights": ("open_clip_model.safetensors",)}
     search_space: ClassVar[SearchSpace] = {"smoothing": [False, True]}
 
     @dataclass(frozen=True)
     class Config(Method.Config):
-        text_weights: str = "openai/clip-vit-base-patch16"
+        text_weights: str = "timm/vit_base_patch16_clip_224.openai"
         smoothing: bool = False
 
     config: Config
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
-        clip = load_clip(None if task.stand_ins else task.weights["text_weights"])
-        self.tower = TextTower(clip, _CONTEXT_LENGTH + 1)
-        self.project = _image_projection(clip, task)
+        if task.stand_ins:
+            self.tower = TextTower(width=32, heads=2, layers=2, joint_size=24)
+        else:
+            self.tower = TextTower.load(task.weights["text_weights"], task.weights["text_weights_config"])
+        self.project = _image_projection(task, self.tower.text_projection.shape[1])
         self.context = nn.Parameter(0.02 * torch.randn(_CONTEXT_LENGTH, self.tower.width))
         self.grade_vectors = nn.Parameter(0.02 * torch.randn(task.num_grades, 1, self.tower.width))
         self.smoothing = Smoothing(task.num_grades)
 
     def similarities(self, features: Features) -> Tensor:
-        prompts = torch.cat([self.context.expand(self.task.num_grades, -1, -1), self.grade_vectors], dim=1)
-        cosines = F.normalize(self.project(features.pooled)) @ F.normalize(self.tower(prompts)).T
+        texts = self.tower(self.context, self.grade_vectors)
+        cosines = F.normalize(self.project(features.pooled)) @ F.normalize(texts).T
         return self.tower.logit_scale.exp() * cosines
 
     def start_epoch(self, epoch: int) -> None:
@@ -135,66 +136,6 @@ class Smoothing(nn.Module):
         )
 
 
-class TextTower(nn.Module):
-    """CLIP's frozen text tower, fed with learned prompts instead of words."""
-
-    token_ids: Tensor
-
-    def __init__(self, clip: Any, prompt_length: int) -> None:
-        super().__init__()
-        self.transformer = clip.text_model
-        self.projection = clip.text_projection
-        self.logit_scale = clip.logit_scale
-        self.width: int = self.projection.in_features
-        self.register_buffer(
-            "token_ids", torch.tensor([_START, *[0] * prompt_length, _FULL_STOP, _END]), persistent=False
-        )
-        self.requires_grad_(False).eval()
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
-
-    def forward(self, prompts: Tensor) -> Tensor:
-        """[K, prompt_length, width] → [K, joint size]."""
-
-        def insert_prompts(_module: nn.Module, _ids: Any, embedded: Tensor) -> Tensor:
-            return torch.cat([embedded[:, :1], prompts, embedded[:, -2:]], dim=1)
-
-        # The model takes ids only, so the prompts replace the placeholders on their way out of its token table.
-        with self.transformer.embeddings.token_embedding.register_forward_hook(insert_prompts):
-            states = self.transformer(input_ids=self.token_ids.expand(len(prompts), -1)).last_hidden_state
-        return self.projection(states[:, -1])
-
-
-def load_clip(weights: Path | None) -> Any:
-    """A transformers `CLIPModel` from a checkpoint that lies beside its `config.json`, or else a tiny random one."""
-    try:
-        from transformers import CLIPConfig, CLIPModel
-        from transformers.utils import logging
-    except ImportError:
-        raise ValueError("it needs the clip extra: run pip install '.[clip]' in drbench's folder") from None
-    if weights is None:
-        tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-        return CLIPModel(CLIPConfig(text_config=tower, vision_config=tower, projection_dim=32))
-    logging.disable_progress_bar()
-    try:
-        loaded: Any = CLIPModel.from_pretrained(
-            weights.parent,
-            use_safetensors=weights.suffix == ".safetensors",
-            dtype=torch.float32,
-            output_loading_info=True,
-        )
-    except Exception as error:  # each format and each mismatch fails in a way of its own
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"{weights} is not a whole CLIP checkpoint in the transformers format ({cause})") from None
-    clip, loading = loaded
-    if strays := sorted([*loading["missing_keys"], *loading["unexpected_keys"]]):
-        raise ValueError(f"{weights} is not a CLIP checkpoint: {len(strays)} tensors do not match, such as {strays[0]}")
-    if clip.config.text_config.vocab_size <= _END:
-        raise ValueError(f"{weights} does not have CLIP's vocabulary")
-    return clip
-
-
 def _rank_loss(similarities: Tensor, grades: Tensor) -> Tensor:
     """Each grade near the true one must beat its outer neighbour, and the zeros that stand in for all other grades."""
     num_grades = similarities.shape[1]
@@ -209,14 +150,15 @@ def _rank_loss(similarities: Tensor, grades: Tensor) -> Tensor:
     return total / len(grades)
 
 
-def _image_projection(clip: Any, task: Task) -> nn.Linear:
+def _image_projection(task: Task, joint_size: int) -> nn.Linear:
     """CLIP's own projection for the features of CLIP's image tower, and a new layer for any others."""
     is_clips_tower = "_clip_" in task.backbone and task.backbone.endswith(".openai")
     if task.stand_ins or not (is_clips_tower and task.raw_features):
-        return nn.Linear(task.dim, clip.config.projection_dim)
-    if (
-        clip.visual_projection.in_features != task.dim
-        or f"patch{clip.config.vision_config.patch_size}_" not in task.backbone
-    ):
+        return nn.Linear(task.dim, joint_size)
+    with safe_open(task.weights["text_weights"], "pt") as file:
+        weight, patches = file.get_tensor("visual.proj").T, file.get_slice("visual.conv1.weight").get_shape()
+    if weight.shape[1] != task.dim or f"patch{patches[-1]}_" not in task.backbone:
         raise ValueError("this image tower belongs to another CLIP model than text_weights; name the matching one")
-    return clip.visual_projection
+    projection = nn.Linear(task.dim, joint_size, bias=False)
+    projection.load_state_dict({"weight": weight})
+    return projection

@@ -1,32 +1,39 @@
 import copy
+import json
 import math
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CLIPConfig, CLIPModel
 
 from drbench.errors import InputError
+from drbench.training.pretrained import method_files
 from drbench_methods import Task
+from drbench_methods.clip_text import TextTower
 from drbench_methods.clipdr import KERNEL, ClipDr, Smoothing, clipdr_loss
 from support import assert_golden, f64, features_of, golden, plan, train_here
 
 LAPTOP = {"profile": "laptop"}
 
 
-@pytest.fixture(scope="module")
-def clip():
-    tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    vision = {**tower, "patch_size": 16}
-    return CLIPModel(
-        CLIPConfig(text_config=tower, vision_config=vision, projection_dim=12, logit_scale_init_value=4.6)
-    ).eval()
+def files_of(source):
+    return method_files("clipdr", "text_weights", str(source), ClipDr.pretrained["text_weights"])
+
+
+def write_config(folder, text=(), **model):
+    text_config = {"width": 16, "heads": 2, "layers": 2, **dict(text)}
+    config = {"model_cfg": {"embed_dim": 12, "quick_gelu": True, "text_cfg": text_config, **model}}
+    (folder / "open_clip_config.json").write_text(json.dumps(config))
 
 
 @pytest.fixture
-def checkpoint(clip, tmp_path):
-    clip.save_pretrained(tmp_path / "clip")
-    return tmp_path / "clip" / "model.safetensors"
+def checkpoint(tmp_path):
+    """A tiny CLIP in open_clip's format."""
+    (folder := tmp_path / "clip").mkdir()
+    visual = {"visual.proj": torch.randn(16, 12), "visual.conv1.weight": torch.randn(16, 3, 16, 16)}
+    save_file({**TextTower(16, 2, 2, 12).state_dict(), **visual}, folder / "open_clip_model.safetensors")
+    write_config(folder)
+    return folder / "open_clip_model.safetensors"
 
 
 @golden("clipdr", "loss")
@@ -101,26 +108,37 @@ def test_predictions_use_raw_similarities_and_ignore_the_image_vectors_length(sm
     torch.testing.assert_close(method.eval().predict(features).score, before.score)
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
-def test_the_loaded_tower_equals_clip_on_the_padded_sentence(clip, checkpoint, file):
-    if file.endswith(".bin"):  # as older releases of transformers wrote it, which is how the hub has CLIP
-        position_ids = {"text_model.embeddings.position_ids": torch.arange(77)[None]}
-        torch.save({**load_file(checkpoint), **position_ids}, checkpoint.with_name(file))
-        checkpoint.unlink()
-    tower = ClipDr(Task(8, 5, weights={"text_weights": checkpoint.with_name(file)})).tower
-    words = torch.randint(1000, (5, 11))
-    sentence = torch.cat([torch.full((5, 1), 49406), words, torch.tensor([269, 49407] + [0] * 63).expand(5, -1)], dim=1)
-    expected = clip.text_projection(clip.text_model(input_ids=sentence).pooler_output)
-    torch.testing.assert_close(tower(clip.text_model.embeddings.token_embedding(words)), expected)
-    assert tower.logit_scale.exp().item() == pytest.approx(99.5, abs=0.1)
+@pytest.mark.hub
+@golden("clip_text")
+def test_the_default_tower_gives_the_embeddings_of_open_clip(case):
+    tower = ClipDr(Task(8, 5, weights=files_of(ClipDr.Config().text_weights))).tower
+    words = tower.token_embedding.weight
+    embeddings = tower(words[torch.tensor(case["context"])], words[torch.tensor(case["endings"])])
+    assert_golden(embeddings[:, ::16], case["embeddings"], atol=1e-4)
+    assert tower.logit_scale.exp().item() == pytest.approx(100)
 
 
-def test_clips_own_image_tower_keeps_its_projection(clip, checkpoint):
+@pytest.mark.parametrize("length", [1, 3])
+def test_sentences_that_are_encoded_together_equal_each_alone(length):
+    tower, context, endings = TextTower(16, 2, 2, 12), torch.randn(10, 16), torch.randn(4, length, 16)
+    alone = [tower(context[:0], torch.cat([context, ending])[None]) for ending in endings]
+    torch.testing.assert_close(tower(context, endings), torch.cat(alone))
+
+
+def test_the_config_chooses_the_activation(checkpoint):
+    def embeddings(quick_gelu):
+        write_config(checkpoint.parent, quick_gelu=quick_gelu)
+        return TextTower.load(*files_of(checkpoint.parent).values())(torch.eye(16)[:3], torch.eye(16)[3:5, None])
+
+    assert 1e-4 < (embeddings(True) - embeddings(False)).abs().max() < 0.1
+
+
+def test_clips_own_image_tower_keeps_its_projection(checkpoint):
     def build(backbone):
-        return ClipDr(Task(16, 5, backbone=backbone, weights={"text_weights": checkpoint}))
+        return ClipDr(Task(16, 5, backbone=backbone, weights=files_of(checkpoint.parent)))
 
     project = build("timm:vit_base_patch16_clip_quickgelu_224.openai").project
-    assert torch.equal(project.weight, clip.visual_projection.weight) and project.weight.requires_grad
+    assert torch.equal(project.weight, load_file(checkpoint)["visual.proj"].T) and project.weight.requires_grad
     with pytest.raises(ValueError, match="belongs to another CLIP model"):
         build("timm:vit_base_patch32_clip_quickgelu_224.openai")
 
@@ -140,11 +158,20 @@ def test_a_real_profile_refuses_weights_that_are_absent_or_not_whole(places, che
         return str(raised.value)
 
     assert "--set clipdr.text_weights=DIR" in refusal(tmp_path / "absent")
-    assert "must be a folder that holds config.json and model.safetensors" in refusal(tmp_path)
-    save_file(
-        {key: value for key, value in load_file(checkpoint).items() if key != "text_projection.weight"}, tmp_path / "w"
-    )
+    assert "open_clip_config.json and open_clip_model.safetensors" in refusal(tmp_path)
+    for text, cause in (({"pool_type": "last"}, "pool_type"), ({"layers": 1}, "resblocks.1"), ({"heads": 3}, "heads")):
+        write_config(checkpoint.parent, text)
+        assert cause in refusal(checkpoint.parent)
+    write_config(checkpoint.parent)
+    save_file({key: value for key, value in load_file(checkpoint).items() if key != "text_projection"}, tmp_path / "w")
     (tmp_path / "w").replace(checkpoint)
-    assert "such as text_projection.weight" in refusal(checkpoint.parent)
+    assert "text_projection" in refusal(checkpoint.parent)
     checkpoint.write_bytes(b"cut")
-    assert "not a whole CLIP checkpoint" in refusal(checkpoint.parent)
+    assert str(checkpoint) in refusal(checkpoint.parent)
+
+
+def test_a_plugins_model_keeps_the_config_of_transformers(tmp_path):
+    files = [tmp_path / "model.safetensors", tmp_path / "config.json"]
+    for file in files:
+        file.touch()
+    assert list(method_files("own", "teacher", str(tmp_path), ["model.safetensors"]).values()) == files

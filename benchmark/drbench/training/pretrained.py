@@ -15,7 +15,6 @@ from drbench.core.spec import WEIGHTS
 from drbench.core.system import expand_home
 from drbench.errors import InputError
 
-_CONFIG = "config.json"
 _OLDER_FILE = "pytorch_model.bin"  # all that some of the repositories that timm points to have
 _DISK_FAULTS = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)]
 _may_download = ContextVar("may_download", default=True)
@@ -51,17 +50,18 @@ def backbone_files(card: BackboneCard, own: str | None, instead: str = "") -> di
 
 
 def method_files(method: str, setting: str, source: str, names: Sequence[str], instead: str = "") -> dict[str, Path]:
-    """Find a transformers model in a folder or by its name on the hub: one of the files `names`, and its config."""
+    """Find a model in a folder or by its name on the hub: one of the files `names`, and its config."""
     folder = expand_home(source).absolute()
-    wanted = f"{_CONFIG} and {' or '.join(names)}"
+    config_name = "open_clip_config.json" if names[0].startswith("open_clip") else "config.json"
+    wanted = f"{config_name} and {' or '.join(names)}"
     if not folder.exists():
         instead = instead or f"put {wanted} in a folder and give it with --set {method}.{setting}=DIR"
-        tensors, config = (_from_hub(source, each, method, instead) for each in (names, [_CONFIG]))
+        tensors, config = (_from_hub(source, each, method, instead) for each in (names, [config_name]))
         return {setting: tensors, f"{setting}_config": config}
     found = [folder / name for name in names if (folder / name).is_file()]
-    if not found or not (folder / _CONFIG).is_file():
+    if not found or not (folder / config_name).is_file():
         raise InputError(f"{method}.{setting} must be a folder that holds {wanted}, and {folder} is not.")
-    return {setting: found[0], f"{setting}_config": folder / _CONFIG}
+    return {setting: found[0], f"{setting}_config": folder / config_name}
 
 
 def _from_hub(repository: str, names: Sequence[str], owner: str, instead: str, *, gated: bool = False) -> Path:
