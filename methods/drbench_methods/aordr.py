@@ -29,9 +29,9 @@ class AorDr(Method):
     title = "AOR-DR"
     mixed_precision = True
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "laptop": {"sampling_steps": 10},
-        "frozen": {"sampling_steps": 10, "denoiser_width": 128, "repeats": 2},
-        "smoke": {"sampling_steps": 5, "denoiser_width": 64},
+        "laptop": {"sampling_steps": 10, "isolate_variance": True},
+        "frozen": {"sampling_steps": 10, "denoiser_width": 128, "repeats": 2, "isolate_variance": True},
+        "smoke": {"sampling_steps": 5, "denoiser_width": 64, "isolate_variance": True},
     }
 
     @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class AorDr(Method):
         denoiser_blocks: int = 3
         repeats: int = 4
         vb_weight: float = 1.0
+        isolate_variance: bool = False
 
         def __post_init__(self) -> None:
             require_at_least(
@@ -57,6 +58,9 @@ class AorDr(Method):
         super().__init__(task, config)
         self.fusion = Fusion(task.dim, task.num_grades - 1)
         self.denoiser = Denoiser(task.dim, self.config.denoiser_width, self.config.denoiser_blocks)
+        if task.start_at_grades:  # one output serves all bits, so it starts at their mean
+            mean_bit = (task.shares @ encode_bits(torch.arange(task.num_grades), task.num_grades)).mean()
+            self.denoiser.output.bias = nn.Parameter(F.pad(mean_bit[None], (0, 1)).float())
         self.diffusion = Diffusion()
         self.sampler = Diffusion(self.config.sampling_steps)
         self.loss_passes = (task.num_grades - 1) * self.config.repeats
@@ -69,7 +73,7 @@ class AorDr(Method):
         for step, clean in enumerate(bits):
             time = torch.randint(TRAINING_TIMES, clean.shape, device=clean.device)
             noisy = self.diffusion.add_noise(clean, time, torch.randn_like(clean))
-            estimate, v = self.denoiser(noisy, time, condition).double().unbind(dim=1)
+            estimate, v = self.denoiser(noisy, time, condition, self.config.isolate_variance).double().unbind(dim=1)
             error, bound = self.diffusion.losses(clean, noisy, time, estimate, v)
             errors.append(error.mean())
             bounds.append(bound.mean())
@@ -131,7 +135,7 @@ class Denoiser(nn.Module):
         self.final_shift, self.final_scale = (_linear(width, width, std=0) for _ in range(2))
         self.output = _linear(width, 2, std=0)
 
-    def forward(self, noisy: Tensor, time: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, noisy: Tensor, time: Tensor, condition: Tensor, isolate_variance: bool = False) -> Tensor:
         """[B], [B] or [1], [B, D] → [B, 2]: the estimate, and the `v` that sets the variance."""
         dtype, half = self.output.weight.dtype, self.time_1.in_features // 2
         angles = time[:, None] * 10000 ** (-torch.arange(half, dtype=dtype, device=time.device) / half)
@@ -144,7 +148,10 @@ class Denoiser(nn.Module):
         state = F.layer_norm(state, state.shape[1:], eps=_EPSILON) * (1 + self.final_scale(guide)) + self.final_shift(
             guide
         )
-        return full_precision(self.output.forward)(state)
+        output = full_precision(self.output.forward)
+        if isolate_variance:  # early times ask for a huge v, and the shared layers would grow to give it
+            return torch.stack([output(state)[:, 0], output(state.detach())[:, 1]], dim=1)
+        return output(state)
 
 
 class Diffusion(nn.Module):

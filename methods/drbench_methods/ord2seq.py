@@ -4,7 +4,7 @@ A Transformer that walks the label tree while attending to the patch tokens.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -81,6 +81,9 @@ class Ord2Seq(Method):
             if parameter.ndim > 1:
                 nn.init.xavier_uniform_(parameter)
         self.embedding = nn.Embedding(self.tree.start_token + 1, width)
+        if task.start_at_grades:  # each output starts at the share of the images for which its target is 1
+            targets, states = self.tree.targets(torch.arange(task.num_grades)).double(), replace(task, dim=width)
+            self.classifiers = nn.ModuleList(map(states.linear_head, (task.shares @ targets).logit()))
 
     def logits(self, path: Tensor, memory: Tensor) -> Tensor:
         """[B, t] tokens → [t, B, K]."""

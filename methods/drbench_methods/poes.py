@@ -83,10 +83,11 @@ class Poes(Method):
         self.mean = nn.Linear(task.dim, task.dim)
         self.log_variance = nn.Linear(task.dim, task.dim)
         self.norm = nn.BatchNorm1d(task.dim, eps=1e-3, affine=False)
-        self.classifier = nn.Linear(task.dim, task.num_grades)
-        for layer in (self.mean, self.log_variance, self.classifier):
-            nn.init.normal_(layer.weight, std=0.01)
-            nn.init.zeros_(layer.bias)
+        self.classifier = task.logit_head()
+        if not task.start_at_grades:  # the authors' start, which suits their 4,096 features and drowns fewer in noise
+            for layer in (self.mean, self.log_variance, self.classifier):
+                nn.init.normal_(layer.weight, std=0.01)
+                nn.init.zeros_(layer.bias)
 
     def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
         config, mean = self.config, F.relu(self.mean(features.pooled))

@@ -139,9 +139,33 @@ def test_the_variational_terms_weight_scales_it_alone_and_at_0_leaves_the_varian
         AorDr.Config(vb_weight=-1)
 
 
+def test_with_the_variance_isolated_the_same_variational_term_trains_its_own_weights_alone():
+    def bound(isolated):
+        torch.manual_seed(0)
+        method = AorDr(Task(6, 5), AorDr.Config(denoiser_width=16, isolate_variance=isolated))
+        for parameter in method.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        pooled = torch.randn(5, 6, requires_grad=True)
+        term = method.loss(features_of(pooled), torch.arange(5))["vb"]
+        term.backward()
+        assert method.denoiser.output.weight.grad.any(dim=1).tolist() == [False, True]
+        tensors = {**dict(method.named_parameters()), "pooled": pooled}
+        return term.item(), {name for name, each in tensors.items() if each.grad is not None and each.grad.any()}
+
+    (value, trained), (authors_value, authors_trained) = bound(True), bound(False)
+    assert value == authors_value and trained == {"denoiser.output.weight", "denoiser.output.bias"}
+    assert {"pooled", "denoiser.cond.weight"} < authors_trained
+
+
+def test_it_can_start_at_the_mean_bit():
+    task = Task(6, 5, grade_counts=(4, 2, 2, 1, 1), start_at_grades=True)
+    method = AorDr(task, AorDr.Config(sampling_steps=5, denoiser_width=16))
+    assert_golden(method.predict(features_of(torch.randn(3, 6))).score, 1.3, atol=1e-6)
+
+
 @pytest.mark.parametrize(("time", "best"), [(1, 20.5), (10, 57.9), (100, 15.4), (500, 0)])
 def test_at_early_times_a_wrong_estimate_pulls_the_variance_far_beyond_its_bounds(time, best):
-    """The cause of the unsteady training that the manual describes."""
+    """Why the variational term makes training unsteady, unless the variance is isolated."""
     v = torch.arange(-10, 1000).double() / 10
     clean, times = torch.ones_like(v), torch.full(v.shape, time)
     _, bound = Diffusion().losses(clean, clean, times, clean - 0.5, v)

@@ -104,3 +104,11 @@ def test_the_folded_attention_is_torchs_own(dropout):
         for out, each in zip(outputs, (ours, plain), strict=True)
     ]
     torch.testing.assert_close(*gradients)
+
+
+def test_each_output_can_start_at_the_share_of_images_for_which_it_is_on():
+    task = Task(8, 5, 4, 8, grade_counts=(4, 2, 2, 1, 1), start_at_grades=True)
+    method = Ord2Seq(task, Ord2Seq.Config(encoder_depth=0, decoder_depth=1, transformer_width=16))
+    logits = method.logits(method.tree.input_tokens(torch.tensor([3])), torch.randn(1, 4, 16))
+    expected = [[0.6, 0.6, 0.4, 0.4, 0.4], [0.4, 0.2, 0.2, 0.2, 0.2], [0.4, 0.2, 0.2, 0.1, 0.1]]
+    assert_golden(logits[:, 0].sigmoid(), expected, atol=1e-6)
