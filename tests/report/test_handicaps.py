@@ -1,0 +1,62 @@
+"""A verdict says when a row may have lost to its recipe."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from drbench import api
+from drbench.core.spec import Recipe
+from drbench_methods import Estimator
+from support import made_up_spec, report_on, request, store_predictions
+
+TRUTH = np.arange(200) % 5
+SETTLED, FALLING = [1.5, 0.5, 1, 1], [2, 1.5, 1, 0.5]
+
+
+def add(store, method, errors, recipe=None, **fields):
+    recipe = recipe or Recipe(epochs=len(errors))
+    for seed in range(2):
+        spec = made_up_spec(method, seed=seed, recipe=recipe, **fields)
+        fixed = list(Estimator.fixed_settings) if method == "ridge" else []
+        settings = {"start": recipe.start} if recipe.start == "grades" else {}
+        spec = replace(spec, description=replace(spec.description, fixed_settings=fixed, settings=settings))
+        noise = np.random.default_rng(seed).normal(size=200)
+        store_predictions(store, spec, TRUTH, TRUTH + np.outer(errors, noise))
+        request(store, spec)
+
+
+def handicaps(store, **options):
+    tests = api.compare(results=store.path, **options).query("dataset == 'all' and metric == 'qwk'")
+    return dict(zip(tests.method, tests.handicaps, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fit_that_was_still_improving_is_named_in_its_verdicts(store, tmp_path):
+    for method, errors in {"mse": SETTLED, "corn": FALLING, "ce": SETTLED, "ridge": FALLING}.items():
+        add(store, method, errors)
+    found = handicaps(store)
+    assert "CORN" in found["corn"] and "last epochs" in found["corn"] and found["ce"] == found["ridge"] == ""
+    assert "CORN" in handicaps(store, baseline="corn")["ce"]
+    assert not any("last epochs" in each for each in handicaps(store, select="last").values())
+    report_on(store, tmp_path)
+    assert found["corn"] in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_row_trails_only_a_floor_that_had_the_same_labels(store):
+    add(store, "mse", SETTLED)
+    add(store, "corn", [2, 1, 2, 2])
+    add(store, "ce", [2, 1, 2, 2], Recipe(epochs=4, train_fraction=0.1), overrides={"train_fraction": 0.1})
+    add(store, "ridge", SETTLED)
+    assert handicaps(store) == {"corn": "CORN† trails the floor", "ce": "", "ridge": ""}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_runs_from_before_a_profile_changed_are_not_passed_off_as_todays(store):
+    add(store, "mse", SETTLED, profile="laptop")
+    add(store, "corn", SETTLED, profile="laptop")
+    assert list(api.compare(results=store.path).overrides.unique()) == [""]
+    add(store, "mse", SETTLED, Recipe(epochs=4, start="grades"), profile="laptop")
+    [test] = api.compare(results=store.path).query("dataset == 'all' and metric == 'qwk'").itertuples()
+    assert (test.method, test.overrides, test.baseline_overrides) == ("corn", "start=random", "start=random")
