@@ -114,11 +114,16 @@ def test_a_column_that_may_hold_the_true_grades_is_asked_about(work):
     assert "--grade-column" in work.imported(work.table("two.csv", label=work.truth, mine=work.grades()), status=2)
     work.imported(file, "--grade-column", "none")
     assert work.stored()[0]["grade"][0].tolist() == work.grades().tolist()
-    assert "true grades" in work.imported(work.table(label=work.truth), name="perfect")
+    perfect = work.table(label=work.truth)
+    assert "--grade-column" in work.imported(perfect, name="perfect", status=2)
+    work.imported(perfect, "--grade-column", "label", name="perfect")
 
 
 def test_a_confidence_is_not_silently_taken_for_a_score(work):
-    assert "--score-column none" in work.imported(work.table(pred=work.grades(), score=work.scores() / 8 + 0.5))
+    file = work.table(pred=work.grades(), score=work.scores() / 8 + 0.5)
+    assert "--score-column none" in work.imported(file, status=2)
+    assert "rescaled" not in work.imported(file, "--score-column", "none")
+    assert "rescaled" in work.imported(file, "--score-column", "score")
     assert "--score-column" not in work.imported(work.table(pred=work.grades(), score=work.scores()))
 
 

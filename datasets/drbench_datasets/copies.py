@@ -77,26 +77,26 @@ def _frames(grey: Array) -> list[Array]:
 
 def originals(images: Sequence[Picture]) -> list[int]:
     """Gives each image the index of the first among its copies, which may be its own."""
-    family, first = _families(frozenset(image.fingerprint for image in images) - {""}), dict[str, int]()
+    family, first = families(frozenset(image.fingerprint for image in images)), dict[str, int]()
     return [first.setdefault(family.get(each.fingerprint, each.pixel_digest), n) for n, each in enumerate(images)]
 
 
 @lru_cache(maxsize=32)
-def _families(fingerprints: frozenset[str]) -> dict[str, str]:
-    """Maps each fingerprint to the one that stands for all of its copies."""
+def families(fingerprints: frozenset[str]) -> dict[str, str]:
+    """Maps each fingerprint to the one that stands for all of its copies. An empty one has none."""
     from scipy.cluster.hierarchy import DisjointSet  # a slow import, which most commands need not pay
 
-    packed = {each: base64.b64decode(each) for each in sorted(fingerprints)}
+    packed = {each: base64.b64decode(each) for each in sorted(fingerprints) if each}
     owners = [each for each, content in packed.items() for _ in range(len(content) // _VIEW_BYTES)]
     views = np.frombuffer(b"".join(packed.values()), np.uint8).reshape(-1, _VIEW_BYTES)
-    pairs, families = _candidates(views[:, :_HASH_BYTES]), DisjointSet(packed)
+    pairs, joined = _candidates(views[:, :_HASH_BYTES]), DisjointSet(packed)
     chunks = np.array_split(pairs, 1 + len(pairs) // 256)
     likeness = np.concatenate([_likeness(views[chunk, _HASH_BYTES:]) for chunk in chunks])
     for index in np.argsort(-likeness, kind="stable")[: np.count_nonzero(likeness > _LIKELY)]:
         pair = [owners[view] for view in pairs[index]]
-        if likeness[index] > _CERTAIN or sum(map(families.subset_size, pair)) <= _LARGEST_LIKELY_GROUP:
-            families.merge(*pair)
-    return {each: families[each] for each in packed}
+        if likeness[index] > _CERTAIN or sum(map(joined.subset_size, pair)) <= _LARGEST_LIKELY_GROUP:
+            joined.merge(*pair)
+    return {each: joined[each] for each in packed}
 
 
 def _candidates(hashes: Array) -> Array:

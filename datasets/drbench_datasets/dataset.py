@@ -5,7 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from drbench_datasets.caches import PROBLEM, Array, ArrayCache, Column, remembered_facts
 from drbench_datasets.cards import CARDS, Card, Entry
+from drbench_datasets.copies import fingerprint, originals
 from drbench_datasets.crop import CROP_SIDE, network_input
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, digest_of, sha256_of
@@ -20,7 +21,7 @@ from drbench_datasets.images import Pixels, decode, is_blank, pixel_digest
 from drbench_datasets.parallel import Progress, on_all_cores, silent
 from drbench_datasets.root import REQUIRED_SPLITS, Root, folder_name
 
-_FACTS_VERSION = 3  # raise it when `_inspect` changes, so that cached facts are computed again
+_FACTS_VERSION = 4  # raise it when `_inspect` or `fingerprint` changes, so that cached facts are computed again
 
 _CHUNK_BYTES = 32 << 20
 
@@ -40,6 +41,7 @@ class Sample:
     blank: bool
     side: int = CROP_SIDE
     """The length of its longer side, in pixels."""
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Dataset:
 
     def indices(self, split: str) -> list[int]:
         return [index for index, sample in enumerate(self.samples) if sample.split == split]
+
+    def without_fingerprints(self) -> "Dataset":
+        """Returns the dataset in which only identical images count as copies."""
+        return replace(self, samples=tuple(replace(sample, fingerprint="") for sample in self.samples))
 
 
 @dataclass(frozen=True)
@@ -106,8 +112,9 @@ def scan_dataset(root: Root, name: str, cache: Path, progress: Progress = silent
         else:
             missing.append((entry, f"{entry.origin}: {images / entry.name} is missing. Restore it or remove the line."))
 
-    cache_file = cache / "digests" / f"{digest_of([str(root.path.resolve()), name, _FACTS_VERSION])[:16]}.json"
-    facts = remembered_facts(_inspect, [path for _, path in found], cache_file, f"Checking {card.title}", progress)
+    key, inspect = digest_of([str(root.path.resolve()), name, card.synthetic, _FACTS_VERSION]), partial(_inspect, card)
+    paths, cache_file = [path for _, path in found], cache / "digests" / f"{key[:16]}.json"
+    facts = remembered_facts(inspect, paths, cache_file, f"Checking {card.title}", progress)
     samples, unreadable = [], []
     for (entry, path), fact in zip(found, facts, strict=True):
         if PROBLEM in fact:
@@ -117,7 +124,7 @@ def scan_dataset(root: Root, name: str, cache: Path, progress: Progress = silent
     return Scan(Dataset(card, tuple(samples)), entries, bad_lines, missing, unreadable)
 
 
-def _inspect(path: Path) -> dict[str, Any]:
+def _inspect(card: Card, path: Path) -> dict[str, Any]:
     try:
         pixels = decode(path)
     except DataError as error:
@@ -127,6 +134,7 @@ def _inspect(path: Path) -> dict[str, Any]:
         "pixel_digest": pixel_digest(pixels),
         "blank": is_blank(pixels),
         "side": max(pixels.shape[:2]),
+        "fingerprint": "" if card.synthetic else fingerprint(pixels),  # `bench doctor` must need no ImageHash
     }
 
 
@@ -201,7 +209,7 @@ class Audit:
 
 def audit(scan: Scan) -> Audit:
     dataset = scan.dataset
-    groups = _identical(dataset.samples)
+    groups = _copies(dataset.samples)
     counts = Counter((entry.split, entry.grade) for entry in scan.entries)
 
     def names(chosen: Iterable[list[Sample]]) -> list[list[str]]:
@@ -229,7 +237,7 @@ def audit(scan: Scan) -> Audit:
 def leaks(dataset: Dataset) -> str | None:
     """Describes the leaks between the splits in a few words, or returns None if there are none."""
     found = {
-        "groups of identical images across the split": sum(map(_crosses, _identical(dataset.samples))),
+        "groups of copies across the split": sum(map(_crosses, _copies(dataset.samples))),
         "validation images of patients seen in training": len(_patients_seen_before(dataset.samples)),
     }
     return "; ".join(f"{kind}: {count:,}" for kind, count in found.items() if count) or None
@@ -246,8 +254,8 @@ def warnings_about(dataset: Dataset, *, with_splits: bool = True) -> list[str]:
     rare = ", ".join(f"grade {each.grade} in {each.split} ({each.images})" for each in found.rare_grades[:10])
     facts = {
         f"blank images: {len(found.blank):,}": bool(found.blank),
-        f"groups of identical images: {groups:,}, of which {conflicting:,} with different grades": bool(groups),
-        f"groups of identical images on both sides of the split: {crossing:,}": bool(crossing),
+        f"groups of copies: {groups:,}, of which {conflicting:,} with different grades": bool(groups),
+        f"groups of copies on both sides of the split: {crossing:,}": bool(crossing),
         f"validation images of patients seen in training: {len(found.cross_split_patients):,}": bool(
             found.cross_split_patients
         ),
@@ -273,11 +281,11 @@ def _entries(dataset: Dataset) -> list[Entry]:
     return [Entry(sample.name, sample.grade, sample.split, patient=sample.patient) for sample in dataset.samples]
 
 
-def _identical(samples: Sequence[Sample]) -> list[list[Sample]]:
-    by_pixels = defaultdict(list)
-    for sample in samples:
-        by_pixels[sample.pixel_digest].append(sample)
-    return [group for group in by_pixels.values() if len(group) > 1]
+def _copies(samples: Sequence[Sample]) -> list[list[Sample]]:
+    by_original = defaultdict(list)
+    for sample, original in zip(samples, originals(samples), strict=True):
+        by_original[original].append(sample)
+    return [group for group in by_original.values() if len(group) > 1]
 
 
 def _crosses(group: list[Sample]) -> bool:

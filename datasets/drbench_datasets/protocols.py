@@ -10,10 +10,11 @@ from functools import cached_property, partial
 from typing import Literal, TypeVar
 
 from drbench_datasets.cards import Card
-from drbench_datasets.dataset import Dataset, Sample
+from drbench_datasets.copies import originals
+from drbench_datasets.dataset import Dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import digest_of
-from drbench_datasets.splitting import choose_groups, clusters_of, deal_groups, linked_groups
+from drbench_datasets.splitting import choose_groups, clusters_of, deal_groups, group_numbers, linked_groups
 
 GDRBENCH = "gdrbench"
 GDRBENCH_DOMAINS = ("aptos", "deepdr", "fgadr", "idrid", "messidor", "rldr")
@@ -68,13 +69,13 @@ def ranges_of(dataset: Dataset) -> dict[str, range]:
 
 def shared_images(dataset: Dataset) -> list[str]:
     """A sentence for each part that has pictures in common with the first: one of the two is a source, one a target."""
-    first, *others = parts_of(dataset)
-    pictures, sentences = {sample.pixel_digest for sample in first.samples}, []
-    for other in others:
-        if common := pictures & {sample.pixel_digest for sample in other.samples}:
-            names = " and ".join(sorted([first.card.title, other.card.title]))
-            sentences.append(f"{names} have identical images: {len(common):,}. Tests leave out what a run has seen.")
-    return sentences
+    (first, *others), firsts, ranges = parts_of(dataset), originals(dataset.samples), ranges_of(dataset)
+    return [
+        f"{' and '.join(sorted([first.card.title, other.card.title]))} have images in common: {len(common):,}. "
+        "Tests leave out what a run has seen."
+        for other in others
+        if (common := {firsts[n] for n in ranges[other.card.name] if firsts[n] < len(first.samples)})
+    ]
 
 
 HOLDOUT_SHARE = 0.15
@@ -140,16 +141,11 @@ def scored_images(dataset: Dataset, protocol: str) -> list[int]:
     return (protocol_of(protocol).has_validation and dataset.indices("test")) or dataset.indices("crossval")
 
 
-def known_samples(dataset: Dataset, splits: Sequence[Split]) -> list[Sample]:
-    """The images that a model of these splits has seen: its training images, and any separate validation images."""
-    return [dataset.samples[n] for n in sorted({n for each in splits for n in (*each.train, *(each.validation or ()))})]
-
-
 def seen_images(dataset: Dataset, split: Split) -> list[bool]:
-    """For each test image, whether a copy of it, or its patient, is among the `known_samples`."""
-    known = known_samples(dataset, [split])
-    pictures, patients = {each.pixel_digest for each in known}, {each.patient for each in known if each.patient}
-    return [dataset.samples[n].pixel_digest in pictures or dataset.samples[n].patient in patients for n in split.test]
+    """For each test image, whether a copy of it, or its patient, is among the training or validation images."""
+    samples, firsts, known = dataset.samples, originals(dataset.samples), [*split.train, *(split.validation or ())]
+    pictures, patients = {firsts[n] for n in known}, {samples[n].patient for n in known if samples[n].patient}
+    return [firsts[n] in pictures or samples[n].patient in patients for n in split.test]
 
 
 def sources_of(protocol: str, first: Part, others: Sequence[Part]) -> Sequence[Part]:
@@ -159,9 +155,12 @@ def sources_of(protocol: str, first: Part, others: Sequence[Part]) -> Sequence[P
 
 def data_digest(dataset: Dataset, protocol: str) -> str:
     """Of the images and their grades, and of whatever else shapes the splits, the seed aside."""
-    traits = protocol_of(protocol)
+    traits, samples = protocol_of(protocol), dataset.samples
     if traits.has_folds or traits.spans_datasets:
-        return digest_of([dataset.digest, protocol, clusters_of([sample.patient for sample in dataset.samples])])
+        shape = [dataset.digest, protocol, clusters_of([sample.patient for sample in samples])]
+        if traits.has_folds and linked_groups(samples) != linked_groups(dataset.without_fingerprints().samples):
+            shape.append(group_numbers(samples))  # identical images follow from the digest, but other copies do not
+        return digest_of(shape)
     if traits.has_validation and not dataset.indices("test"):
         return digest_of([dataset.digest, _holdout(dataset, 0)[0].validation])
     return dataset.digest

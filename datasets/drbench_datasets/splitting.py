@@ -1,27 +1,26 @@
-"""Stratified splits that keep a patient's images, and identical images, on one side."""
+"""Stratified splits that keep a patient's images, and the copies of an image, on one side."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
+from drbench_datasets.copies import Picture, originals
 
-class Splittable(Protocol):
+
+class Splittable(Picture, Protocol):
     @property
     def patient(self) -> str | None: ...
 
-    @property
-    def pixel_digest(self) -> str: ...
-
 
 def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
-    """Groups the indices of images that are joined by any chain of shared patients and identical pixels."""
+    """Groups the indices of images that are joined by any chain of shared patients and copies."""
     from scipy.cluster.hierarchy import DisjointSet  # a slow import, which most commands need not pay
 
-    linked, first_seen = DisjointSet(range(len(images))), dict[tuple[str, str], int]()
-    for index, image in enumerate(images):
-        for link in [("pixels", image.pixel_digest), *([("patient", image.patient)] if image.patient else [])]:
-            linked.merge(index, first_seen.setdefault(link, index))
+    linked, first_seen = DisjointSet(range(len(images))), dict[str, int]()
+    for index, (image, original) in enumerate(zip(images, originals(images), strict=True)):
+        linked.merge(index, original)
+        linked.merge(index, first_seen.setdefault(image.patient, index) if image.patient else index)
     return sorted(map(sorted, linked.subsets()))
 
 

@@ -22,7 +22,7 @@ def test_the_audit_finds_each_fault_and_changes_nothing(places, store):
     said = command(
         "run", "--methods", "mse", "--datasets", "aptos", *SMALL, "--set", "epochs=1", *where, with_notes=True
     )
-    assert "identical images across the split: 1" in said and "bench data audit" in said
+    assert "across the split: 1" in said and "bench data audit" in said
 
     image("train-00004").unlink()
     image("train-00006").write_bytes(b"")
@@ -38,6 +38,6 @@ def test_the_audit_finds_each_fault_and_changes_nothing(places, store):
         ["train-00003"],
     ]
     assert {"split": "crossval", "grade": 4, "images": 3} in found["rare_grades"]
-    assert "Groups of identical images: 2" in command("data", "audit", "aptos", "--data", places.root.path)
+    assert "Groups of copies: 2" in command("data", "audit", "aptos", "--data", places.root.path)
     assert "1 image missing" in command("list", "--data", places.root.path)
     assert snapshot(places.root.path) == before

@@ -9,10 +9,11 @@ from sklearn.metrics import cohen_kappa_score
 from drbench.api import load_run
 from drbench.core.fits import Evaluation, Rule
 from drbench.errors import InputError
-from drbench.inference.evaluation import Known, SeenImages, evaluate, require_same_scale, unseen_images
+from drbench.inference.evaluation import SeenImages, evaluate, require_same_scale, unseen_images
 from drbench.plan.study import Study
 from drbench.report.domains import current_evaluations, transfer
 from drbench.report.verdicts import judge
+from drbench.results.facts import Known
 from drbench.training.worker import work
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import load_dataset
@@ -101,8 +102,8 @@ def test_copies_of_training_images_are_counted_and_not_scored_with_or_without_th
     grades = load_run(folder.run_id, store.path).predict((each.path for each in tested[4:]), crop=False).grade
     honest = cohen_kappa_score([each.grade for each in tested[4:]], grades, labels=range(5), weights="quadratic")
 
-    def scored(root):
-        [found] = json.loads(command(*given, root, "--json"))
+    def scored(root, *flags):
+        [found] = json.loads(command(*given, root, "--json", *flags))
         assert folder.evaluations()[0].left_out_images == found["left_out_images"]
         return found["images"], found["left_out_images"], found["qwk"]
 
@@ -114,9 +115,9 @@ def test_copies_of_training_images_are_counted_and_not_scored_with_or_without_th
     assert scored(without_aptos)[:2] == (11, 4)
     moved = places.root.path.rename(tmp_path / "moved")
     assert scored(moved)[:2] == (11, 4)
-    assert scored(without_aptos)[:2] == (15, None)
-    said = command(*given, without_aptos, with_notes=True)
-    assert "unknown" in said and "--data" in said
+    said = command(*given, without_aptos, status=2)
+    assert "--data" in said and "--unchecked" in said
+    assert scored(without_aptos, "--unchecked")[:2] == (15, None)
 
 
 @pytest.mark.parametrize("across", [{}, {"protocol": "esdg", "others": ["ddr"]}])

@@ -100,5 +100,5 @@ def test_images_that_a_source_and_a_target_share_are_named(places):
     shutil.copy(places.root.images / "DDR/nodr/train-00000.png", places.root.images / "APTOS/nodr")
     runs = plan(places, datasets=THREE, protocol="dg")
     [warning] = warnings_for(runs)
-    assert warning.startswith("APTOS and DDR have identical images: 1.")
+    assert warning.startswith("APTOS and DDR have images in common: 1.")
     assert [warning in run.spec.description.data_warnings for run in runs] == [True, True, False]

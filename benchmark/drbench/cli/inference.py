@@ -150,8 +150,9 @@ def evaluate(
 ) -> None:
     """Score finished runs on other datasets. The report then has a table of these scores."""
     from drbench.api import load_run
-    from drbench.inference.evaluation import Known, SeenImages, evaluate, require_same_scale
+    from drbench.inference.evaluation import SeenImages, evaluate, require_same_scale
     from drbench.plan.cells import require_datasets
+    from drbench.results.facts import Known
     from drbench.results.summarising import data_of
     from drbench.tracking.tracker import Mirror
     from drbench_datasets.dataset import load_dataset
@@ -176,7 +177,7 @@ def evaluate(
             with problems.collect():
                 model = load_run(run_id, results, device=where, plugins=plugins or (), weights=weights or ())
                 known = Known.recorded_in(folder)
-                if not known and (trained_on := data_of(folder, data) or data_of(folder)):
+                if not (known and known.fingerprints) and (trained_on := data_of(folder, data) or data_of(folder)):
                     known = Known.of_data(folder.spec, trained_on)
                 if not (known or unchecked):
                     raise InputError(

@@ -1,8 +1,8 @@
 """Scores a trained model on another dataset."""
 
 import time
-from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +14,14 @@ from drbench.core.wording import count
 from drbench.errors import InputError
 from drbench.inference.model import Reader, TrainedModel, combine
 from drbench.metrics import macro_f1, qwk
-from drbench.results.folder import RunFolder
+from drbench.results.facts import Known
 from drbench.training.trainer import image_keys
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import Dataset, departures_of
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import FULL_DEPTH, Warn, no_warnings
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import data_digest, known_samples, make_splits, protocol_of, scored_images, sources_of
+from drbench_datasets.protocols import data_digest, make_splits, protocol_of, scored_images, sources_of
 
 
 class SeenImages(InputError):
@@ -34,29 +34,6 @@ def require_same_scale(spec: RunSpec, card: Card) -> None:
             f"The run {spec.run_id} knows {spec.description.num_grades} grades, and {card.title} has "
             f"{card.num_grades}. Leave it out of --datasets."
         )
-
-
-@dataclass(frozen=True)
-class Known:
-    """The training and separate validation images of all of a run's models."""
-
-    pixels: Set[str]
-    patients: Set[str]
-    """Under `dg` and `esdg`, each is prefixed with its dataset's name, as `join` does."""
-
-    @classmethod
-    def recorded_in(cls, folder: RunFolder) -> "Known | None":
-        stored = folder.predictions("known_pixels", "known_patients")
-        return (
-            cls({*stored["known_pixels"].astype(str).tolist()}, {*stored["known_patients"].tolist()})
-            if stored
-            else None
-        )
-
-    @classmethod
-    def of_data(cls, spec: RunSpec, dataset: Dataset) -> "Known":
-        samples = known_samples(dataset, make_splits(dataset, spec.protocol, spec.seed))
-        return cls({each.pixel_digest for each in samples}, {each.patient for each in samples if each.patient})
 
 
 def evaluate(
@@ -98,13 +75,10 @@ def unseen_images(spec: RunSpec, dataset: Dataset, known: Known | None, warn: Wa
                 f"{who} was trained on another version of {spec.dataset}, so its models may have seen any of these "
                 "images. Leave it out of --datasets."
             )
-        warn(
-            f"{who} has no record of its training images, and its data have moved or changed. Any that {title} repeats "
-            "go unnoticed, and raise the score. To check, put its data in the root that --data names."
-        )
         return tested, None
-    patients = _known_patients(spec, dataset, known)
-    new = [n for n in tested if samples[n].pixel_digest not in known.pixels and samples[n].patient not in patients]
+    is_copy = known.copies_among(samples)
+    patients = _known_patients(spec, dataset, known, is_copy)
+    new = [n for n in tested if not is_copy[n] and samples[n].patient not in patients]
     if not new:
         raise SeenImages(
             f"{who} trained or validated on a copy or the patient of every test image of {title}, so nothing is left "
@@ -123,14 +97,13 @@ def unseen_images(spec: RunSpec, dataset: Dataset, known: Known | None, warn: Wa
     return new, left_out
 
 
-def _known_patients(spec: RunSpec, dataset: Dataset, known: Known) -> set[str]:
+def _known_patients(spec: RunSpec, dataset: Dataset, known: Known, is_copy: list[bool]) -> set[str]:
     """Find the dataset's ids of the patients that the run knows. Two hospitals may both have a patient 17.
 
     The patient of a copy is known, whatever the id. Equal ids count only in a dataset of the source's name, or where
     a copy has kept an id of the source's, which shows that they number their patients alike.
     """
-    copies = (each for each in dataset.samples if each.pixel_digest in known.pixels and not each.blank)
-    of_copies = {each.patient for each in copies if each.patient}
+    of_copies = {each.patient for each in compress(dataset.samples, is_copy) if each.patient and not each.blank}
     alike = (
         ids for name, ids in _patients_by_source(spec, known).items() if name == dataset.card.name or ids & of_copies
     )
@@ -154,7 +127,7 @@ def _grades(model: TrainedModel, dataset: Dataset, images: list[int], cache: Pat
     caches = model.assembly.caches(dataset, model.spec.weights.get(WEIGHTS, ""), compute.dtype, cache)
     if caches.to_write():
         as_in_training = Reader("uncropped", (), FULL_DEPTH, recipe.preprocess, recipe.image_size)
-        for result in model.grade_files((sample.path for sample in samples), [as_in_training], no_warnings):
+        for result in model.grade_files((sample.path for sample in samples), [as_in_training]):
             if isinstance(result, DataError):
                 raise result
             yield result.grade

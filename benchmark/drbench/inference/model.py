@@ -35,7 +35,7 @@ from drbench_datasets.caches import remembered_sha256
 from drbench_datasets.crop import as_prepared, network_input
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.fundus import UNCHECKED, could_be_fundus
-from drbench_datasets.images import Pixels, Warn, find_photographs, is_blank, no_warnings, own_depth
+from drbench_datasets.images import Pixels, Warn, find_photographs, is_blank, own_depth
 from drbench_datasets.parallel import on_all_cores
 from drbench_methods import Method, Prediction
 
@@ -207,7 +207,6 @@ class Predictor:
         self,
         found: Iterator[Path | DataError],
         readers: Sequence[Reader],
-        warn: Warn = no_warnings,
         calibrated: Sequence[Calibrated] = (),
     ) -> Iterator[Graded | DataError]:
         """Grade files in batches, with one reader for each run. If each run is calibrated, they get ranges too."""

@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from drbench.core.backbones import BACKBONES
 from drbench.core.catalogue import METHODS
 from drbench.core.fits import COSTS, Chosen, Epoch, Rule
@@ -14,6 +12,7 @@ from drbench.core.wording import Tell
 from drbench.errors import InputError, Problems
 from drbench.metrics import macro_f1, qwk
 from drbench.plan.study import Study
+from drbench.results.facts import facts_of_tested
 from drbench.results.folder import Job, RunFolder, State, save_arrays
 from drbench.results.prediction_files import PredictionFile
 from drbench.results.reading import standing_in
@@ -22,8 +21,7 @@ from drbench.results.versions import table_of
 from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset, departures_of
 from drbench_datasets.files import digest_of, fold, remove_scratch_files, scratch_beside, write_json
-from drbench_datasets.protocols import data_digest, join, make_splits, parts_of, protocol_of, ranges_of, seen_images
-from drbench_datasets.splitting import group_numbers
+from drbench_datasets.protocols import data_digest, join, make_splits, parts_of, protocol_of
 
 Runs = list[tuple[RunSpec, dict[str, Array]]]
 """Each run with the arrays of its `predictions.npz`."""
@@ -151,25 +149,18 @@ def _predictions(
 ) -> list[dict[str, Array]]:
     """Each distinct file's arrays, beside the facts that a trained run has about the same test images."""
     splits = make_splits(dataset, protocol, seed=0)
-    seen = {n: each for split in splits for n, each in zip(split.test, seen_images(dataset, split), strict=True)}
-    tested, groups, ranges = sorted(seen), list[int](), ranges_of(dataset)
-    for images in ranges.values():
-        first = max(groups, default=-1) + 1
-        groups += [first + each for each in group_numbers([dataset.samples[n] for n in tested if n in images])]
-    rows = [(each.name, each.patient or "", each.grade) for each in (dataset.samples[n] for n in tested)]
-    facts = dict(zip(("image", "patient", "truth"), map(np.array, zip(*rows, strict=True)), strict=True))
-    facts |= {"group": np.array(groups), "seen": np.array([seen[n] for n in tested])}
-    if len(ranges) > 1:
-        facts["dataset"] = np.repeat(list(ranges), [len(images) for images in ranges.values()])[tested]
-
+    facts, tested = facts_of_tested(dataset, splits), sorted(n for split in splits for n in split.test)
     problems, distinct = Problems(), dict[str, tuple[PredictionFile, dict[str, Array]]]()
     for file in files:
         with problems.collect():
             arrays = {**facts, **{name: array[None] for name, array in file.at(dataset.samples, tested).items()}}
             if (twin := distinct.setdefault(_digest(arrays), (file, arrays))[0]) is not file:
                 warn(f"{file.path} has the predictions of {twin.path}, so they count as one seed.")
-            if (arrays["grade"] == facts["truth"]).all():
-                warn(f"{file.path} grades every image rightly. If those are the true grades, give --grade-column.")
+            if (arrays["grade"] == facts["truth"]).all() and not file.is_named:
+                raise InputError(
+                    f"{file.path} grades every image rightly, so these may be the true grades ({file.columns}). "
+                    "Name the column of predictions with --grade-column or --score-column."
+                )
     problems.raise_any()
     return [arrays for _, arrays in distinct.values()]
 

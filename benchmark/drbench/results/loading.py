@@ -15,7 +15,7 @@ from drbench.results.store import Request, corrections_file
 from drbench.results.summary import Summary
 from drbench_datasets.files import digest_of, write_text
 
-_CONTENT_VERSION = 5  # raise it when a summary gains a field, so that runs whose predictions are here gain it
+_CONTENT_VERSION = 6  # raise it when summaries change, so that those of runs whose predictions are here are made again
 
 
 def load_summary(

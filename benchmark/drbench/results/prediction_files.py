@@ -38,6 +38,8 @@ class PredictionFile:
     """By row: `grade`, `score` and any `probabilities`."""
     columns: str
     """Says which columns those came from."""
+    is_named: bool
+    """Whether the user named one of them."""
     warnings: list[str]
 
     def at(self, samples: Sequence[Sample], tested: Sequence[int]) -> dict[str, Array]:
@@ -94,7 +96,11 @@ def read_predictions(path: Path, options: TableOptions, num_grades: int) -> Pred
         raise InputError(*abridged(problems, f"faulty rows in {path}"))
     used = "; ".join(f"{role} is {', '.join(repr(each.header) for each in own)}" for role, own in outputs.items())
     images = {line: cells[image] for line, cells in rows.items()}
-    return PredictionFile(path, images, _completed(values, num_grades), used, _doubts(path, values, num_grades))
+    arrays, doubts = _completed(values, num_grades), _doubts(path, values, num_grades)
+    would_mislead = arrays["score"].max() <= 1 or (len(values) == 1 and np.ptp(arrays["score"]) > num_grades)
+    if doubts and would_mislead and "score" not in named:  # a weak model's scores are merely narrow
+        raise InputError(f"{doubts[0]} To import them, name their column with --score-column.")
+    return PredictionFile(path, images, arrays, used, bool(outputs.keys() & named), doubts)
 
 
 def _outputs(path: Path, header: Header, image: int, named: Mapping[str, str], grades: int) -> dict[str, list[Column]]:

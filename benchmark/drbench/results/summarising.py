@@ -14,14 +14,16 @@ from drbench.core.system import cache_folder
 from drbench.errors import InputError
 from drbench.results import migrate
 from drbench.results.evidence import Examiner
+from drbench.results.facts import facts_of, facts_of_tested
 from drbench.results.folder import RunFolder, load_arrays, save_arrays
 from drbench.results.store import Store, corrections_file
 from drbench.results.summary import Summary, chosen_key, public_environment, public_spec, without_paths
 from drbench_datasets.caches import Array
+from drbench_datasets.copies import originals
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import digest_of
-from drbench_datasets.protocols import data_digest, join, make_splits, protocol_of, seen_images
+from drbench_datasets.protocols import data_digest, join, make_splits, parts_of, protocol_of
 from drbench_datasets.root import Root
 from drbench_datasets.splitting import group_numbers
 
@@ -73,10 +75,10 @@ def stored_predictions(folder: RunFolder) -> dict[str, Array] | None:
     if not (stored and stored.keys() >= {"truth", "patient", "grade", "score"}):
         return None
     stored = _corrected(stored, load_arrays(corrections_file(folder)) or {})
-    if "seen" not in stored and protocol_of(folder.spec.protocol).has_folds:
+    if "seen" not in stored and (dataset := data_of(folder)):
+        stored["seen"] = _card_facts(folder.spec, dataset)["seen"]
+    elif "seen" not in stored and protocol_of(folder.spec.protocol).has_folds:
         stored["seen"] = np.zeros(len(stored["truth"]), bool)
-    elif "seen" not in stored and (dataset := data_of(folder)):
-        stored["seen"] = np.array(seen_images(dataset, make_splits(dataset, folder.spec.protocol, folder.spec.seed)[0]))
     return stored
 
 
@@ -91,15 +93,21 @@ def data_of(folder: RunFolder, data: Path | None = None) -> Dataset | None:
     with suppress(DataError, InputError, OSError, TypeError):
         root, names = data or Path(folder.job().data), (spec.dataset, *spec.others)
         first, *others = (load_dataset(Root(root), name, cache_folder()) for name in names)
-        if data_digest(dataset := join(first, others), spec.protocol) == spec.data_digest:
+        if _as_trained_on(spec, dataset := join(first, others)):
             return dataset
     return None
+
+
+def _as_trained_on(spec: RunSpec, dataset: Dataset) -> Dataset | None:
+    """The dataset, if the run's splits are of it. An older run's kept only identical images together."""
+    versions = dataset, dataset.without_fingerprints()
+    return next((each for each in versions if data_digest(each, spec.protocol) == spec.data_digest), None)
 
 
 def note_corrections(store: Store, datasets: Mapping[str, Dataset]) -> int:
     """Record what the cards of these datasets say now, where runs with the same ids recorded something else.
 
-    The patients decide what the report resamples and leaves out, and `fundus` whether it shows the measures of
+    Patients and copies decide what the report resamples and leaves out, and `fundus` whether it shows the measures of
     retinopathy. Returns the number of finished runs whose summaries that changes.
     """
     by_file, changed = defaultdict(list), 0
@@ -107,37 +115,34 @@ def note_corrections(store: Store, datasets: Mapping[str, Dataset]) -> int:
         if datasets.keys() >= {folder.spec.dataset, *folder.spec.others} and not folder.is_unpacked():
             by_file[corrections_file(folder)].append(folder)
     for file, folders in by_file.items():
-        if not (facts := _card_facts(folders[0].spec, datasets)):
+        spec, facts = folders[0].spec, {}
+        with suppress(DataError):  # the data may no longer allow that protocol
+            facts = _card_facts(spec, join(datasets[spec.dataset], [datasets[name] for name in spec.others]))
+        if not facts:
             continue
         earlier = load_arrays(file) or {}
-        if "patient" in earlier and not any(facts["patient"]):  # patients are never forgotten
+        if any(earlier.get("patient", ())) and not any(facts["patient"]):  # patients are never forgotten
             facts = {**earlier, "fundus": facts["fundus"]}
         outdated = sum(_differs(folder, earlier, facts) for folder in folders if folder.is_done())
-        is_needed = earlier or ("seen" in facts and not all(each.records_seen() for each in folders if each.is_done()))
+        is_needed = earlier or not all(each.records_seen() for each in folders if each.is_done())
         if outdated or (is_needed and not all(np.array_equal(earlier.get(key, ()), facts[key]) for key in facts)):
             save_arrays(file, facts)
         changed += outdated
     return changed
 
 
-def _card_facts(spec: RunSpec, datasets: Mapping[str, Dataset]) -> dict[str, Array]:
-    """Empty unless these are the run's data."""
-    protocol, parts = protocol_of(spec.protocol), [datasets[name] for name in (spec.dataset, *spec.others)]
-    try:
-        if data_digest(dataset := join(parts[0], parts[1:]), spec.protocol) != spec.data_digest:
-            return {}
-        facts = {"fundus": np.array(all(part.card.fundus for part in parts))}
-        if protocol.has_folds:  # their ids hold the patients, and folds keep copies together
-            return facts
-        [split], samples = protocol.splits(dataset, spec.seed), dataset.samples
-    except DataError:  # the data no longer allow that protocol
+def _card_facts(spec: RunSpec, dataset: Dataset) -> dict[str, Array]:
+    """What holds for the runs of every seed. It is empty unless these are the run's data."""
+    if not (trained_on := _as_trained_on(spec, dataset)):
         return {}
-    facts["seen"] = np.array(seen_images(dataset, split))
-    if protocol.spans_datasets:  # their ids hold the patients
-        return facts
-    images = {"patient": split.test, f"{SELECT}patient": split.validation}
-    facts |= {name: np.array([samples[n].patient or "" for n in own]) for name, own in images.items() if own}
-    return {**facts, "group": np.array(group_numbers([samples[n] for n in split.test]))}
+    splits = make_splits(trained_on, spec.protocol, spec.seed)
+    facts = {key: each for key, each in facts_of_tested(dataset, splits).items() if key in ("patient", "group", "seen")}
+    if len(splits) > 1:  # the copies that the folds of any seed may have parted
+        groups, firsts = np.array(group_numbers(trained_on.samples)), np.array(originals(dataset.samples))
+        facts["seen"] = np.isin(firsts, firsts[groups != groups[firsts]])
+    elif splits[0].validation:
+        facts[f"{SELECT}patient"] = facts_of(dataset, splits[0].validation)["patient"]
+    return {**facts, "fundus": np.array(all(part.card.fundus for part in parts_of(dataset)))}
 
 
 def _differs(folder: RunFolder, earlier: Mapping[str, Array], facts: Mapping[str, Array]) -> bool:

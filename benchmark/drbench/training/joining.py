@@ -16,12 +16,12 @@ from drbench.core.fits import (
     chosen_fits,
 )
 from drbench.metrics import confusion_matrix, macro_f1_of, qwk_of
+from drbench.results.facts import Known, facts_of, facts_of_tested
 from drbench.results.folder import RunFolder, save_arrays
 from drbench.training.saving import CompletedFits, FitOutput
 from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
-from drbench_datasets.protocols import Split, known_samples, ranges_of, seen_images
-from drbench_datasets.splitting import group_numbers
+from drbench_datasets.protocols import Split
 
 
 def predicted_images(split: Split) -> dict[str, Array]:
@@ -45,7 +45,7 @@ def write_result(
     if folder.spec.tune and not any(fit.divergence for fit in defaults):
         versions[DEFAULT] = [completed.output(fit) for fit in defaults]
 
-    arrays = joined.facts()
+    arrays = joined.facts() | Known.of_data(folder.spec, dataset).arrays()
     for version, fits in versions.items():
         arrays |= {version + name: array for name, array in joined.predictions(fits).items()}
     save_arrays(folder.predictions_file, arrays)
@@ -72,26 +72,11 @@ class _JoinedSplits:
 
     def facts(self) -> dict[str, Array]:
         """A column for each fact about the predicted images."""
-        samples = self._dataset.samples
-        columns: dict[str, Array] = {}
-        facts = {
-            "image": np.array([sample.name for sample in samples]),
-            "patient": np.array([sample.patient or "" for sample in samples]),
-        }
-        tested, ranges, groups = np.sort(self._images[""]), ranges_of(self._dataset), list[int]()
-        for images in ranges.values():  # each dataset alone, so that its groups are the same in every run
-            first = max(groups, default=-1) + 1
-            groups += [first + each for each in group_numbers([samples[n] for n in tested.tolist() if n in images])]
-        columns["group"] = np.array(groups)
-        columns["seen"] = np.concatenate([seen_images(self._dataset, each) for each in self._splits])[self.orders[""]]
-        known = known_samples(self._dataset, self._splits)
-        columns["known_pixels"] = np.unique([sample.pixel_digest.encode() for sample in known])
-        columns["known_patients"] = np.unique(np.array([sample.patient for sample in known if sample.patient], str))
-        if len(ranges) > 1:
-            facts["dataset"] = np.repeat(list(ranges), [len(images) for images in ranges.values()])
+        columns = facts_of_tested(self._dataset, self._splits)
         for prefix, order in self.orders.items():
-            facts["truth"] = self._grades[prefix]
-            columns |= {prefix + name: values[self._images[prefix][order]] for name, values in facts.items()}
+            images = self._images[prefix][order]
+            facts = {**facts_of(self._dataset, images), "truth": self._grades[prefix][images]}
+            columns |= {prefix + name: values for name, values in facts.items()}
             if len(self._parts) > 1:
                 sizes = [len(each[prefix]) for each in self._parts]
                 columns[f"{prefix}split"] = np.arange(len(sizes), dtype=np.int16).repeat(sizes)[order]
