@@ -191,7 +191,7 @@ def try_gpu(device: torch.device) -> None:
     """Ready a GPU for use. Raises `DeviceError` if a small computation fails, unless that is for lack of memory."""
     # PyTorch sends some shapes, such as a batch of one image, to kernels that it builds with a C compiler.
     with suppress(AttributeError):  # torch 2.9 has neither those nor this switch
-        torch.backends.python_native.disable_dispatch_keys("CUDA")
+        torch.backends.python_native.disable_dispatch_keys("CUDA")  # type: ignore[attr-defined]
     generator = torch.Generator().manual_seed(0)
     images, filters = torch.randn(2, 4, 8, 16, 16, generator=generator)
     try:
