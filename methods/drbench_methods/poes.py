@@ -84,7 +84,9 @@ class Poes(Method):
         self.log_variance = nn.Linear(task.dim, task.dim)
         self.norm = nn.BatchNorm1d(task.dim, eps=1e-3, affine=False)
         self.classifier = task.logit_head()
-        if not task.start_at_grades:  # the authors' start, which suits their 4,096 features and drowns fewer in noise
+        if task.start_at_grades:  # the means keep the features' scale, or the noise of the draws would drown them
+            nn.init.kaiming_normal_(self.mean.weight)
+        else:
             for layer in (self.mean, self.log_variance, self.classifier):
                 nn.init.normal_(layer.weight, std=0.01)
                 nn.init.zeros_(layer.bias)
