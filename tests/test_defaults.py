@@ -57,7 +57,7 @@ def test_the_recipe():
         "decode": "native",
         "token_grid": 0,
         "start": "random",
-        "least_steps": 0,
+        "min_epoch_steps": 0,
         "optimiser": "adamw",
         "schedule": "linear",
         "warmup": 0.0,

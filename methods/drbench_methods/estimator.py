@@ -24,7 +24,7 @@ class Estimator(Method):
         "token_grid": 0,
         "dropout": 0.0,
         "augment": "none",
-        **dict.fromkeys(("epochs", "least_steps", "batch_size", "sampler", "start")),
+        **dict.fromkeys(("epochs", "min_epoch_steps", "batch_size", "sampler", "start")),
         **dict.fromkeys(("optimiser", "lr", "weight_decay", "schedule", "warmup")),
     }
     candidate: Tensor

@@ -64,7 +64,12 @@ def test_a_gpu_that_would_stay_idle_is_refused(mocked_slurm):
 
 def test_jobs_inherit_the_users_settings_and_nothing_of_an_allocation(mocked_slurm, generated, tmp_path, monkeypatch):
     kept = {"SLURM_CONF": "ours.conf", "SBATCH_ACCOUNT": "eyes"}
-    allocation = {"SLURM_GPUS_ON_NODE": "1", "SLURM_MEM_PER_CPU": "9", "SLURM_CPU_BIND": "x", "CUDA_VISIBLE_DEVICES": "1"}
+    allocation = {
+        "SLURM_GPUS_ON_NODE": "1",
+        "SLURM_MEM_PER_CPU": "9",
+        "SLURM_CPU_BIND": "x",
+        "CUDA_VISIBLE_DEVICES": "1",
+    }
     for name, value in (kept | allocation).items():
         monkeypatch.setenv(name, value)
     grid = ("--methods", "mse", "--datasets", "ddr", *SMALL, "--data", generated.path, "--results", tmp_path / "out")

@@ -69,7 +69,7 @@ def plugin(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        ("schedule=cosine", "warmup=0.2", "label_noise=0.2", "train_fraction=0.7", "least_steps=7"),
+        ("schedule=cosine", "warmup=0.2", "label_noise=0.2", "train_fraction=0.7", "min_epoch_steps=2"),
         ("trainable_blocks=1", "augment=dihedral", "optimiser=sgd"),
         (*FROZEN, "augment=strong"),
         FROZEN,
@@ -185,10 +185,10 @@ def test_schedules(schedule, after):
     assert [scheduled_lr(recipe, step, 8) for step in range(8)] == pytest.approx([0.25, 0.5, 0.75, 1, *after], abs=1e-4)
 
 
-def test_least_steps_repeats_the_training_images_within_each_epoch(places, monkeypatch):
+def test_min_epoch_steps_repeats_the_training_images_within_each_epoch(places, monkeypatch):
     steps, step = [], Optimiser.step
     monkeypatch.setattr(Optimiser, "step", lambda self, loss: (steps.append(self.progress), step(self, loss)))
-    [folder] = train_here(places, "mse", *FROZEN, "least_steps=25")  # 40 images make 5 batches
+    [folder] = train_here(places, "mse", *FROZEN, "min_epoch_steps=12")  # 40 images make 5 batches
     assert len(folder.history()) == 2 and steps == pytest.approx(np.arange(30) / 30)
 
 

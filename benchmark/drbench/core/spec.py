@@ -30,7 +30,7 @@ _RANGES = {
     "neck": (0, 16_384),
     "lora": (0, 1024),
     "token_grid": (0, 256),
-    "least_steps": (0, 1_000_000),
+    "min_epoch_steps": (0, 10_000),
     "warmup": (0, 1),
     "label_noise": (0, 1),
 }
@@ -56,7 +56,7 @@ class Recipe:
     decode: Decode = "native"
     token_grid: int = 0
     start: Literal["random", "grades"] = "random"
-    least_steps: int = 0
+    min_epoch_steps: int = 0
     optimiser: Literal["adamw", "sgd"] = "adamw"
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: float = 0.0

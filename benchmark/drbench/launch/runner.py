@@ -149,7 +149,9 @@ class Runner:
         datasets = {} if protocol_of(self.study.protocol).has_folds else {run.spec.dataset: run.dataset for run in runs}
         if leaking := [f"{name} ({found})" for name, each in datasets.items() if (found := leaks(parts_of(each)[0]))]:
             where = ", ".join(leaking)
-            warn(f"The given splits overlap in {where}. Such test images are not scored; `bench data audit` lists them.")
+            warn(
+                f"The given splits overlap in {where}. Such test images are not scored; `bench data audit` lists them."
+            )
         for run in runs:
             if damage := run.folder.damage():
                 aside = self.places.store.set_aside(run.folder)

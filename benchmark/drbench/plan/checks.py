@@ -99,6 +99,8 @@ def check(
             ready[run] = ReadyRun(run.variant, data.dataset, spec, job, folder)
             if folder.is_done() and not folder.damage():
                 continue
+        if data and run.variant.recipe.preprocess != "none":
+            problems.add(*_cut_up_by(run.variant, data.dataset))
         if data:
             unsplit[run.dataset, run.protocol, run.seed if protocol_of(run.protocol).has_folds else 0] = data.dataset
         unproven.append((run.variant, data.dataset.card.num_grades if data else len(GRADE_FOLDERS), weights))
@@ -117,6 +119,14 @@ def check(
         check_models(unproven, problems, note)
     problems.raise_any()
     return ready
+
+
+def _cut_up_by(variant: Variant, dataset: Dataset) -> Iterator[str]:
+    for card in (part.card for part in parts_of(dataset) if not (part.card.fundus and part.card.recognisable)):
+        yield (
+            f"preprocess={variant.recipe.preprocess} masks all but the disc of a plain fundus photograph, and would "
+            f"cut up the images of {card.title}. Give --set {variant.name}.preprocess=none."
+        )
 
 
 def _data_key(run: PlannedRun) -> tuple[str, ...]:

@@ -28,7 +28,9 @@ MAX_RUNS = 100_000
 DEFAULT_BASELINE = "mse"
 _SLURM_OPTIONS = ("partition", "account", "time", "memory", "cpus", "max_jobs", "sbatch")
 _GRID_OPTIONS = ("methods", "suite", "backbone", "datasets", "profile", "protocol", "tune", "seeds")
-REPORT_OPTIONS = ("baseline", "margin", "select", "decode", "as_published", "specificity", "by", "method", "titles")
+WORDS = ("title", "titles", "sections", "about")
+"""The report's options that only a file can give."""
+REPORT_OPTIONS = ("baseline", "margin", "select", "decode", "as_published", "specificity", "by", "method", *WORDS)
 _ALIASES = {"set": "settings", "plugin": "plugins"}
 
 
@@ -182,9 +184,14 @@ class Study:
     """The author's own method, from which each rival is subtracted in one table."""
     titles: Annotated[dict[str, str], _titles] = field(default_factory=dict)
     """By the method's lower-case name."""
+    title: str = "drbench report"
+    sections: Annotated[dict[str, str], _titles] = field(default_factory=dict)
+    """The page's headings, in their order, by the name that a comparison's files have, such as `frozen-cv`."""
+    about: Annotated[dict[str, str], _titles] = field(default_factory=dict)
+    """The author's own introduction to a section or a dataset, by its name."""
 
     file: Path | None = None
-    """The TOML file, if it came from one. Only then is a report limited to its grid, and not just to its methods."""
+    """The TOML file, if it came from one with more than [report]. Only then is a report limited to its grid."""
 
     def __post_init__(self) -> None:
         if not 0 < self.margin < 100:
@@ -278,7 +285,7 @@ def _from_file(file: Path) -> Study:
         if "method" in stored:
             raise InputError("method belongs below [report]. Did you mean 'methods'?")
         values = {_ALIASES.get(key, key.replace("-", "_")): value for key, value in (stored | report).items()}
-        study = Study(**_validated(values, dashes=""), file=file)
+        study = Study(**_validated(values, dashes=""), file=file if stored else None)
         for each in study.settings:
             if not each.scope and each.key in (*_GRID_OPTIONS, "plugins", "data", "results", "devices"):
                 raise InputError(f"{each.key} stands below [set], where it would be a setting. Move it to the top.")

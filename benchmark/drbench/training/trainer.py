@@ -54,7 +54,7 @@ class Trainer:
         """`grades` are those that training and validation go by, if they are not the dataset's."""
         self.grader = grader
         steps = math.ceil(len(train) / recipe.batch_size)
-        self._passes = max(1, math.ceil(recipe.least_steps / (recipe.epochs * steps)))
+        self._passes = max(1, math.ceil(recipe.min_epoch_steps / steps))
         self.epochs, self.steps_per_epoch = recipe.epochs, self._passes * steps
         if isinstance(grader.method, Estimator):
             self.steps_per_epoch = 1
