@@ -105,6 +105,7 @@ def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False
     if case.profile == "frozen":
         profile = replace(PROFILES["frozen"], stand_ins=stand_ins)
         dataset = _without_files(case.cpu_images // 20 if stand_ins else case.cpu_images)
+        flags["min_epoch_steps"] = 0  # the plain loop makes one pass an epoch, as we do on as many images as APTOS has
     else:
         profile = PROFILES["smoke" if stand_ins else case.profile]
         dataset = _photographs(case.cpu_images if device == "cpu" or stand_ins else _GPU_IMAGES, folder)
