@@ -4,9 +4,10 @@ import filecmp
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from drbench_datasets.adding.kept import by_column, describe_columns
@@ -19,7 +20,7 @@ from drbench_datasets.crop import StoredImage, store_image, write_contact_sheet
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, fold
 from drbench_datasets.fundus import could_be_fundus, looks_like_fundus
-from drbench_datasets.images import ImageIndex, decode, find_bit_depth, is_blank, is_rescaled, pixel_digest
+from drbench_datasets.images import ImageIndex, Pixels, decode, find_bit_depth, is_blank, is_rescaled, pixel_digest
 from drbench_datasets.parallel import Progress, on_all_cores, silent
 from drbench_datasets.prepare import Prepared
 from drbench_datasets.protocols import FOLDS
@@ -27,7 +28,6 @@ from drbench_datasets.root import AtomicUpdate, Root, is_staging
 from drbench_datasets.splitting import choose_groups, linked_groups
 
 _NAME = re.compile(r'(?![ .])[^/\\,:"\x00-\x1f]{1,60}(?<![ .])')
-_JUDGED_IMAGES = 25
 _FEW_IMAGES, _FEW_PATIENTS = 30, 10
 
 
@@ -68,11 +68,13 @@ def add_dataset(
     require_usable_splits(list(labelled.values()), table)
     labelled, patient_notes = with_patients(labelled, images, options.patient_pattern)
     bit_depth, notes = find_bit_depth(list(labelled), progress)
-    looks, recognisable = _show_fundus(list(labelled), bit_depth)
+    share = partial(_share, list(labelled), bit_depth)
+    looks = share(looks_like_fundus, 25) > 0.5
+    recognisable = looks or bool(options.fundus and share(could_be_fundus, 300) == 1)
     fundus = looks if options.fundus is None else options.fundus
     card = replace(card, bit_depth=bit_depth, fundus=fundus, recognisable=recognisable)
-    may_be_fundus = recognisable if options.fundus is None else options.fundus
-    if may_be_fundus and card.num_grades == len(GRADE_FOLDERS) + 1 and not table.is_declared:
+    is_in_doubt = card.num_grades == len(GRADE_FOLDERS) + 1 and not table.is_declared and options.fundus is not False
+    if is_in_doubt and (fundus or share(could_be_fundus, 25) > 0.8):
         raise DataError(
             "The grades run from 0 to 5, and those of retinopathy end at 4. If 5 is a code, as for ungradable "
             "photographs in DDR, give --ungradable 5. If it is a grade, give --grades 0,1,2,3,4,5."
@@ -186,18 +188,16 @@ def _stored_name(relative: Path, is_copied: bool) -> str:
     return name if is_copied or relative.suffix.lower() in (".jpg", ".jpeg", ".png") else f"{name}.png"
 
 
-def _show_fundus(paths: Sequence[Path], bit_depth: int) -> tuple[bool, bool]:
-    """Whether most of a sample look like fundus photographs before the crop, and whether `predict` would know them."""
+def _share(paths: Sequence[Path], bit_depth: int, test: Callable[[Pixels], bool], count: int) -> float:
+    """Returns the share of up to `count` pictures that pass the test, before the crop gives each a black border."""
 
-    def judge(path: Path) -> tuple[bool, bool] | None:
+    def judge(path: Path) -> bool | None:
         with suppress(DataError):  # storing it will name its row
-            pixels = decode(path, min_side=128, bit_depth=bit_depth)
-            return None if is_blank(pixels) else (looks_like_fundus(pixels), could_be_fundus(pixels))
+            return None if is_blank(pixels := decode(path, min_side=128, bit_depth=bit_depth)) else test(pixels)
         return None
 
-    votes = list(filter(None, on_all_cores(judge, paths[:: -(-len(paths) // _JUDGED_IMAGES)])))
-    looks = sum(does for does, _ in votes) > len(votes) / 2
-    return looks, looks or all(could for _, could in votes)
+    votes = Counter(on_all_cores(judge, paths[:: -(-len(paths) // count)]))
+    return votes[True] / max(1, votes[True] + votes[False])
 
 
 def _splits(images: list[_Image], options: AddOptions) -> list[str]:
