@@ -76,8 +76,7 @@ def test_a_recipe_of_the_manual(recipe):
     command(*shlex.split(recipe))
     entries, _ = Root(Path("data")).entries("x")
     assert {(Path(entry.name).name, entry.grade) for entry in entries} == {(name, grade) for _, name, grade in eyes}
-    if re.search("patient|pairs", recipe):
-        assert len({(entry.patient, entry.split) for entry in entries}) == 9
+    assert len({(entry.patient, entry.split) for entry in entries}) == 9
     if re.search("knees|valid", recipe):
         assert Counter(entry.split for entry in entries) == {"train": 12, "crossval": 6}
 
@@ -268,6 +267,15 @@ def test_missing_images_point_to_another_column_of_file_names():
     pictures("img/a.png", "img/b.png")
     with pytest.raises(DataError, match=r"'Bild'.*--image-column 2"):
         add(["1,a.png,0", "2,b.png,1"], "id,Bild,grade")
+
+
+def test_the_crop_keeps_a_radiograph_whole():
+    joint = np.full((112, 112), 90, np.uint8)
+    for n in range(4):
+        joint[:50, 15:97], joint[58:, 15:97] = 190, 180 + n
+        write(f"img/{n}.png", joint)
+    add([f"{n},{n % 2}" for n in range(4)], crop=True)
+    assert np.array_equal(decode(Path("data/images/x/3.png"))[..., 0], joint)
 
 
 def test_16_bit_files_share_one_factor():

@@ -212,9 +212,9 @@ def read_class_folders(folder: Path, options: TableOptions | None = None, *, ski
     # A level of one name, such as an archive's own top folder, tells nothing.
     levels = {level: names for level, names in levels.items() if len(set(names.values())) > 1}
     splits: dict[Path, str | None] = {}
-    for level, names in list(levels.items()):
-        if _are_splits(folder, set(names.values()), is_top=level == min(levels) and not splits):
-            splits = splits or {path: split_named_in(name) for path, name in names.items()}
+    for level, own in list(levels.items()):
+        if _are_splits(folder, set(own.values()), is_top=level == min(levels) and not splits):
+            splits = splits or {path: split_named_in(name) for path, name in own.items()}
             del levels[level]
     if not levels:
         raise DataError(f"{folder} has no class folders with images in them. Give a table of grades with --labels.")
@@ -270,7 +270,7 @@ def _are_splits(folder: Path, names: Collection[str], *, is_top: bool) -> bool:
 
 def _level_of_grades(folder: Path, levels: Mapping[int, Mapping[Path, str]], options: TableOptions) -> int:
     """Returns the level that the user chose, or else the only one that can hold the grades."""
-    scale, chosen, top = options.scale, options.columns.get("grade"), levels[min(levels)]
+    scale, chosen, top = options.scale, options.columns.get("grade", ""), levels[min(levels)]
     names = {n: sorted(set(own.values()), key=fold) for n, own in levels.items() if len(own) > len(top) / 2}
     ordered = {n: set(grades.values()) for n in names if (grades := _grades(names[n], scale))}
     # The numbers of patients have gaps, or say what they are.
@@ -285,7 +285,7 @@ def _level_of_grades(folder: Path, levels: Mapping[int, Mapping[Path, str]], opt
     else:  # words are rivals if they tell of severity, or if the numbers are too many to be a usual scale
         is_long = any(len(ordered[n]) > len(GRADE_FOLDERS) for n in found)
         found += [n for n in names.keys() - ordered if is_long or SEVERITY_WORDS.search(fold(" ".join(names[n])))]
-    if chosen in map(str, names):
+    if chosen in set(map(str, names)):
         return int(chosen)
     if len(found) < 2 and not chosen:
         return min(found or [n for n in names if len(names[n]) <= MAX_GRADES] or names)
