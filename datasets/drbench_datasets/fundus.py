@@ -61,6 +61,8 @@ def isolate_disc(pixels: Pixels, version: int = CROP_VERSION, trim: bool = True)
         cv2.circle(keep, in_source(circle.centre).tolist(), round(circle.radius * shrink), 255, cv2.FILLED)
     elif version != UNCHECKED and not _is_rounded(outline, size):
         return None
+    if version != UNCHECKED and _is_grey(small) and all(fit.support < 0.5 for fit in (circle, ellipse) if fit):
+        return None  # the edge of a limb in a radiograph fits this well by chance
     if background.max() > _DARK:
         keep &= visible
     if version != UNCHECKED and not _is_alone(small, background, cv2.resize(keep, size) > 0):
@@ -87,22 +89,29 @@ def looks_like_fundus(pixels: Pixels) -> bool:
 def could_be_fundus(pixels: Pixels) -> bool:
     """Whether it may be a fundus photograph of any kind: in colour or grey, filtered, or cut from inside the disc."""
     small, middle = resize(pixels, 64).astype(np.float32), np.s_[16:48, 16:48]
-    red, green, blue = small[middle].transpose(2, 0, 1)
+    (red, green, blue), corners = small[middle].transpose(2, 0, 1), small[::63, ::63]
     is_red = np.mean(red > 1.05 * np.maximum(green, blue)) > 0.65
     light, detail = np.percentile(small.max(axis=2), 90), np.abs(cv2.blur(small, (3, 3)) - cv2.blur(small, (7, 7)))
     if light < _UNLIT or (detail if is_red and light > _DARK else detail[middle]).max() < 3:
         return False  # a lens cap, or stray light
     is_smooth = np.abs(green - cv2.blur(green, (3, 3))).mean() < 0.04 * red.mean()
-    is_retinal = red.mean() > 1.3 * green.mean() or small[::63, ::63].mean() < _UNLIT  # unlike a tinted radiograph
-    if (is_red and is_smooth and is_retinal) or _is_filtered(small) or _is_filtered(small[middle]):
+    is_retinal = red.mean() > 1.3 * green.mean() or corners.mean() < _UNLIT  # unlike a tinted radiograph
+    # A radiograph of low contrast comes close to a filtered photograph, but has neither colour nor grey corners.
+    limit = 10 if _is_grey(small) and np.median(np.abs(corners - 128)) > 24 else 24
+    if (is_red and is_smooth and is_retinal) or _is_filtered(small, limit) or _is_filtered(small[middle], limit):
         return True
-    return any(isolate_disc(cv2.convertScaleAbs(pixels, alpha=gain)) is not None for gain in (1, 4))  # for a dim rim
+    gains = (1, 4) if light < 160 else (1,)  # the rim of a dim picture may need brightening
+    return any(isolate_disc(cv2.convertScaleAbs(pixels, alpha=gain)) is not None for gain in gains)
 
 
-def _is_filtered(pixels: NDArray[np.float32]) -> bool:
+def _is_grey(pixels: Pixels | NDArray[np.float32]) -> bool:
+    return bool(np.ptp(pixels[::4, ::4], axis=2).mean() < 1)
+
+
+def _is_filtered(pixels: NDArray[np.float32], limit: int) -> bool:
     """Whether it is a middle grey with a few lighter and darker marks, which is what Ben Graham's filter leaves."""
     usual, ends = np.median(np.abs(pixels - 128)), np.percentile(pixels - 128, [0.1, 99.9]) * (-1, 1)
-    return bool(usual < 24 and ends.max() > 5.5 * usual and ends.min() > 2 * usual)
+    return bool(usual < limit and ends.max() > 5.5 * usual and ends.min() > 2 * usual)
 
 
 def _background(pixels: Pixels) -> Points | None:

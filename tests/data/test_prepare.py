@@ -186,7 +186,7 @@ def test_idrid_agrees_with_its_publishers_grades_and_has_its_known_duplicates(tm
             s.path.stem.removesuffix("_train"): s.grade for s in scan.dataset.samples if s.split == split
         } == published
     found = audit(scan)
-    assert (len(found.duplicate_groups), len(found.conflicting_groups)) == (6, 3)
+    assert (len(found.duplicate_groups), len(found.conflicting_groups)) == (7, 4)
     assert found.cross_split_groups == [["IDRID/nodr/IDRiD_118.jpg", "IDRID/severe_npdr/IDRiD_064.jpg"]]
 
 
