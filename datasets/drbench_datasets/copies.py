@@ -45,7 +45,7 @@ def fingerprint(pixels: Pixels) -> str:
     for frame in _frames(grey):
         view = cv2.warpAffine(grey.astype(np.float32), frame, (128, 128), flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
         band = cv2.GaussianBlur(view, (0, 0), 1.75) - cv2.GaussianBlur(view, (0, 0), 3.5)
-        detail = cv2.remap(band, *_GRID.astype(np.float32), cv2.INTER_LINEAR)
+        detail = cv2.remap(band, _GRID[0].astype(np.float32), _GRID[1].astype(np.float32), cv2.INTER_LINEAR)
         detail -= np.median(detail, axis=0)
         if (usual := np.median(abs(detail))) > _FLAT:
             # No turn or flip changes the amplitudes of a ring's harmonics.
@@ -72,7 +72,7 @@ def _frames(grey: Array) -> list[Array]:
         centre, radius = centroid.tolist(), cv2.pointPolygonTest(hull, centroid.tolist(), measureDist=True)
     shapes = [(2 * axes * np.sqrt(spreads / moments["m00"]) @ axes.T, centroid), (radius * np.eye(2), centre)]
     frames = [np.c_[shape * 0.88 / 64, middle - shape.sum(axis=1) * 0.88 * 63.5 / 64] for shape, middle in shapes]
-    return frames[: 1 if np.allclose(*(np.c_[shape, middle] for shape, middle in shapes), atol=0.01 * radius) else 2]
+    return frames[: 1 if np.ptp([np.c_[each] for each in shapes], axis=0).max() <= 0.01 * radius else 2]
 
 
 def originals(images: Sequence[Picture]) -> list[int]:

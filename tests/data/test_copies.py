@@ -167,6 +167,10 @@ def test_a_run_that_knew_only_identical_images_is_scored_without_the_copies(
     assert [note_corrections(places.store, {"copied": copied}) for _ in range(2)] == [1, 0]
     assert api.load_results(places.store.path).left_out_images.item() == left_out and snapshot(folder.path) == before
 
+    given = "--datasets", "copied", "--json", "--data", places.root.path, "--results", places.store.path
+    [scored] = json.loads(command("eval", folder.run_id, *given))
+    assert 0 < scored["left_out_images"] <= left_out
+
     (places.store.path / "corrections").rename(places.store.path / "unused")
     np.savez(folder.predictions_file, **{key: each for key, each in predictions(folder).items() if key != "seen"})
     assert api.load_results(places.store.path).left_out_images.item() == left_out

@@ -14,14 +14,14 @@ from drbench.core.wording import count
 from drbench.errors import InputError
 from drbench.inference.model import Reader, TrainedModel, combine
 from drbench.metrics import macro_f1, qwk
-from drbench.results.facts import Known
+from drbench.results.facts import Known, as_trained_on
 from drbench.training.trainer import image_keys
 from drbench_datasets.cards import Card
 from drbench_datasets.dataset import Dataset, departures_of
 from drbench_datasets.errors import DataError
 from drbench_datasets.images import FULL_DEPTH, Warn, no_warnings
 from drbench_datasets.parallel import Progress, silent
-from drbench_datasets.protocols import data_digest, make_splits, protocol_of, scored_images, sources_of
+from drbench_datasets.protocols import data_digest, make_splits, protocol_of, scored_images, seen_images, sources_of
 
 
 class SeenImages(InputError):
@@ -46,10 +46,12 @@ def evaluate(
 ) -> Evaluation:
     """Score a model on the dataset's test images under its protocol, without the copies and patients that it knows."""
     spec, card, digest = model.spec, dataset.card, data_digest(dataset, model.spec.protocol)
-    left_out: int | None = 0
-    if len(model.graders) > 1 and digest == spec.data_digest:  # each image has one model that never saw its group
-        pairs = zip(model.graders, make_splits(dataset, spec.protocol, spec.seed), strict=True)
-        tests = [(TrainedModel(model.folder, model.assembly, [grader]), split.test) for grader, split in pairs]
+    if len(model.graders) > 1 and (own := as_trained_on(spec, dataset)):  # one model has never seen each image
+        splits = make_splits(own, spec.protocol, spec.seed)
+        new = [[*compress(each.test, np.logical_not(seen_images(dataset, each)))] for each in splits]
+        pairs = zip(model.graders, new, strict=True)
+        tests = [(TrainedModel(model.folder, model.assembly, [grader]), images) for grader, images in pairs if images]
+        left_out: int | None = len(dataset.samples) - sum(map(len, new))
     else:
         images, left_out = unseen_images(spec, dataset, known, warn)
         tests = [(model, images)]

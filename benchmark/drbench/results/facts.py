@@ -10,10 +10,16 @@ from drbench.results.folder import RunFolder
 from drbench_datasets.caches import Array
 from drbench_datasets.copies import families
 from drbench_datasets.dataset import Dataset, Sample
-from drbench_datasets.protocols import Split, make_splits, ranges_of, seen_images
+from drbench_datasets.protocols import Split, data_digest, make_splits, ranges_of, seen_images
 from drbench_datasets.splitting import group_numbers
 
 _KNOWN = ("known_pixels", "known_patients", "known_fingerprints")
+
+
+def as_trained_on(spec: RunSpec, dataset: Dataset) -> Dataset | None:
+    """The dataset, if the run's splits are of it. An older run's kept only identical images together."""
+    versions = dataset, dataset.without_fingerprints()
+    return next((each for each in versions if data_digest(each, spec.protocol) == spec.data_digest), None)
 
 
 def facts_of(dataset: Dataset, images: Sequence[int] | Array) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from drbench.core.system import cache_folder
 from drbench.errors import InputError
 from drbench.results import migrate
 from drbench.results.evidence import Examiner
-from drbench.results.facts import facts_of, facts_of_tested
+from drbench.results.facts import as_trained_on, facts_of, facts_of_tested
 from drbench.results.folder import RunFolder, load_arrays, save_arrays
 from drbench.results.store import Store, corrections_file
 from drbench.results.summary import Summary, chosen_key, public_environment, public_spec, without_paths
@@ -23,7 +23,7 @@ from drbench_datasets.copies import originals
 from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import digest_of
-from drbench_datasets.protocols import data_digest, join, make_splits, parts_of, protocol_of
+from drbench_datasets.protocols import join, make_splits, parts_of, protocol_of
 from drbench_datasets.root import Root
 from drbench_datasets.splitting import group_numbers
 
@@ -93,15 +93,9 @@ def data_of(folder: RunFolder, data: Path | None = None) -> Dataset | None:
     with suppress(DataError, InputError, OSError, TypeError):
         root, names = data or Path(folder.job().data), (spec.dataset, *spec.others)
         first, *others = (load_dataset(Root(root), name, cache_folder()) for name in names)
-        if _as_trained_on(spec, dataset := join(first, others)):
+        if as_trained_on(spec, dataset := join(first, others)):
             return dataset
     return None
-
-
-def _as_trained_on(spec: RunSpec, dataset: Dataset) -> Dataset | None:
-    """The dataset, if the run's splits are of it. An older run's kept only identical images together."""
-    versions = dataset, dataset.without_fingerprints()
-    return next((each for each in versions if data_digest(each, spec.protocol) == spec.data_digest), None)
 
 
 def note_corrections(store: Store, datasets: Mapping[str, Dataset]) -> int:
@@ -133,7 +127,7 @@ def note_corrections(store: Store, datasets: Mapping[str, Dataset]) -> int:
 
 def _card_facts(spec: RunSpec, dataset: Dataset) -> dict[str, Array]:
     """What holds for the runs of every seed. It is empty unless these are the run's data."""
-    if not (trained_on := _as_trained_on(spec, dataset)):
+    if not (trained_on := as_trained_on(spec, dataset)):
         return {}
     splits = make_splits(trained_on, spec.protocol, spec.seed)
     facts = {key: each for key, each in facts_of_tested(dataset, splits).items() if key in ("patient", "group", "seen")}
