@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from drbench_datasets.dataset import load_dataset
-from drbench_datasets.images import save
+from drbench_datasets.images import decode, save
 from drbench_datasets.protocols import make_splits
 from drbench_datasets.root import Root
 from support import command, photograph
@@ -123,6 +123,16 @@ def test_the_only_patient_with_a_grade_trains():
     for seed in range(3):
         add(*flags, "--seed", seed, "--validation-share", 0.6)
         assert {entry.grade for entry in ROOT.entries("x")[0] if entry.split == "train"} == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("count", "status"), [(2, 2), (4, 0)])
+def test_pictures_that_are_all_alike_are_copies_unless_they_have_many_grades(count, status):
+    flags = table("image;grade", lambda n: (n, n % count))
+    first = decode(Path("img/0.png"))
+    for n in range(12):
+        save(first - np.minimum(first, n), Path(f"img/{n}.png"))
+    add(*flags, status=status)
+    assert ROOT.has("x") == (status == 0)
 
 
 def test_grades_with_commas_are_quoted_as_in_csv():
