@@ -135,7 +135,7 @@ class Method(nn.Module):
     search_space: ClassVar[SearchSpace] = {}
     """What `--tune` draws for the method's own settings: from a `Range`, or from a list of values."""
     pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    """Settings that name a transformers model, on the hub or in a folder, with the names its weights' file may have."""
+    """Settings that name a model, on the hub or in a folder, with the names its weights' file may have."""
     needs_tokens: ClassVar[bool] = False
     needs_training_features: ClassVar[bool] = False
     mixed_precision: ClassVar[bool] = False

@@ -1,5 +1,6 @@
 """`train_fraction` and `label_noise`."""
 
+import json
 from collections import Counter
 
 import numpy as np
@@ -8,8 +9,9 @@ from hypothesis import strategies as st
 
 from drbench.metrics import qwk
 from drbench.training.labels import noisy_grades, with_fraction
+from drbench_datasets.dataset import load_dataset
 from drbench_datasets.protocols import Split
-from support import FROZEN, dataset_of, predictions, train_here
+from support import FROZEN, dataset_of, plan, predictions, train_here
 
 PATIENTS = dataset_of([(n // 2 % 5 if n < 400 else 0, "train", f"p{n // 2}", f"pixels{n}") for n in range(1000)])
 SPLIT = Split(list(range(300)) + list(range(400, 900)), list(range(300, 400)), list(range(900, 1000)))
@@ -59,3 +61,14 @@ def test_validation_images_that_are_the_test_images_stay_as_they_are(places):
     clean, found = predictions(plain), predictions(changed)
     assert np.array_equal(clean["truth"], found["truth"])
     assert np.isclose(changed.history()[-1].metrics["qwk"], qwk(clean["truth"], found["grade"][-1]))
+
+
+def test_naming_the_patients_gives_a_fraction_a_new_id(places):
+    def ids():
+        return [run.spec.run_id for run in plan(places, "mse", "train_fraction=1,0.5")]
+
+    before, names = ids(), [each.name for each in load_dataset(places.root, "aptos", places.cache).samples]
+    card = places.root.path / "cards/aptos.json"
+    patients = {name: str(index // 2) for index, name in enumerate(names)}
+    card.write_text(json.dumps({**json.loads(card.read_text()), "patients": patients}))
+    assert [old == new for old, new in zip(before, ids(), strict=True)] == [True, False]

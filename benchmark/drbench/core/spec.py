@@ -80,7 +80,7 @@ NO_FILE = "random"
 """Stands among a run's settings in place of the digest of a pretrained file that it did not read."""
 SHARED_KEYS = (*field_names(Recipe), WEIGHTS)
 
-_OMITTED_IF_EMPTY = ("known_cell_id", "normalisation", "others")
+_OMITTED_IF_EMPTY = ("known_cell_id", "normalisation", "others", "groups_digest")
 
 
 @dataclass(frozen=True)
@@ -172,6 +172,8 @@ class RunSpec:
     """The three means and then the three deviations of the input, unless they are ImageNet's."""
     others: list[str] = field(default_factory=list)
     """Under `dg` the sources of `dataset`, and under `esdg` its targets, in alphabetical order."""
+    groups_digest: str = ""
+    """With a `train_fraction`, of the groups of patients and copies that it keeps whole."""
     known_cell_id: str = ""
     """Only in a summary from which a part of the identity was taken out."""
 

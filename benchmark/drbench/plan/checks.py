@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,11 @@ from drbench.training.pretrained import backbone_files, cached_only, method_file
 from drbench_datasets.caches import remembered_sha256
 from drbench_datasets.cards import GRADE_FOLDERS
 from drbench_datasets.dataset import Dataset, departures_of, load_dataset, warnings_about
+from drbench_datasets.files import digest_of
 from drbench_datasets.parallel import Progress, silent
 from drbench_datasets.protocols import data_digest, join, make_splits, parts_of, protocol_of, shared_images, sources_of
 from drbench_datasets.root import Root
+from drbench_datasets.splitting import group_numbers
 
 _MAX_COMMAND_LENGTH = 1000  # a spec must fit into one MLflow tag
 
@@ -63,6 +65,10 @@ class _Data:
     departures: list[str]
     main_source: Dataset
     """New photographs are prepared as its images were."""
+
+    @cached_property
+    def groups_digest(self) -> str:
+        return digest_of(group_numbers(self.dataset.samples))
 
 
 def check(
@@ -248,6 +254,7 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         search_space=variant.search_space,
         normalisation=variant.network.own_normalisation,
         others=list(run.others),
+        groups_digest=data.groups_digest if variant.recipe.train_fraction < 1 else "",
     )
 
 
