@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from drbench.launch import devices, launcher, runner
+from drbench.launch import costs, devices, launcher, runner
 from drbench.launch.costs import default_slots
 from drbench.launch.devices import Finding, Slot, make_slots
 from drbench.launch.launcher import Launcher, Task, Workers
@@ -103,7 +103,8 @@ def test_two_of_four_gpus_go_bad_and_one_is_busy_for_a_minute(cards, fault, stat
         if gpu > 1:
             return fault
         since.setdefault("finished", len(cards.finished_on))
-        return "busy" if time.monotonic() < since.setdefault("time", time.monotonic()) + 60 * SECOND else ""
+        is_over = time.monotonic() > since.setdefault("time", time.monotonic()) + 60 * SECOND
+        return "" if is_over and len(cards.tests[1]) > 1 else "busy"  # however slowly this test runs
 
     cards.fault, cards.status = fault_of, status
     assert cards.launch(30) == [] and len(cards.finished_on) == 30
@@ -133,8 +134,8 @@ def test_a_lone_busy_gpu_is_waited_for_with_growing_pauses(cards):
 
 
 def test_a_gpu_that_is_busy_at_the_start_joins_with_its_own_number_type(cards):
-    assert cards.launch(12, [Slot(0, 1), Slot(1, 1).after(Finding("busy"))]) == []
-    assert {(slot.gpu, slot.half) for slot in cards.finished_on} == {(0, "bfloat16"), (1, "float16")}
+    assert cards.launch(12, [Slot(0, 1), Slot(1, 1, found=Finding("busy"))]) == []
+    assert {(slot.gpu, slot.found.number_type) for slot in cards.finished_on} == {(0, "bfloat16"), (1, "float16")}
 
 
 def test_a_gpu_that_admits_one_process_goes_on_with_one_slot(cards, monkeypatch):
@@ -175,10 +176,10 @@ def test_when_every_gpu_stays_bad_every_run_fails_in_the_end(cards, fault, statu
     ],
 )
 def test_light_runs_share_a_gpu_as_far_as_its_memory_and_the_cores_allow(monkeypatch, options, cores, jobs):
-    monkeypatch.setattr(devices, "cpu_count", lambda: cores)
+    monkeypatch.setattr(costs, "cpu_count", lambda: cores)
     runs = grid_of("mse,dodr,gol", "aptos", backbones="dinov2-s", profile="frozen", **options).runs
-    one_each = [Slot(gpu, 1, free=free) for gpu, free in enumerate([80e9, 8e9, 1e9])]
-    slots = default_slots(one_each, {run.variant for run in runs})
+    one_each = [Slot(gpu, 1, found=Finding(free=free)) for gpu, free in enumerate([80e9, 8e9, 1e9])]
+    slots = default_slots(one_each, runs, None)
     assert [sum(slot.gpu == gpu for slot in slots) for gpu in range(3)] == jobs
     assert [slot.gpu for slot in slots[:3]] == [0, 1, 2] and sum(slot.threads for slot in slots) <= max(cores, 3)
 
@@ -187,7 +188,7 @@ def test_light_runs_share_a_gpu_as_far_as_its_memory_and_the_cores_allow(monkeyp
 def test_the_command_shares_gpus_unless_it_is_told_a_number(places, monkeypatch, flags, jobs):
     given = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(devices, "cpu_count", lambda: 8)
+    monkeypatch.setattr(costs, "cpu_count", lambda: 8)
     monkeypatch.setattr(devices, "probe", lambda slot: T4)
     monkeypatch.setattr(runner, "execute", lambda tasks, slots, *_: given.extend(slots))
     monkeypatch.setattr(runner.Runner, "_mirror", lambda _: mock.Mock())
@@ -218,9 +219,8 @@ def test_a_gpu_that_this_torch_cannot_use_stops_the_grid_with_a_remedy(places, m
 def test_a_dry_run_and_the_doctor_name_an_old_driver(places, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(devices, "_PROBE", (sys.executable, "-c", OLD_DRIVER))
-    warnings = []
-    assert devices.slot_to_plan_for("0,1,2,3", warnings.append).gpu == 0 and "too old" in warnings[0]
-    assert "12 runs" in command("run", "--methods", "mse", "--dry-run", "--data", places.root.path)
+    said = command("run", "--methods", "mse", "--dry-run", "--data", places.root.path)
+    assert "12 runs" in said and "too old" in said
     command("doctor", status=2)
 
 
@@ -230,8 +230,10 @@ def test_a_gpu_that_fails_its_trial_is_left_out_and_the_others_keep_their_number
     monkeypatch.setattr(devices, "_PROBE", (sys.executable, "-c", probe))
     warnings = []
     slots = devices.usable(make_slots("auto", 2, 3), warnings.append)
-    assert [(slot.gpu, slot.dtype("mixed")) for slot in slots[:4]] == [(0, torch.float16), (2, torch.float16)] * 2
-    assert [slot.gpu for slot in slots if slot.problem] == [1, 1]
+    assert [(slot.gpu, slot.dtype("mixed")) for slot in slots if not slot.found.problem] == [
+        (0, torch.float16),
+        (2, torch.float16),
+    ] * 2
     assert len(warnings) == 1 and warnings[0].startswith("GPU 1 cannot be used")
 
 

@@ -106,7 +106,7 @@ def test_a_job_from_inside_an_allocation_starts_and_uses_a_gpu_that_it_is_given_
     monkeypatch.setenv("SBATCH_GRES", "gpu:1")
     grid = ["run", "--methods", "mse", "--datasets", "ddr", "--profile", "smoke", "--seeds", "0", "--cpus", "1"]
     grid += ["--data", generated.path, "--results", tmp_path / "results", "--executor", "slurm", "--memory", "3G"]
-    slurm("srun", "--mem-per-cpu=2G", BENCH, *grid)  # srun refuses a job that has both kinds of memory limit
+    slurm("srun", "--mem-per-cpu=2G", BENCH, *grid)
     [folder] = Store(tmp_path / "results").folders()
     wait_until(lambda: folder.is_done() or (folder.log_file.exists() and "DeviceError" in folder.log_file.read_text()))
     slurm("scancel", "--me")

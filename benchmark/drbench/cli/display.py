@@ -80,7 +80,7 @@ class Terminal(Observer):
                     left=left,
                 )
                 lines.append(f"{description}, {activity.done / activity.total:.0%}, {left}")
-            self._last_poll = now
+            self._last_poll, self._remaining.slots = now, len(active) or self._remaining.slots  # GPUs come and go
             overall = f"{len(self._ended)} of {len(self._remaining.runs)} runs"
             left = _time_left(self._remaining.seconds)
             self.bars.update(self._overall, description=overall, completed=self._remaining.share_done, left=left)

@@ -1,6 +1,7 @@
 """`bench run` and `bench demo`."""
 
 import bdb
+import logging
 import os
 import shlex
 import sys
@@ -96,7 +97,7 @@ def run(
     data: Data = DATA,
     results: Results = RESULTS,
     no_weights: Annotated[bool, typer.Option("--no-weights", help="Keep no trained weights, to save disk.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and estimate the disk.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs; estimate the disk and time.")] = False,
     debug: Annotated[
         bool,
         typer.Option("--debug", help="Train the first run in this process, where breakpoints work, and keep nothing."),
@@ -161,6 +162,8 @@ def demo(
 
 
 def _debug(runner: "Runner") -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("drbench").setLevel(logging.INFO)
     try:
         output.note(f"{runner.debug()}. Nothing was kept.")
     except (InputError, DataError, typer.Exit):
@@ -174,7 +177,6 @@ def _debug(runner: "Runner") -> None:
 
 def _show_plan(runner: "Runner", json: bool) -> None:
     from drbench.launch.costs import estimate
-    from drbench.launch.devices import slot_to_plan_for
     from drbench_datasets.protocols import protocol_of
 
     records, study = runner.preview(), runner.study
@@ -182,20 +184,20 @@ def _show_plan(runner: "Runner", json: bool) -> None:
         output.print_json(list(records.values()))
         return
     pending = [run for run, record in records.items() if not record["finished"]]
-    slot = slot_to_plan_for(study.devices, output.warn)
-    caches, results = estimate(pending, runner.places.root, slot, not study.no_weights)
     keys, words = ("method", "backbone", "dataset", "seed"), {True: "finished", False: "to train", None: ""}
     rows = (
         [*map(each.get, keys), describe(run.variant.overrides), words[each["finished"]]]
         for run, each in records.items()
     )
     output.print_grid([*keys, "changed settings", ""], rows)
+    slot, time = runner.forecast(pending)
+    caches, results = estimate(pending, runner.places.root, slot, not study.no_weights)
     fits = protocol_of(study.protocol).split_count * (study.tune or 1)
     finished = f", of which {len(records) - len(pending):,} finished" if len(pending) < len(records) else ""
     output.say(
         f"{count(len(records), 'run')}{f' of {fits:,} fits each' if fits > 1 else ''}{finished}. "
         f"Disk: about {decimal(caches)} of caches in {cache_folder()}, "
-        f"and {decimal(results)} of results{'' if study.no_weights else ' (less with --no-weights)'}."
+        f"and {decimal(results)} of results{'' if study.no_weights else ' (less with --no-weights)'}.\n{time}"
     )
 
 

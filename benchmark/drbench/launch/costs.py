@@ -1,15 +1,18 @@
 """What a grid will cost: its disk space, each run's arithmetic and caches."""
 
+import math
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from joblib import cpu_count
 from rich.filesize import decimal
 
-from drbench.core.spec import WEIGHTS
-from drbench.errors import InputError, Problems
-from drbench.launch.devices import Slot, shared
+from drbench.core.spec import WEIGHTS, Recipe
+from drbench.errors import InputError
+from drbench.launch.devices import Slot
 from drbench.launch.launcher import Task
 from drbench.plan.checks import ReadyRun
 from drbench.plan.models import assembly_of, method_of, outline_of, trained_size
@@ -23,7 +26,11 @@ from drbench_datasets.cards import GRADE_FOLDERS, read_table_text
 from drbench_datasets.protocols import FOLDS, HOLDOUT_SHARE, protocol_of, sources_of
 from drbench_datasets.root import Root
 
+Counts = Callable[[str], tuple[int, int]]
+
 _LIGHT_STEP = 2e10  # floating-point operations, which take a GPU less time than Python takes to ask for them
+_BYTES_OF_A_LIGHT_RUN = 3.5e9  # on a GPU: its context, and the backbone while it builds a cache
+_MAX_JOBS_ON_A_GPU = 4  # their kernels take turns
 
 
 class Workload:
@@ -34,7 +41,9 @@ class Workload:
         self.costs: dict[RunFolder, int] = {}
         """Each run's floating-point operations, roughly."""
         for run in runs:
-            images = len(run.dataset.samples) * run.spec.recipe.epochs * run.spec.fit_count
+            images = (
+                shown_images(run.spec.recipe, len(run.dataset.samples)) * run.spec.recipe.epochs * run.spec.fit_count
+            )
             self.costs[run.folder] = images * flops_per_image(run.variant, run.dataset.card.num_grades)
         self.runs = sorted(runs, key=lambda run: -self.costs[run.folder])
         """The longest run comes first, so that none is left to finish alone."""
@@ -53,7 +62,7 @@ class Workload:
 
     def caches_to_write(self, slots: Iterable[Slot], folder: Path) -> list[ArrayCache]:
         """The caches that are still missing. Raises `InputError` if they would not fit into `folder`."""
-        plans = (self.caches_on(run, slot) for slot in set(slots) if not slot.problem for run in self.runs)
+        plans = (self.caches_on(run, slot) for slot in set(slots) if not slot.found.problem for run in self.runs)
         needed = {cache.folder: cache for plan in plans for cache in plan.to_write()}
         size, free = sum(cache.bytes_to_write() for cache in needed.values()), shutil.disk_usage(folder).free
         if size > free:
@@ -69,33 +78,15 @@ class Workload:
 
 def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: bool) -> tuple[int, int]:
     """The bytes that the caches and the results will take, by the split lists, or else by the datasets' cards."""
-    counts = cache(lambda name: _counts(root, name))
-    sizes: dict[Variant, tuple[int, int, int]] = {}
-    problems = Problems()
-    for run in runs:
-        if run.variant not in sizes:
-            with problems.collect():
-                sizes[run.variant] = _sizes(run.variant, root.card(run.dataset).num_grades, slot)
-    problems.raise_any()
-
+    counts, sizes = cache(partial(image_counts, root)), cache(_sizes)
     caches: dict[object, int] = {}
     results = 0
     for run in runs:
-        variant, recipe, (train, others) = run.variant, run.variant.recipe, counts(run.dataset)
-        parameters, dim, view_bytes = sizes[variant]
-        for name in (run.dataset, *run.others):
-            images = (name, recipe.image_size, recipe.preprocess)
-            caches[images] = sum(counts(name)) * 3 * recipe.image_size**2
-            prefix = (images, variant.backbone.name, variant.weights, outline_of(variant).hidden_kind, view_bytes)
-            caches[prefix, cached_views(recipe)] = cached_views(recipe) * sum(counts(name)) * view_bytes
-        tested = predicted = others
-        if protocol_of(run.protocol).has_folds:
-            tested = train + others
-            predicted = round(tested * (1 + (FOLDS - 1) * HOLDOUT_SHARE))
-        elif run.others:
-            sources = sources_of(run.protocol, run.dataset, run.others)
-            tested = sum(sum(counts(name)) for name in (run.dataset, *run.others) if name not in sources)
-            predicted = tested + sum(counts(name)[1] for name in sources)
+        variant, recipe, (_, predicted, tested) = run.variant, run.variant.recipe, split_sizes(run, counts)
+        parameters, dim, view_bytes = sizes(variant, root.card(run.dataset).num_grades, slot)
+        for name in () if variant.backbone.features else (run.dataset, *run.others):
+            caches[name, recipe.image_size, recipe.preprocess] = sum(counts(name)) * 3 * recipe.image_size**2
+        caches |= {key: views * sum(counts(name)) * view_bytes for key, name, views in prefix_caches(run)}
         per_image = recipe.epochs * (6 + 4 * root.card(run.dataset).num_grades) * (2 if variant.tune else 1)
         results += 4 * dim * tested + per_image * predicted
         if keep_weights:
@@ -103,10 +94,43 @@ def estimate(runs: Sequence[PlannedRun], root: Root, slot: Slot, keep_weights: b
     return sum(caches.values()), results
 
 
-def default_slots(slots: list[Slot], variants: Iterable[Variant]) -> list[Slot]:
-    """Let runs share each GPU if they are all light."""
-    steps = (flops_per_image(variant) * variant.recipe.batch_size for variant in variants)
-    return shared(slots) if slots[0].gpu is not None and max(steps, default=0) < _LIGHT_STEP else slots
+def split_sizes(run: PlannedRun, counts: Counts) -> tuple[int, int, int]:
+    """How many images the run's splits together train on, predict after each epoch, and test on."""
+    train, others = counts(run.dataset)
+    if protocol_of(run.protocol).has_folds:
+        held = round((train + others) * (FOLDS - 1) * HOLDOUT_SHARE)
+        return (train + others) * (FOLDS - 1) - held, train + others + held, train + others
+    sources = sources_of(run.protocol, run.dataset, run.others)
+    train, validation = (sum(counts(name)[part] for name in sources) for part in (0, 1))
+    targets = sum(sum(counts(name)) for name in (run.dataset, *run.others) if name not in sources)
+    return train, validation + targets, targets or others
+
+
+def shown_images(recipe: Recipe, train: float) -> int:
+    """How many images an epoch shows, for a training set of that size."""
+    used = max(1, round(train * recipe.train_fraction))
+    return used * max(1, math.ceil(recipe.min_epoch_steps / math.ceil(used / recipe.batch_size)))
+
+
+def prefix_caches(run: PlannedRun) -> Iterator[tuple[object, str, int]]:
+    """For each of the run's caches of frozen layers: a key by which runs share it, its dataset, and its views."""
+    variant, recipe, outline = run.variant, run.variant.recipe, outline_of(run.variant)
+    key = variant.backbone.name, variant.weights, outline.hidden_kind, recipe.image_size, recipe.preprocess
+    for name in (run.dataset, *run.others) if outline.has_frozen_part and not variant.backbone.features else ():
+        yield (*key, recipe.precision, cached_views(recipe), name), name, cached_views(recipe)
+
+
+def default_slots(slots: list[Slot], runs: Iterable[PlannedRun | ReadyRun], jobs: int | None) -> list[Slot]:
+    """Unless `jobs` is given, let light runs share each GPU, as far as the cores and its memory allow."""
+    if jobs or slots[0].gpu is None or not all(is_light(run.variant) for run in runs):
+        return slots
+    counts = range(2, min(_MAX_JOBS_ON_A_GPU, cpu_count() // len(slots)) + 1)
+    every = slots + [slot for count in counts for slot in slots if count * _BYTES_OF_A_LIGHT_RUN <= slot.found.free]
+    return [replace(slot, threads=max(1, cpu_count() // len(every))) for slot in every]
+
+
+def is_light(variant: Variant) -> bool:
+    return flops_per_image(variant) * variant.recipe.batch_size < _LIGHT_STEP
 
 
 @cache
@@ -119,7 +143,7 @@ def flops_per_image(variant: Variant, num_grades: int = len(GRADE_FOLDERS)) -> i
     # Every protocol predicts about one image in five, at a third of a training pass.
     passes = 3 * method.loss_passes + method.predict_passes / FOLDS
     head = round(2 * passes * trained_size(variant, num_grades)[1] * max(1, num_tokens))
-    return frozen + training_flops(outline, size) + head
+    return max(1, method.training_views * (frozen + training_flops(outline, size) + head))
 
 
 def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int]:
@@ -131,7 +155,7 @@ def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int
     return trained, task_for(outline, recipe, num_grades).dim, sum(column.nbytes for column in columns)
 
 
-def _counts(root: Root, name: str) -> tuple[int, int]:
+def image_counts(root: Root, name: str) -> tuple[int, int]:
     """The number of a dataset's training images, and of all its others."""
     counts = {split: sum(by_grade) for split, by_grade in root.card(name).counts.items()}
     counts |= {

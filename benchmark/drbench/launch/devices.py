@@ -30,12 +30,22 @@ _KEEP_FREED_MEMORY = {
     "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 34}:glibc.malloc.hugetlb=1"
 }
 _MAX_FROZEN_JOBS = 8  # each takes most of a gigabyte
-_MAX_JOBS_ON_A_GPU = 4  # their kernels take turns
-_BYTES_OF_A_LIGHT_RUN = 3.5e9  # on a GPU: its context, and the backbone while it builds a cache
 _AS_NVIDIA_SMI = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # CUDA's own order has the fastest card first
 
 _PROBE = module_command("drbench.training.device")
 _SECONDS_FOR_AN_ANSWER = 180  # importing torch from a cold network disk can take minutes
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What trying a GPU has shown. `problem` is empty if it works."""
+
+    problem: str = ""
+    name: str = ""
+    number_type: str = "bfloat16"
+    free: int = 0
+    total: int = 0
+    """`free` and `total` are bytes of memory."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +57,7 @@ class Slot:
     threads: int
     caching_threads: int = 0
     """If set, its worker builds caches with this many, and no other run starts meanwhile."""
-    half: str = "bfloat16"
-    """A GPU's number type in mixed precision. This and the fields below are what trying it has shown."""
-    model: str = ""
-    free: int = 0
-    problem: str = ""
-
-    def after(self, found: "Finding") -> "Slot":
-        half = found.number_type or self.half
-        return replace(self, half=half, model=found.name, free=found.free, problem=found.problem)
+    found: Finding = Finding()
 
     @property
     def name(self) -> str:
@@ -78,7 +80,7 @@ class Slot:
         from drbench.training.device import Compute
 
         is_half = self.gpu is not None and precision == "mixed"
-        return getattr(torch, self.half) if is_half else Compute.on("cpu", precision).dtype
+        return getattr(torch, self.found.number_type) if is_half else Compute.on("cpu", precision).dtype
 
     def environment(self) -> dict[str, str]:
         defaults = dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(self.threads))
@@ -94,18 +96,6 @@ class Slot:
             return ""
         inherited = split_list(os.environ.get(variable, ""))
         return inherited[self.gpu] if self.gpu < len(inherited) else str(self.gpu)
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What trying a GPU has shown. `problem` is empty if it works."""
-
-    problem: str = ""
-    name: str = ""
-    number_type: str = ""
-    free: int = 0
-    total: int = 0
-    """`free` and `total` are bytes of memory."""
 
 
 def make_slots(
@@ -137,29 +127,10 @@ def make_slots(
     return [Slot(gpu, threads, cpu_count() if lends_cores else 0) for _ in range(jobs) for gpu in gpus]
 
 
-def shared(slots: Sequence[Slot]) -> list[Slot]:
-    """Turn one slot on each GPU into as many as the cores and its memory allow, for runs that hardly load it."""
-    jobs = max(1, min(_MAX_JOBS_ON_A_GPU, cpu_count() // len(slots)))
-    roomy = (slot for count in range(2, jobs + 1) for slot in slots if count * _BYTES_OF_A_LIGHT_RUN <= slot.free)
-    every = [*slots, *roomy]
-    return [replace(slot, threads=max(1, cpu_count() // len(every))) for slot in every]
-
-
 def first_slot(devices: str, warn: Tell, flag: str = "--device") -> Slot:
     """The slot for work on one device, which is not tried here. Call it before this process uses CUDA."""
     os.environ.update(_AS_NVIDIA_SMI | dict(os.environ))
     return make_slots(devices, warn=warn, flag=flag)[0]
-
-
-def slot_to_plan_for(devices: str, warn: Tell) -> Slot:
-    """The slot that a dry run assumes. The plan may be for another machine, so this one's faults are only warnings."""
-    slots = make_slots("cpu" if devices.strip().lower() == "cpu" else "auto")
-    try:
-        return usable(slots, warn)[0]
-    except InputError as error:
-        for problem in error.problems:
-            warn(problem)
-        return slots[0]
 
 
 def gpu_numbers(devices: str, flag: str = "--devices") -> list[int]:
@@ -173,7 +144,7 @@ def gpu_numbers(devices: str, flag: str = "--devices") -> list[int]:
 
 
 def usable(slots: Sequence[Slot], warn: Tell) -> list[Slot]:
-    """The slots with what trying their devices shows, those that work first. Raises `InputError` if none does."""
+    """The slots with what trying their devices shows. Raises `InputError` if none does."""
     if not (findings := try_gpus(slots)):
         return list(slots)
     gpus_with = defaultdict(list)
@@ -184,7 +155,7 @@ def usable(slots: Sequence[Slot], warn: Tell) -> list[Slot]:
         raise InputError(*(f"{problem} To do without a GPU, ask for the CPU." for problem in problems))
     for problem in problems:
         warn(f"{problem} The others take its runs until it works.")
-    return sorted((slot.after(findings[slot.name]) for slot in slots), key=lambda slot: bool(slot.problem))
+    return [replace(slot, found=findings[slot.name]) for slot in slots]
 
 
 def try_gpus(slots: Sequence[Slot]) -> dict[str, Finding]:

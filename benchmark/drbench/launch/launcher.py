@@ -13,7 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -166,10 +166,6 @@ class Launcher:
         with self._guard:
             return {task.folder: slot for task, slot in self._active.items()}
 
-    @property
-    def working_slots(self) -> int:
-        return len(self._all) - len(self._paused)
-
     def stop(self) -> None:
         """End the workers and start no more. Their runs can be resumed, since every write is atomic."""
         self._stopped.set()
@@ -193,8 +189,8 @@ class Launcher:
         """Take the first task that can start, with its workers; or one for which no device is left, with None."""
         with self._guard:
             for each in list(self._free):
-                if each.slot.problem or len(each.failed & self._finished) > 1:
-                    self._pause(each, each.slot.problem or "It failed runs that other GPUs then finished.")
+                if each.slot.found.problem or len(each.failed & self._finished) > 1:
+                    self._pause(each, each.slot.found.problem or "It failed runs that other GPUs then finished.")
             working = {each.slot.name for each in self._all if each not in self._paused}
             if not (self._free if working else min(each.pauses for each in self._all) >= self._patience):
                 return None
@@ -247,7 +243,7 @@ class Launcher:
 
     def _pause(self, workers: Workers, problem: str) -> None:
         """Take a free slot out of use, and test it in the background. The caller holds the guard."""
-        if not (workers.slot.problem or any(each.slot.name == workers.slot.name for each in self._paused)):
+        if not (workers.slot.found.problem or any(each.slot.name == workers.slot.name for each in self._paused)):
             self._warn(f"{workers.slot.name} is paused until it passes a test again. {problem}")
         self._free.remove(workers)
         self._paused[workers], workers.failed = problem, set()
@@ -255,10 +251,10 @@ class Launcher:
 
     def _take_back(self, workers: Workers) -> None:
         while not self._stopped.wait(min(_FIRST_PAUSE * 2**workers.pauses, _LONGEST_PAUSE)):
-            slot = workers.slot.after(probe(workers.slot))
+            slot = replace(workers.slot, found=probe(workers.slot))
             with self._guard:
                 workers.slot, workers.pauses = slot, workers.pauses + 1
-                if not slot.problem:
+                if not slot.found.problem:
                     del self._paused[workers]
                     self._free.append(workers)
                     if all(each.slot.name != slot.name for each in self._paused):

@@ -13,7 +13,6 @@ from drbench.results.folder import Activity, RunFolder
 from drbench_datasets.parallel import Progress, silent
 
 logger = logging.getLogger("drbench")
-Sync = Callable[[list[RunFolder]], None]
 
 _SECONDS_BETWEEN_POLLS = 0.5
 _SECONDS_BETWEEN_SYNCS = 5.0
@@ -58,7 +57,7 @@ class Remaining:
         left = [
             (1 - self._shares.get(run, 0)) * size * paces.get(kind, usual) for run, (kind, size) in self.runs.items()
         ]
-        return max(*left, sum(left) / max(1, self.slots))
+        return max(*left, sum(left) / self.slots)
 
 
 class Observer:
@@ -84,14 +83,15 @@ class Observer:
         logger.log(logging.WARNING if is_troubled else logging.INFO, "%s", outcome)
 
 
-def execute(tasks: Sequence[Task], slots: Sequence[Slot], observer: Observer, left: Remaining, sync: Sync) -> None:
+def execute(
+    tasks: Sequence[Task], slots: Sequence[Slot], observer: Observer, sync: Callable[[list[RunFolder]], None]
+) -> None:
     """Train on this machine, while two more threads tell the observer, and `sync` the folders that have changed."""
     launcher, over = Launcher(slots, warn=observer.warn), threading.Event()
     touched: set[RunFolder] = set()
 
     def keep_showing() -> None:
         while not over.wait(_SECONDS_BETWEEN_POLLS):
-            left.slots = launcher.working_slots
             observer.show({folder: (slot, folder.activity()) for folder, slot in launcher.active().items()})
 
     def keep_syncing() -> None:

@@ -1,10 +1,7 @@
 """Takes a study through its checks to this machine's devices or to Slurm: all of `bench run` but the printing."""
 
-import logging
-import sys
+import math
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from rich.filesize import decimal
 
 from drbench.core.system import no_breakpoints
-from drbench.core.wording import count
+from drbench.core.wording import count, ignore
+from drbench.errors import InputError
 from drbench.launch.devices import Slot, first_slot, gpu_numbers, make_slots, usable
 from drbench.launch.launcher import Outcome
 from drbench.launch.progress import Observer, Remaining, execute
@@ -47,7 +45,7 @@ class Runner:
         if self.study.executor == "slurm":
             checked_options(self.study)
         gpu_numbers(self.study.devices)  # their number is not checked, since the plan may be for another machine
-        ready = check(planned, self.places, self.study, is_dry=True)
+        ready = self._previewed = check(planned, self.places, self.study, is_dry=True)
         for run in planned:
             variant, folder = run.variant, ready[run].folder if run in ready else None
             records[run] = {
@@ -62,6 +60,30 @@ class Runner:
             }
         return records
 
+    @no_breakpoints()
+    def forecast(self, runs: list[PlannedRun]) -> tuple[Slot, str]:
+        """For runs of the preview: a slot that they would get, and a sentence on their time.
+
+        The plan may be for another machine, so this one's faults only leave the time unknown.
+        """
+        from drbench.launch.costs import Workload, default_slots
+        from drbench.launch.timing import grid_seconds
+
+        slots = [first_slot("cpu" if self.study.devices.strip().lower() == "cpu" else "auto", ignore)]
+        try:
+            if self.study.executor == "slurm":
+                raise InputError("Give --dry-run on one of the cluster's nodes, without --executor.")
+            working = [slot for slot in usable(self._slots_for(runs), self._observer.warn) if not slot.found.problem]
+            slots = default_slots(working, runs, self.study.jobs_per_device)
+            known, plans = {run: self._previewed[run] for run in runs if run in self._previewed}, Workload([])
+            cached = {run for run, ready in known.items() if not plans.caches_on(ready, slots[0]).to_write()}
+            seconds = grid_seconds(runs, cached, self.places.root, slots)
+        except Exception as error:  # such as a full GPU, or a plugin that refuses random features
+            return slots[0], f"Time: unknown. {error}"
+        where = ", ".join(dict.fromkeys(slot.name for slot in slots))
+        length = count(math.ceil(seconds / 60), "minute") if seconds < 7200 else count(round(seconds / 3600), "hour")
+        return slots[0], f"Time: about {length} on this machine's {where}, {len(slots)} at a time."
+
     def debug(self) -> str:
         """Train the grid's first run in this process, and keep nothing. A plugin's errors pass as they are."""
         from drbench.training.run import train
@@ -70,7 +92,7 @@ class Runner:
         first, *others = self._plan()
         if others:
             self._observer.note(f"--debug trains only the first of these {len(others) + 1:,} runs.")
-        with tempfile.TemporaryDirectory(prefix="drbench-debug-") as scratch, _logging_to_stderr():
+        with tempfile.TemporaryDirectory(prefix="drbench-debug-") as scratch:
             places, study = replace(self.places, store=Store(Path(scratch))), replace(self.study, no_weights=True)
             # Building the model first would stop at a breakpoint with made-up features, and hide a traceback.
             run = check([first], places, study, builds_models=False)[first]
@@ -88,27 +110,28 @@ class Runner:
     def _plan(self) -> list[PlannedRun]:
         return plan_runs(self.study, self.places.root, self._observer.note, self._observer.warn)
 
+    def _slots_for(self, runs: list[PlannedRun]) -> list[Slot]:
+        is_frozen = all(run.variant.recipe.trainable_blocks == "none" for run in runs)
+        return make_slots(self.study.devices, self.study.jobs_per_device, frozen=is_frozen, warn=self._observer.warn)
+
     def _train(self) -> list[ReadyRun]:
-        planned, study = self._plan(), self.study
-        is_frozen = all(run.variant.recipe.trainable_blocks == "none" for run in planned)
-        slots = make_slots(study.devices, study.jobs_per_device, frozen=is_frozen, warn=self._observer.warn)
+        slots = self._slots_for(planned := self._plan())
         runs, pending = self._check(planned)
         slots = usable(slots, self._observer.warn) if pending else slots
-        self._announce(runs, pending, ", ".join(dict.fromkeys(slot.name for slot in slots if not slot.problem)))
+        self._announce(runs, pending, ", ".join(dict.fromkeys(slot.name for slot in slots if not slot.found.problem)))
         mirror = self._mirror()
         if pending:
             from drbench.launch.costs import Workload, default_slots  # a finished grid need not wait for timm
 
-            workload = Workload(pending)
-            slots = slots if study.jobs_per_device else default_slots(slots, (run.variant for run in pending))
+            workload, slots = Workload(pending), default_slots(slots, pending, self.study.jobs_per_device)
             self._announce_caches(workload, slots)
             for run in pending:
                 run.enqueue()
         self._note_requests(runs)
         if pending:
             sizes = {run.folder: (run.variant, workload.costs[run.folder]) for run in pending}
-            with self._observer.training(remaining := Remaining(sizes, len(slots))):
-                execute(workload.tasks(), slots, self._observer, remaining, mirror.sync)
+            with self._observer.training(Remaining(sizes, len(slots))):
+                execute(workload.tasks(), slots, self._observer, mirror.sync)
         mirror.sync(asked={run.folder.run_id for run in runs})
         return runs
 
@@ -183,16 +206,3 @@ class Runner:
             self._observer.note(
                 f"The report will use the datasets' corrected cards for {count(changed, 'finished run')}."
             )
-
-
-@contextmanager
-def _logging_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("drbench"), logging.StreamHandler(sys.stderr)
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
