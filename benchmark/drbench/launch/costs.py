@@ -28,6 +28,7 @@ from drbench_datasets.root import Root
 
 Counts = Callable[[str], tuple[int, int]]
 
+_BOOKKEEPING = 10**6  # the arithmetic that would take as long as handling one image does
 _LIGHT_STEP = 2e10  # floating-point operations, which take a GPU less time than Python takes to ask for them
 _BYTES_OF_A_LIGHT_RUN = 3.5e9  # on a GPU: its context, and the backbone while it builds a cache
 _MAX_JOBS_ON_A_GPU = 4  # their kernels take turns
@@ -143,7 +144,7 @@ def flops_per_image(variant: Variant, num_grades: int = len(GRADE_FOLDERS)) -> i
     # Every protocol predicts about one image in five, at a third of a training pass.
     passes = 3 * method.loss_passes + method.predict_passes / FOLDS
     head = round(2 * passes * trained_size(variant, num_grades)[1] * max(1, num_tokens))
-    return max(1, method.training_views * (frozen + training_flops(outline, size) + head))
+    return _BOOKKEEPING + method.training_views * (frozen + training_flops(outline, size) + head)
 
 
 def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int]:
