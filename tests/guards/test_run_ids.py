@@ -16,6 +16,8 @@ from support import REPOSITORY
 
 PACK = REPOSITORY / "results/reference"
 IDS = json.loads(Path(__file__).with_name("run_ids.json").read_text())
+EARLIER_RECIPE = ("start=random", "min_epoch_steps=0", "threshold_lr=1", "isolate_variance=false")
+"""What the changelog gives for the profiles other than `paper`."""
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def digests():
 @pytest.mark.parametrize("name", ["--suite paper", *sorted(file.name for file in PACK.glob("*.toml"))])
 def test_a_study_keeps_its_run_ids(digests, tmp_path, name):
     generate(root := Root(tmp_path), "messidor2-part", train=5, crossval=5)
-    study = read_study(PACK / name) if name.endswith(".toml") else read_study(suite="paper")
+    study = read_study(PACK / name, settings=EARLIER_RECIPE) if name.endswith(".toml") else read_study(suite="paper")
     ids = []
     for run in plan_runs(study, root):
         dataset, backbone = Dataset(Card(run.dataset, run.dataset), ()), run.variant.backbone.name

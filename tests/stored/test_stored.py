@@ -115,7 +115,8 @@ def test_the_same_commands_give_the_same_ids_and_resume_the_interrupted_run(stor
     files = (path for folder in stored.folders() if folder.is_done() for path in folder.path.iterdir())
     finished = {path: path.stat().st_mtime_ns for path in files}
     commands = json.loads((stored.path.parent / "commands.json").read_text())
-    assert {run["run_id"] for each in commands for run in json.loads(command(*each, "--json"))} == ids
+    flags = "--json", "--set", "start=random"  # the profile has changed, and this is the changelog's step
+    assert {run["run_id"] for each in commands for run in json.loads(command(*each, *flags))} == ids
     assert finished.items() <= snapshot(stored.path).items()
     assert (stored.path / "requests.json").exists() and interrupted.is_done() and (epochs or fits)
     assert load_results().query("method != 'ce'").left_out_images.notna().all()  # that one is unpacked
