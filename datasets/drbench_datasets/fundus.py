@@ -101,7 +101,7 @@ def could_be_fundus(pixels: Pixels) -> bool:
     if (is_red and is_smooth and is_retinal) or _is_filtered(small, limit) or _is_filtered(small[middle], limit):
         return True
     gains = (1, 4) if light < 160 else (1,)  # the rim of a dim picture may need brightening
-    return any(isolate_disc(cv2.convertScaleAbs(pixels, alpha=gain)) is not None for gain in gains)
+    return any(isolate_disc(np.minimum(pixels, 255 // gain) * np.uint8(gain)) is not None for gain in gains)
 
 
 def _is_grey(pixels: Pixels | NDArray[np.float32]) -> bool:

@@ -95,7 +95,7 @@ def prepare(
 
 def _published_column(card: Card, entries: Sequence[Entry], source: Path) -> dict[str, str]:
     """Reads each image's value of `kept_column` from the tables that came with the images."""
-    cells = {}
+    cells: dict[str, str] = {}
     for table in files_under(source):
         if table.suffix == ".csv" and not any(word in fold(table.name) for word in _OTHER_PICTURES):
             rows = csv.DictReader(table.read_text("utf-8-sig", "replace").splitlines())

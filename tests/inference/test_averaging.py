@@ -36,7 +36,7 @@ def test_runs_of_other_backbones_sizes_and_crops_are_averaged_and_each_counts_on
     np.testing.assert_allclose(together[PROBABILITIES].sum(axis=1), 1, atol=1e-5)
     assert together.grade.tolist() == np.minimum(singly[0].grade, singly[1].grade).tolist()
     printed = command("predict", ",".join(ids), files, "--probabilities", "--results", places.store.path)
-    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(printed)).iloc[:, :-1], together.iloc[:, :-1])
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(printed)), together)
 
 
 def test_the_probabilities_are_those_that_the_run_reported_and_only_on_request(places):

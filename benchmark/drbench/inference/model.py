@@ -183,7 +183,9 @@ class Predictor:
         rows = [(str(each.path), *row_of(each, columns)) for each in results if isinstance(each, Graded | Ungraded)]
         if ungraded := [str(each) for each in results if isinstance(each, Ungraded)]:
             warnings.warn("\n".join(abridged(ungraded, "such pictures")), stacklevel=2)
-        return pd.DataFrame(rows, columns=columns).astype({"grade": "Int64", "score": float} if ungraded else {})
+        return pd.DataFrame(rows, columns=columns).astype(
+            {"grade": "Int64", "score": float} if ungraded else {"problem": float}
+        )
 
     def stream(
         self,
