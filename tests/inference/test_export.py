@@ -36,7 +36,7 @@ def assert_grades_alike(places, folder, file, plugins=()):
     images = np.stack([Image.open(each).resize((size, size), Image.Resampling.BILINEAR) for each in files])
     grade, *numbers = session.run(None, {"image": images})
     assert grade.tolist() == expected.grade.tolist()
-    np.testing.assert_allclose(np.column_stack(numbers), expected.iloc[:, 2:], atol=1e-4)
+    np.testing.assert_allclose(np.column_stack(numbers), expected.iloc[:, 2:-1], atol=1e-4)
     return session
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from drbench.api import load_run
 from drbench.core import backbones
@@ -200,11 +200,16 @@ def test_runs_that_cannot_predict_say_why(places):
     [bare] = train_here(places, keep_weights=False)
     [damaged] = train_here(places, "corn")
     damaged.weights_file.write_bytes(damaged.weights_file.read_bytes()[:500])
+    [reshaped] = train_here(places, "ce")
+    save_file(
+        {key: each.new_zeros(3, 3) for key, each in load_file(reshaped.weights_file).items()}, reshaped.weights_file
+    )
     [waiting] = plan(places, "dodr")
     ids = [store_run(places.store, made_up_spec(seed=seed), [(0, 0)]).run_id[0] for seed in range(17)]
     causes = {
         bare.run_id: "without --no-weights",
         damaged.run_id: "is damaged",
+        reshaped.run_id: "cannot be rebuilt",
         waiting.folder.run_id: "is queued",
         max(ids, key=ids.count): "Give more of it",
         "*": "No run in",

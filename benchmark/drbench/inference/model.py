@@ -27,7 +27,7 @@ from drbench.results.store import Store, corrections_file
 from drbench.training.assembly import Assembly, method_class
 from drbench.training.backbones import Hidden
 from drbench.training.caches import CHUNK_ROWS, hidden_of
-from drbench.training.device import Compute, generators_restored, require_device
+from drbench.training.device import Compute, generators_restored, is_out_of_memory, require_device
 from drbench.training.grader import Grader
 from drbench.training.pretrained import backbone_files, method_files
 from drbench.training.trainer import image_keys
@@ -312,8 +312,8 @@ def load_model(
             f"{who} needs the method {spec.method} as it was then. Give that file with --plugin. "
             f"{folder.source_file} is a copy of it, beside copies of its helpers. drbench never runs them unasked."
         )
+    version = folder.environment().get("version.drbench", "that trained it")
     if kind is None or spec.pipeline_version != PIPELINE_VERSION:
-        version = folder.environment().get("version.drbench", "that trained it")
         raise InputError(f"{who} needs another version of {spec.method} or of the pipeline. Use drbench {version}.")
     trained = [_read_weights(file) for file in folder.weights_files]
     is_all_trained = spec.recipe.trainable_blocks == "all" and not spec.recipe.lora
@@ -326,9 +326,14 @@ def load_model(
         backbone = assembly.backbone(pretrained=not is_all_trained)
         compute = Compute.on(device, "float32" if float32 else spec.recipe.precision)
         backbones = [backbone, *(backbone.twin() for _ in trained[1:])]
-        graders = [
-            trial.grader(own, compute, tensors) for trial, own, tensors in zip(trials, backbones, trained, strict=True)
-        ]
+        try:
+            graders = [
+                trial.grader(own, compute, kept) for trial, own, kept in zip(trials, backbones, trained, strict=True)
+            ]
+        except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(f"{who} cannot be rebuilt: {error}. Train it again, or use drbench {version}.") from None
     return TrainedModel(folder, assembly, graders)
 
 
