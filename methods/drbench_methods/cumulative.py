@@ -38,6 +38,8 @@ class ThresholdMethod(Method):
         def __post_init__(self) -> None:
             require_at_least(0, threshold_lr=self.threshold_lr)
 
+    config: Config
+
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
         self.head = task.linear_head(torch.zeros(1), bias=False)

@@ -81,16 +81,16 @@ def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags:
     except ValueError as error:
         raise InputError(f"{method.preset.name}: {error}.") from None
     if issubclass(method.method, Estimator):
-        recipe = replace(recipe, epochs=_count_candidates(method, config))
+        recipe = replace(recipe, epochs=_count_candidates(method, method.method, config))
     if backbone.features:
         _refuse_what_needs_images(method, backbone, recipe, values)
     weights = str(values[WEIGHTS]) if WEIGHTS in values and not profile.stand_ins else None
     return Variant(method, backbone, profile, recipe, config, weights)
 
 
-def _count_candidates(method: Registered, config: Any) -> int:
+def _count_candidates(method: Registered, kind: type[Estimator], config: Any) -> int:
     try:
-        if count := len(method.method(Task(1, len(GRADE_FOLDERS)), config).candidates()):
+        if count := len(kind(Task(1, len(GRADE_FOLDERS)), config).candidates()):
             return count
         raise ValueError("the list is empty")
     except Exception as error:

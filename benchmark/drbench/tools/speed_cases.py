@@ -5,7 +5,6 @@ import logging
 import math
 import multiprocessing
 import signal
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -26,6 +25,7 @@ from drbench.core.settings import Value
 from drbench.core.spec import Description, Recipe, RunSpec
 from drbench.core.system import exit_with_parent
 from drbench.launch.devices import make_slots
+from drbench.launch.timing import clock, without_files
 from drbench.metrics import macro_f1, qwk
 from drbench.plan.runs import resolve
 from drbench.results.folder import Job
@@ -104,7 +104,7 @@ def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False
     flags: dict[str, Value] = {}
     if case.profile == "frozen":
         profile = replace(PROFILES["frozen"], stand_ins=stand_ins)
-        dataset = _without_files(case.cpu_images // 20 if stand_ins else case.cpu_images)
+        dataset = without_files(case.cpu_images // 20 if stand_ins else case.cpu_images)
         flags["min_epoch_steps"] = 0  # the plain loop makes one pass an epoch, as we do on as many images as APTOS has
     else:
         profile = PROFILES["smoke" if stand_ins else case.profile]
@@ -128,9 +128,9 @@ def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -
         torch.cuda.empty_cache()
         connection.send(setup)
         while epoch := connection.recv():
-            started = _clock(compute)
+            started = clock(compute)
             train_epoch(epoch)
-            seconds, peaks = _clock(compute) - started, peak_memory(compute)
+            seconds, peaks = clock(compute) - started, peak_memory(compute)
             torch.cuda.empty_cache()  # a card need not hold both sides' activations
             connection.send((seconds, peaks.get("peak_gpu_memory", peaks["peak_memory"])))
     except Exception as error:
@@ -147,9 +147,9 @@ def our_side(trial: Trial) -> Side:
     is_long = is_worthwhile(assembly.outline, recipe, len(train), compute)
     compiled = is_long and Compiler().attach(grader.backbone, recipe.batch_size)
     caches = assembly.caches(trial.dataset, "", compute.dtype, trial.cache)
-    started = _clock(compute)
+    started = clock(compute)
     feed = caches.open(grader.backbone, compute)
-    setup = Setup(compute.device_name, compute.dtype_name, count_trained(grader), _clock(compute) - started, compiled)
+    setup = Setup(compute.device_name, compute.dtype_name, count_trained(grader), clock(compute) - started, compiled)
     return Trainer(grader, feed, trial.dataset, train, recipe, seed=0).train_epoch, setup
 
 
@@ -274,16 +274,6 @@ class _BareModel(nn.Module):
         return self.method.predict(self.eval()(rows))
 
 
-def _without_files(count: int) -> Dataset:
-    """A dataset that has only names and grades, for a case that starts from cached features."""
-    names = (f"{index:015x}" for index in range(count))
-    samples = (
-        Sample(name, Path(name), index % len(GRADE_FOLDERS), "train", None, name, name, blank=False)
-        for index, name in enumerate(names)
-    )
-    return Dataset(Card("speed", "speed", synthetic=True), tuple(samples))
-
-
 def _photographs(count: int, folder: Path) -> Dataset:
     """Draw a dataset of JPEG files of GDRBench's size. PNG files would slow the plain loop more."""
     root, name = Root(folder / "data"), f"speed-{count}"
@@ -324,12 +314,6 @@ class _Files(torch.utils.data.Dataset[tuple[Tensor, int]]):
         if self._preprocess != "none":
             image = Image.fromarray(PREPROCESSORS[self._preprocess](np.asarray(image)))
         return self._transform(image), sample.grade
-
-
-def _clock(compute: Compute) -> float:
-    if compute.is_gpu:
-        torch.cuda.synchronize(compute.device)
-    return time.perf_counter()
 
 
 def _as_in_a_worker(trial: Trial) -> Compute:

@@ -56,8 +56,8 @@ def features_of(file: Path, dataset: Dataset) -> Array:
         row, *rivals = [row for row in likeness if likeness[row] == max(likeness.values())] or [-1]
         if row < 0:
             problems.append(f"lacks the image {image}")
-        elif rivals := [names[rival] for rival in rivals if names[rival] != names[row]]:
-            problems.append(f"has both {names[row]} and {rivals[0]} for {image}")
+        elif other := next((names[rival] for rival in rivals if names[rival] != names[row]), None):
+            problems.append(f"has both {names[row]} and {other} for {image}")
         elif taken.setdefault(row, image) != image:
             problems.append(f"has only {names[row]} for both {taken[row]} and {image}")
         elif not np.isfinite(features[row]).all():
