@@ -2,28 +2,29 @@
 
 import json
 import math
-from collections import OrderedDict
+from functools import partial, reduce
 from pathlib import Path
 from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
-from timm.layers import get_act_layer
+from timm.layers import get_act_fn
 from torch import Tensor, nn
 
 _START, _FULL_STOP, _END = 49406, 269, 49407  # in CLIP's vocabulary
 _POSITIONS = 77
+TORCH_NAMES = {"ln_1": "norm1", "ln_2": "norm2", "attn": "self_attn", "mlp.c_fc": "linear1", "mlp.c_proj": "linear2"}
 
 
 class TextTower(nn.Module):
-    """Encodes learned prompts in place of words. Its tensors have open_clip's names, and are random until loaded."""
+    """Encodes learned prompts in place of words. Its tensors are random, unless it comes from `load`."""
 
     def __init__(self, width: int, heads: int, layers: int, joint_size: int, activation: str = "quick_gelu") -> None:
         super().__init__()
-        self.width = width
         self.token_embedding = nn.Embedding(_END + 1, width, _weight=0.02 * torch.randn(_END + 1, width))
         self.positional_embedding = nn.Parameter(0.01 * torch.randn(_POSITIONS, width))
-        blocks = nn.ModuleList(_Block(width, heads, activation) for _ in range(layers))
+        block = partial(nn.TransformerEncoderLayer, width, heads, 4 * width, dropout=0, norm_first=True)
+        blocks = nn.ModuleList(block(activation=get_act_fn(activation)) for _ in range(layers))
         self.transformer = nn.ModuleDict({"resblocks": blocks})
         self.ln_final = nn.LayerNorm(width)
         self.text_projection = nn.Parameter(torch.randn(width, joint_size) / math.sqrt(width))
@@ -42,7 +43,7 @@ class TextTower(nn.Module):
                 tower = cls(text["width"], text["heads"], text["layers"], model["embed_dim"], activation)
             with safe_open(weights, "pt") as file:
                 names = [name for name in file.keys() if not name.startswith("visual.")]  # noqa: SIM118
-                tower.load_state_dict({name: file.get_tensor(name).float() for name in names}, assign=True)
+                tower.load_state_dict({_renamed(name): file.get_tensor(name).float() for name in names}, assign=True)
         except (AssertionError, KeyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             raise ValueError(f"{weights} is not a whole CLIP checkpoint in open_clip's format ({cause})") from None
@@ -65,14 +66,5 @@ class TextTower(nn.Module):
         return self.ln_final(state[first + length - 1 :: length]) @ self.text_projection
 
 
-class _Block(nn.Module):
-    def __init__(self, width: int, heads: int, activation: str) -> None:
-        super().__init__()
-        self.ln_1, self.attn, self.ln_2 = nn.LayerNorm(width), nn.MultiheadAttention(width, heads), nn.LayerNorm(width)
-        c_fc, c_proj = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        self.mlp = nn.Sequential(OrderedDict(c_fc=c_fc, act=get_act_layer(activation)(), c_proj=c_proj))
-
-    def forward(self, state: Tensor, hidden: Tensor) -> Tensor:
-        normal = self.ln_1(state)
-        state = state + self.attn(normal, normal, normal, need_weights=False, attn_mask=hidden)[0]
-        return state + self.mlp(self.ln_2(state))
+def _renamed(name: str) -> str:
+    return reduce(lambda renamed, pair: renamed.replace(*pair), TORCH_NAMES.items(), name)

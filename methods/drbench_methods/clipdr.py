@@ -50,9 +50,10 @@ class ClipDr(Method):
             self.tower = TextTower(width=32, heads=2, layers=2, joint_size=24)
         else:
             self.tower = TextTower.load(task.weights["text_weights"], task.weights["text_weights_config"])
-        self.project = _image_projection(task, self.tower.text_projection.shape[1])
-        self.context = nn.Parameter(0.02 * torch.randn(_CONTEXT_LENGTH, self.tower.width))
-        self.grade_vectors = nn.Parameter(0.02 * torch.randn(task.num_grades, 1, self.tower.width))
+        width, joint_size = self.tower.text_projection.shape
+        self.project = _image_projection(task, joint_size)
+        self.context = nn.Parameter(0.02 * torch.randn(_CONTEXT_LENGTH, width))
+        self.grade_vectors = nn.Parameter(0.02 * torch.randn(task.num_grades, 1, width))
         self.smoothing = Smoothing(task.num_grades)
 
     def similarities(self, features: Features) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Range, SearchSpace, Task
+from drbench_methods.base import Features, Method, Range, SearchSpace, Task
+from drbench_methods.mse import Mse
 from drbench_methods.numerics import full_precision, masked_mean
 
 
@@ -27,7 +27,7 @@ def rnc_loss(features: Tensor, grades: Tensor, *, temperature: float = 2.0) -> T
     return masked_mean(rivals - similarities, others)
 
 
-class Rnc(Method):
+class Rnc(Mse):
     """Images with nearer grades are drawn nearer, and a linear score is fitted on top."""
 
     name = "rnc"
@@ -43,19 +43,14 @@ class Rnc(Method):
             if self.temperature <= 0:
                 raise ValueError(f"temperature must be above 0, not {self.temperature}")
 
+    config: Config
+
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
         if task.fixed_features:
             raise ValueError("its loss shapes the features, and nothing here can move them; use --set neck=256")
-        self.head = task.score_head()
 
     def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
         views = torch.stack([view.pooled for view in features.views], dim=1)
-        scores = self.head(views.detach()).squeeze(2)
-        return {
-            "rnc": rnc_loss(views, grades, temperature=self.config.temperature),
-            "l1": F.l1_loss(scores, grades[:, None].expand_as(scores).to(scores.dtype)),
-        }
-
-    def predict(self, features: Features) -> Prediction:
-        return Prediction.from_score(self.head(features.pooled).squeeze(1), self.task.num_grades)
+        errors = self.head(views.detach()).squeeze(2) - grades[:, None]
+        return {"rnc": rnc_loss(views, grades, temperature=self.config.temperature), "l1": errors.abs().mean()}

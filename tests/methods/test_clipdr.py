@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from drbench.errors import InputError
 from drbench.training.pretrained import method_files
 from drbench_methods import Task
-from drbench_methods.clip_text import TextTower
+from drbench_methods.clip_text import TORCH_NAMES, TextTower
 from drbench_methods.clipdr import KERNEL, ClipDr, Smoothing, clipdr_loss
 from support import assert_golden, f64, features_of, golden, plan, train_here
 
@@ -31,7 +31,10 @@ def checkpoint(tmp_path):
     """A tiny CLIP in open_clip's format."""
     (folder := tmp_path / "clip").mkdir()
     visual = {"visual.proj": torch.randn(16, 12), "visual.conv1.weight": torch.randn(16, 3, 16, 16)}
-    save_file({**TextTower(16, 2, 2, 12).state_dict(), **visual}, folder / "open_clip_model.safetensors")
+    text = TextTower(16, 2, 2, 12).state_dict()
+    for theirs, ours in TORCH_NAMES.items():
+        text = {name.replace(ours, theirs): tensor for name, tensor in text.items()}
+    save_file({**text, **visual}, folder / "open_clip_model.safetensors")
     write_config(folder)
     return folder / "open_clip_model.safetensors"
 
