@@ -142,8 +142,6 @@ class Method(nn.Module):
     """Whether the head is large enough to gain from autocast. Otherwise it runs in float32."""
     pretrained_parts: ClassVar[tuple[str, ...]] = ()
     """The submodules that come from `pretrained` files. Their frozen parameters are not saved with a run."""
-    fixed_settings: ClassVar[Mapping[str, Any]] = {}
-    """Shared settings that no profile or flag changes for this method. `None` stands for the default."""
     training_views: int = 1
     """In how many augmented views `loss` gets each image, as `features.views`."""
     averaging_decay: float = 0

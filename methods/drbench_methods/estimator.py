@@ -1,7 +1,7 @@
 """Methods that are scikit-learn estimators on the frozen features, and the two that set a floor for all others."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,16 +17,6 @@ class Estimator(Method):
     training features, and fits the chosen candidate again when it is loaded, since a pickle could run any code.
     """
 
-    fixed_settings: ClassVar[Mapping[str, Any]] = {
-        "trainable_blocks": "none",
-        "neck": 0,
-        "lora": 0,
-        "token_grid": 0,
-        "dropout": 0.0,
-        "augment": "none",
-        **dict.fromkeys(("epochs", "min_epoch_steps", "batch_size", "sampler", "start")),
-        **dict.fromkeys(("optimiser", "lr", "weight_decay", "schedule", "warmup")),
-    }
     candidate: Tensor
     pooled: Tensor
     grades: Tensor

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from drbench import api
+from drbench.core.catalogue import TRAINING_KEYS
 from drbench.core.spec import Recipe
-from drbench_methods import Estimator
 from support import made_up_spec, report_on, request, store_predictions
 
 TRUTH = np.arange(200) % 5
@@ -18,7 +18,7 @@ def add(store, method, errors, recipe=None, **fields):
     recipe = recipe or Recipe(epochs=len(errors))
     for seed in range(2):
         spec = made_up_spec(method, seed=seed, recipe=recipe, **fields)
-        fixed = list(Estimator.fixed_settings) if method == "ridge" else []
+        fixed = list(TRAINING_KEYS) if method == "ridge" else []
         settings = {"start": recipe.start} if recipe.start == "grades" else {}
         spec = replace(spec, description=replace(spec.description, fixed_settings=fixed, settings=settings))
         noise = np.random.default_rng(seed).normal(size=200)

@@ -24,10 +24,11 @@ class MethodCard:
 
 
 _DODR_SETTINGS = ("lambda", "k", "hops", "directed", "reverse_penalty")
-_TRAINING_KEYS = (
+TRAINING_KEYS = (
     *("trainable_blocks", "neck", "lora", "token_grid", "dropout", "augment", "epochs", "min_epoch_steps"),
     *("batch_size", "sampler", "start", "optimiser", "lr", "weight_decay", "schedule", "warmup"),
 )
+"""The shared settings that do not reach a scikit-learn estimator."""
 METHODS = {
     card.name: card
     for card in (
@@ -84,7 +85,7 @@ METHODS = {
             "much.",
         ),
         MethodCard("kappa", (), "A classifier trained on a smooth form of QWK itself."),
-        MethodCard("logistic", (), "A floor: logistic regression on the frozen features.", fixed=_TRAINING_KEYS),
+        MethodCard("logistic", (), "A floor: logistic regression on the frozen features.", fixed=TRAINING_KEYS),
         MethodCard(
             "meanvar",
             ("mean_weight", "variance_weight"),
@@ -102,7 +103,7 @@ METHODS = {
             ("draws", "triplet_margin", "kl_weight", "ordinal_weight", "draw_dropout"),
             "Probabilistic ordinal embeddings: each image is a Gaussian, and a classifier is trained on draws from it.",
         ),
-        MethodCard("ridge", (), "A floor: ridge regression on the frozen features.", fixed=_TRAINING_KEYS),
+        MethodCard("ridge", (), "A floor: ridge regression on the frozen features.", fixed=TRAINING_KEYS),
         MethodCard(
             "rnc",
             ("temperature",),

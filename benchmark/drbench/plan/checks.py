@@ -14,7 +14,7 @@ from drbench.core.spec import NO_FILE, WEIGHTS, Description, RunSpec
 from drbench.core.system import DATA, cache_folder, commit_of
 from drbench.core.wording import Tell, ignore
 from drbench.errors import InputError, Problems
-from drbench.plan.runs import PlannedRun, Variant
+from drbench.plan.runs import PlannedRun, Variant, card_of
 from drbench.plan.study import Study
 from drbench.results.folder import Job, RunFolder
 from drbench.results.store import Store
@@ -232,7 +232,7 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         preset_backbone=variant.method.preset.backbone,
         other_titles=[part.card.title for part in parts_of(data.dataset)[1:]],
         own_settings=list(field_names(variant.config)),
-        fixed_settings=list(variant.method.method.fixed_settings),
+        fixed_settings=list(card_of(variant.method).fixed),
         plugin_file=name_digest(source.path) if source and not source.installed else "",
         portable_digest=source.portable_digest if source else "",
         swept=list(variant.swept),

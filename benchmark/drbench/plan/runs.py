@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from drbench.core.backbones import TIMM_PREFIX, BackboneCard, backbone_card, network_of
-from drbench.core.catalogue import PROFILES, MethodCard, Profile
+from drbench.core.catalogue import PROFILES, TRAINING_KEYS, MethodCard, Profile
 from drbench.core.decoders import FITTED
 from drbench.core.settings import Value, build, differences, field_names, values_of
 from drbench.core.spec import WEIGHTS, Axis, Recipe
@@ -71,9 +71,11 @@ def resolve(method: Registered, backbone: BackboneCard, profile: Profile, flags:
     shared = {key: value for key, value in values.items() if key not in field_names(method.method.Config)}
     depth = {"trainable_blocks": backbone.trainable_blocks}
     shared = {**depth, **profile.settings, **(depth if backbone.features else {}), **shared}
-    shared |= method.method.fixed_settings
+    if issubclass(method.method, Estimator):
+        shared = {key: value for key, value in shared.items() if key not in TRAINING_KEYS}
+        shared |= {"trainable_blocks": "none", "augment": "none"}
     try:
-        recipe = build(Recipe, {key: value for key, value in shared.items() if value is not None})
+        recipe = build(Recipe, shared)
     except ValueError as error:
         raise InputError(f"{error}.") from None
     try:
@@ -151,7 +153,7 @@ def plan_runs(study: Study, root: Root, note: Tell = ignore, warn: Tell = ignore
 
 def card_of(method: Registered) -> MethodCard:
     settings, preset = tuple(field_names(method.method.Config)), method.preset
-    fixed, is_plugin = tuple(method.method.fixed_settings), method.source is not None
+    fixed, is_plugin = TRAINING_KEYS if issubclass(method.method, Estimator) else (), method.source is not None
     return MethodCard(preset.name, settings, backbone=preset.backbone, is_plugin=is_plugin, fixed=fixed)
 
 
@@ -184,7 +186,7 @@ def _variant(cell: Cell, method: Registered) -> Variant:
         require_validation(cell.protocol, f"decode={variant.recipe.decode} has nothing to fit its cuts on")
     if not cell.tune:
         return variant
-    fixed = [*method.preset.settings, *method.method.fixed_settings]
+    fixed = [*method.preset.settings, *cell.method.fixed]
     space = search_space(method, variant.config, build(Recipe, profile.settings).lr, fixed)
     pinned = tuple(axis.key for axis in space if axis.key in cell.settings)
     return replace(
