@@ -6,6 +6,7 @@ the detail itself decides.
 """
 
 import base64
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
@@ -26,9 +27,13 @@ _FLAT = 0.05  # grey levels; a picture with less detail is a copy only of an ide
 _SORTINGS, _NEIGHBOURS, _HASH_DISTANCE = 96, 8, 76
 _LIKELY, _CERTAIN = 0.6, 0.8
 _LARGEST_LIKELY_GROUP = 20  # so that no chain of mistakes can swallow a dataset
+_FEW = 5
 
 
 class Picture(Protocol):
+    @property
+    def grade(self) -> int: ...
+
     @property
     def pixel_digest(self) -> str: ...
 
@@ -78,6 +83,11 @@ def _frames(grey: Array) -> list[Array]:
 def originals(images: Sequence[Picture]) -> list[int]:
     """Gives each image the index of the first among its copies, which may be its own."""
     family, first = families(frozenset(image.fingerprint for image in images)), dict[str, int]()
+    for commonest, count in Counter(family.get(each.fingerprint) for each in images).most_common(1):
+        # Most of a dataset, with several grades, is no one photograph. Such pictures are merely alike, as drawings are.
+        grades = {each.grade for each in images if family.get(each.fingerprint) == commonest}
+        if count > max(len(images) / 2, _FEW) and len(grades) > 2:
+            family = {own: root for own, root in family.items() if root != commonest}
     return [first.setdefault(family.get(each.fingerprint, each.pixel_digest), n) for n, each in enumerate(images)]
 
 

@@ -42,7 +42,9 @@ def edited(pixels, edit):
 
 
 def originals_of(pictures):
-    return originals([SimpleNamespace(pixel_digest=pixel_digest(p), fingerprint=fingerprint(p)) for p in pictures])
+    return originals(
+        [SimpleNamespace(grade=0, pixel_digest=pixel_digest(p), fingerprint=fingerprint(p)) for p in pictures]
+    )
 
 
 def fundus(seed):

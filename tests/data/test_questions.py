@@ -12,6 +12,7 @@ from drbench_datasets.dataset import load_dataset
 from drbench_datasets.images import decode, save
 from drbench_datasets.protocols import make_splits
 from drbench_datasets.root import Root
+from drbench_datasets.splitting import linked_groups
 from support import command, photograph
 
 ROOT = Root(Path("data"))
@@ -133,6 +134,7 @@ def test_pictures_that_are_all_alike_are_copies_unless_they_have_many_grades(cou
         save(first - np.minimum(first, n), Path(f"img/{n}.png"))
     add(*flags, status=status)
     assert ROOT.has("x") == (status == 0)
+    assert status or len(linked_groups(load_dataset(ROOT, "x", Path("cache")).samples)) == 12
 
 
 def test_grades_with_commas_are_quoted_as_in_csv():

@@ -159,6 +159,13 @@ def test_a_run_that_brings_the_gpu_down_lets_the_others_finish(cards, monkeypatc
     assert cards.launch(3, [Slot(0, 1)], patience=3) == [0]
 
 
+def test_a_run_that_brings_down_one_gpu_after_another_fails_in_the_end(cards, monkeypatch):
+    monkeypatch.setattr(launcher, "_LONGEST_PAUSE", SECOND)
+    cards.broken, findings = [0], [itertools.cycle([Finding("being reset"), T4]) for _ in range(2)]
+    monkeypatch.setattr(launcher, "probe", lambda slot: next(findings[slot.gpu]))
+    assert cards.launch(3, make_slots("auto", 1, 2), patience=100) == [0] and len(cards.tried[0]) < 20
+
+
 @pytest.mark.parametrize(("fault", "status"), [("lost", 1), ("hidden", DEVICE_FAILED)])
 def test_when_every_gpu_stays_bad_every_run_fails_in_the_end(cards, fault, status):
     cards.fault, cards.status = lambda gpu: fault, status

@@ -95,6 +95,7 @@ def test_a_study_of_given_features_runs_from_anywhere_and_is_named_by_their_cont
         (lambda names, rows: (names[1:], rows[1:]), "lacks the image {}"),
         (lambda names, rows: ([*names, names[0]], [*rows, rows[0]]), "{} 2 times"),
         (lambda names, rows: (names, [rows[0] * np.nan, *rows[1:]]), "NaN.*{}"),
+        (lambda names, rows: ([name.replace("APTOS", "DDR") for name in names], rows), "lacks the image {}"),
         (lambda names, rows: (names, rows[1:]), "shape"),
         (lambda names, rows: (names.astype(object), rows), "dtype=str"),
     ],

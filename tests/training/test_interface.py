@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 from drbench import api
 from drbench.core.spec import Recipe
 from drbench.errors import InputError
+from drbench.training.assembly import Assembly
 from drbench.training.augmentation import draw_epoch
 from drbench.training.backbones import CachedFeatures
 from drbench.training.device import Compute
@@ -164,8 +166,25 @@ def test_loss_scaling_takes_the_same_steps(name):
     torch.testing.assert_close(plain.state_dict(), scaled.state_dict())
 
 
+def test_a_parameter_may_have_double_precision():
+    grader = grader_of()
+    grader.method.wide = nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    Optimiser(grader, Recipe(lr=0.5), 1, CPU).step(loss_of(grader) + grader.method.wide.sum().float())
+    assert grader.method.wide.item() == pytest.approx(-0.5, abs=1e-3)
+
+
+def test_a_run_from_before_the_profile_changed_is_built_as_it_was(places):
+    [run] = plan(places, "mse", *FROZEN)
+    about = run.spec.description
+    earlier = replace(about, settings={key: value for key, value in about.settings.items() if key != "start"})
+    specs = run.spec, replace(run.spec, description=earlier)
+    assert [Assembly.of(spec, Mse, {}).method().task.frozen_backbone for spec in specs] == [True, False]
+
+
 def test_the_average_follows_every_trained_parameter():
-    grader = grader_of(averaging_decay=0.75)
+    neck = Neck(4, 6, False)
+    grader = Grader(CachedFeatures(False), type("Slow", (Mse,), {"averaging_decay": 0.75})(Task(6, 5)), 0, CPU, neck)
+    grader.tied, grader.average.tied = grader.neck, grader.average.neck  # as the necks of features and of tokens are
     optimiser = Optimiser(grader, Recipe(lr=0.1), 4, CPU)
     expected = {name: each.detach().clone() for name, each in grader.named_parameters() if each.requires_grad}
     for _ in range(3):

@@ -2,12 +2,14 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from drbench.metrics import qwk
+from drbench.results.summarising import note_corrections, stored_predictions
 from drbench.training.labels import noisy_grades, with_fraction
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.protocols import Split
@@ -72,3 +74,11 @@ def test_naming_the_patients_gives_a_fraction_a_new_id(places):
     patients = {name: str(index // 2) for index, name in enumerate(names)}
     card.write_text(json.dumps({**json.loads(card.read_text()), "patients": patients}))
     assert [old == new for old, new in zip(before, ids(), strict=True)] == [True, False]
+
+
+def test_a_correction_leaves_a_fractions_validation_images_aligned(places):
+    [folder] = train_here(places, "mse", *FROZEN, "train_fraction=0.3", protocol="holdout")
+    dataset = load_dataset(places.root, "aptos", places.cache)
+    assert note_corrections(places.store, {"aptos": replace(dataset, card=replace(dataset.card, fundus=False))}) == 1
+    stored = stored_predictions(folder)
+    assert len(stored["select_patient"]) == len(stored["select_truth"])

@@ -10,7 +10,7 @@ import os
 import signal
 import subprocess
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -150,6 +150,7 @@ class Launcher:
         self._active: dict[Task, Slot] = {}
         self._finished: set[Task] = set()
         self._failed_on: dict[Task, list[str]] = defaultdict(list)
+        self._attempts: Counter[Task] = Counter()
         self._causes: dict[Task, str] = {}
         self._stopped = threading.Event()
 
@@ -221,11 +222,13 @@ class Launcher:
             if folder.is_done():
                 self._finished.add(task)
                 workers.failed, workers.pauses = set(), 0
-            if is_final:
-                return Outcome(folder, cause)
             if problem:
                 self._pause(workers, problem)
-            else:
+            self._attempts[task] += 1
+            # A run may itself bring down every GPU that tries it, and then no failure ever counts against it.
+            if is_final or self._attempts[task] > len(self._all) + _PAUSES_IN_AN_HOUR:
+                return Outcome(folder, cause)
+            if not problem:
                 if not self._failed_on[task]:
                     self._warn(f"{folder.spec.label} failed on {slot.name}, and will be tried again: {cause}")
                 self._failed_on[task].append(slot.name)

@@ -57,6 +57,11 @@ def implied_fits(stored_format: int, result: Any) -> list[dict[str, Any]]:
     return [{"split": 0, "trial": 0, "settings": {}, "score": 0.0, **costs}]
 
 
+def neck_counts_as_backbone(spec: RunSpec) -> bool:
+    """Formats 1 and 2 built a plugin with `frozen_backbone` false wherever a neck trained, and its weights fit that."""
+    return "start" not in spec.description.settings
+
+
 def with_groups(predictions: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stored no groups of images, and resampled by patient."""
     from drbench_datasets.splitting import clusters_of

@@ -152,7 +152,9 @@ def _corrected(stored: dict[str, Array], corrections: Mapping[str, Array]) -> di
     if any(stored.get("patient", ())) and not any(corrections.get("patient", ())):  # patients are never forgotten
         kept = ("fundus",) if "seen" in stored else ("fundus", "seen")
         corrections = {key: value for key, value in corrections.items() if key in kept}
-    return {**migrate.with_groups(stored), **corrections}
+    # A run with a `train_fraction` has only some of the validation images.
+    fitting = {key: each for key, each in corrections.items() if stored.get(key, each).shape == each.shape}
+    return {**migrate.with_groups(stored), **fitting}
 
 
 def _curves(history: list[Epoch]) -> dict[str, list[float]]:

@@ -19,6 +19,7 @@ from drbench.core.settings import Value, build, changed, field_names
 from drbench.core.sources import source_digest
 from drbench.core.spec import WEIGHTS, Recipe, RunSpec
 from drbench.errors import InputError
+from drbench.results import migrate
 from drbench.training.backbones import Backbone, FrozenBackbone, StagedBackbone, VitBackbone, adapt, draw_updates
 from drbench.training.caches import Caches
 from drbench.training.checkpoints import open_checkpoint
@@ -51,6 +52,7 @@ class Assembly:
     stand_ins: bool = False
     seed: int = 0
     grade_counts: tuple[int, ...] = ()
+    neck_counts_as_backbone: bool = False
 
     @classmethod
     def of(cls, spec: RunSpec, kind: type[Method], files: Mapping[str, Path]) -> "Assembly":
@@ -58,7 +60,8 @@ class Assembly:
         card = network_of(backbone_card(spec.backbone), stand_ins)
         card = replace(card, features=card.features and files.get(WEIGHTS))
         card = replace(card, normalisation=tuple(spec.normalisation or IMAGENET))  # as it was when the run was planned
-        return cls(kind, config, card, spec.recipe, spec.description.num_grades, files, stand_ins, spec.seed)
+        assembly = cls(kind, config, card, spec.recipe, spec.description.num_grades, files, stand_ins, spec.seed)
+        return replace(assembly, neck_counts_as_backbone=migrate.neck_counts_as_backbone(spec))
 
     def for_trial(self, drawn: Mapping[str, Value], grade_counts: Iterable[int] = ()) -> "Assembly":
         """The assembly of one fit, with its drawn settings and its number of training images in each grade."""
@@ -88,6 +91,7 @@ class Assembly:
 
     def method(self) -> Method:
         task = task_for(self.outline, self.recipe, self.num_grades)
+        task = replace(task, frozen_backbone=task.fixed_features) if self.neck_counts_as_backbone else task
         task = replace(task, seed=self.seed, backbone=self.card.name, weights=self.files, stand_ins=self.stand_ins)
         return self.kind(replace(task, grade_counts=self.grade_counts or (1,) * self.num_grades), self.config)
 

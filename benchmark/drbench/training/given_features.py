@@ -52,7 +52,7 @@ def features_of(file: Path, dataset: Dataset) -> Array:
     taken: dict[int, str] = {}
     problems = [f"has the name {name} {times} times" for name, times in Counter(names).items() if times > 1]
     for image in (sample.name for sample in dataset.samples):
-        likeness = {row: _likeness(names[row], image) for row in namesakes[name_key(image)]}
+        likeness = {row: fit for row in namesakes[name_key(image)] if (fit := _likeness(names[row], image))}
         row, *rivals = [row for row in likeness if likeness[row] == max(likeness.values())] or [-1]
         if row < 0:
             problems.append(f"lacks the image {image}")
@@ -68,9 +68,11 @@ def features_of(file: Path, dataset: Dataset) -> Array:
     return features[list(taken)]
 
 
-def _likeness(name: str, image: str) -> tuple[int, bool]:
+def _likeness(name: str, image: str) -> tuple[int, bool] | None:
+    """How well a name fits an image whose file has the same stem. None unless one path is the end of the other."""
     ours, theirs = (PureWindowsPath(fold(each)) for each in (name, image))
-    return len({*ours.parts[:-1]} & {*theirs.parts[:-1]}), ours.name == theirs.name
+    agree = [one == other for one, other in zip(ours.parts[-2::-1], theirs.parts[-2::-1], strict=False)]
+    return (len(agree), ours.name == theirs.name) if all(agree) else None
 
 
 def _read(file: Path) -> tuple[list[str], Array]:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -104,8 +105,8 @@ class Grader(nn.Module):
     def _update_average(self, weight: float) -> None:
         """Move the average's parameters by `weight` towards the trained ones. It takes the buffers as they are."""
         if self.average:
-            own = self.state_dict(keep_vars=True)
-            for name, tensor in self.average.state_dict().items():
+            own = dict(chain(self.named_parameters(remove_duplicate=False), self.named_buffers(remove_duplicate=False)))
+            for name, tensor in (*self.average.named_parameters(), *self.average.named_buffers()):  # tied ones once
                 if own[name].requires_grad:
                     tensor.lerp_(own[name].detach(), weight)
                 elif name not in self._unsaved:

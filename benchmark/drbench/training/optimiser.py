@@ -86,7 +86,7 @@ class Optimiser:
         gradients = [each.grad for each in self._parameters if each.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         # The fused step divides the gradients by this as it reads them, which clips them without a pass of its own.
-        self.algorithm.grad_scale = norm.add_(1e-6).div_(MAX_GRADIENT_NORM).clamp_(min=1)
+        self.algorithm.grad_scale = norm.float().add_(1e-6).div_(MAX_GRADIENT_NORM).clamp_(min=1)
         if self._scaler.is_enabled():
             self._scaler.step(self.algorithm)
             self._scaler.update()

@@ -15,7 +15,7 @@ from drbench_datasets.adding.labels import MAX_GRADES, Label, LabelTable, requir
 from drbench_datasets.adding.patients import with_patients
 from drbench_datasets.adding.tables import match_labels
 from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card, Entry, read_split_lists
-from drbench_datasets.copies import fingerprint, originals
+from drbench_datasets.copies import fingerprint
 from drbench_datasets.crop import StoredImage, store_image, write_contact_sheet
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, fold
@@ -203,12 +203,7 @@ def _share(paths: Sequence[Path], bit_depth: int, test: Callable[[Pixels], bool]
 def _splits(images: list[_Image], options: AddOptions) -> list[str]:
     if images[0].split:
         return [str(image.split) for image in images]
-    sources, grades = originals(images), [image.grade for image in images]
-    [(commonest, count)] = Counter(sources).most_common(1)
-    # Most of a dataset, with several grades, is no one photograph. Such pictures are merely alike, as drawings are.
-    if count > len(images) / 2 and len({grades[n] for n, source in enumerate(sources) if source == commonest}) > 2:
-        images = [replace(each, fingerprint="") if sources[n] == commonest else each for n, each in enumerate(images)]
-    groups = linked_groups(images)
+    grades, groups = [image.grade for image in images], linked_groups(images)
     held = choose_groups(groups, grades, options.validation_share, options.seed)
     trained = {grade for index, grade in enumerate(grades) if index not in held}
     for group in groups:  # training needs every grade, even if one patient has all its images
