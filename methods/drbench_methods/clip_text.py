@@ -1,53 +1,46 @@
-"""CLIP's frozen text encoder, read from a checkpoint in open_clip's format."""
+"""CLIP's frozen text encoder, and the reading of CLIP's checkpoints."""
 
 import json
 import math
 from functools import partial, reduce
 from pathlib import Path
-from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from timm.layers import get_act_fn
 from torch import Tensor, nn
 
 _START, _FULL_STOP, _END = 49406, 269, 49407  # in CLIP's vocabulary
 _POSITIONS = 77
 TORCH_NAMES = {"ln_1": "norm1", "ln_2": "norm2", "attn": "self_attn", "mlp.c_fc": "linear1", "mlp.c_proj": "linear2"}
+_FROM_TRANSFORMERS = {
+    "text_model.embeddings.position_embedding.weight": "positional_embedding",
+    "text_model.embeddings.": "",
+    "text_model.encoder.layers": "transformer.resblocks",
+    "text_model.final_layer_norm": "ln_final",
+    "layer_norm": "ln_",
+    "self_attn": "attn",
+    "fc1": "c_fc",
+    "fc2": "c_proj",
+    "vision_model.embeddings.patch_embedding": "visual.conv1",
+    "vision_model": "visual",
+}
 
 
 class TextTower(nn.Module):
-    """Encodes learned prompts in place of words. Its tensors are random, unless it comes from `load`."""
+    """Encodes learned prompts in place of words. Its tensors are random, unless it comes from `load_clip`."""
 
-    def __init__(self, width: int, heads: int, layers: int, joint_size: int, activation: str = "quick_gelu") -> None:
+    def __init__(self, width: int, heads: int, layers: int, joint_size: int, mlp_width: int, activation: str) -> None:
         super().__init__()
         self.token_embedding = nn.Embedding(_END + 1, width, _weight=0.02 * torch.randn(_END + 1, width))
         self.positional_embedding = nn.Parameter(0.01 * torch.randn(_POSITIONS, width))
-        block = partial(nn.TransformerEncoderLayer, width, heads, 4 * width, dropout=0, norm_first=True)
+        block = partial(nn.TransformerEncoderLayer, width, heads, mlp_width, dropout=0, norm_first=True)
         blocks = nn.ModuleList(block(activation=get_act_fn(activation)) for _ in range(layers))
         self.transformer = nn.ModuleDict({"resblocks": blocks})
         self.ln_final = nn.LayerNorm(width)
         self.text_projection = nn.Parameter(torch.randn(width, joint_size) / math.sqrt(width))
         self.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
         self.requires_grad_(False)
-
-    @classmethod
-    def load(cls, weights: Path, config: Path) -> Self:
-        try:
-            model = json.loads(config.read_bytes())["model_cfg"]
-            text = {"width": 512, "heads": 8, "layers": 12, **model["text_cfg"]}  # open_clip's defaults
-            if unknown := text.keys() - {"width", "heads", "layers", "context_length", "vocab_size"}:
-                raise ValueError(f"its text encoder has {min(unknown)}, and CLIP's has not")
-            activation = "quick_gelu" if model.get("quick_gelu") else "gelu"
-            with torch.device("meta"):
-                tower = cls(text["width"], text["heads"], text["layers"], model["embed_dim"], activation)
-            with safe_open(weights, "pt") as file:
-                names = [name for name in file.keys() if not name.startswith("visual.")]  # noqa: SIM118
-                tower.load_state_dict({_renamed(name): file.get_tensor(name).float() for name in names}, assign=True)
-        except (AssertionError, KeyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-            raise ValueError(f"{weights} is not a whole CLIP checkpoint in open_clip's format ({cause})") from None
-        return tower
 
     def forward(self, context: Tensor, endings: Tensor) -> Tensor:
         """[C, width], [K, E, width] → [K, joint size]. Sentence k is the context, ending k and a full stop."""
@@ -66,5 +59,47 @@ class TextTower(nn.Module):
         return self.ln_final(state[first + length - 1 :: length]) @ self.text_projection
 
 
-def _renamed(name: str) -> str:
-    return reduce(lambda renamed, pair: renamed.replace(*pair), TORCH_NAMES.items(), name)
+def load_clip(weights: Path, config: Path) -> tuple[TextTower, Tensor, int]:
+    """CLIP's text encoder, and its image encoder's projection [joint size, width] and patch size, if that is a ViT."""
+    try:
+        settings = json.loads(config.read_bytes())
+        stored = (
+            load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, "cpu", weights_only=True)
+        )
+        if "model_cfg" in settings:
+            text = settings["model_cfg"]["text_cfg"]
+            if unknown := text.keys() - {"width", "heads", "layers", "context_length", "vocab_size"}:
+                raise ValueError(f"its text encoder has {min(unknown)}, and CLIP's has not")
+            heads, activation = (
+                text.get("heads", 8),
+                "quick_gelu" if settings["model_cfg"].get("quick_gelu") else "gelu",
+            )
+        else:
+            stored, text = _from_transformers(stored), settings["text_config"]
+            heads, activation = text.get("num_attention_heads", 8), text.get("hidden_act", "quick_gelu")
+        own = {_renamed(name, TORCH_NAMES): each.float() for name, each in stored.items() if "visual." not in name}
+        width, joint_size = own["text_projection"].shape
+        mlp_widths = [len(each) for name, each in own.items() if name.endswith("linear1.bias")]
+        with torch.device("meta"):
+            tower = TextTower(width, heads, len(mlp_widths), joint_size, mlp_widths[0], activation)
+        tower.load_state_dict(own, assign=True)
+        projection = stored.get("visual.proj", torch.empty(0, 0)).T.float().contiguous()
+        return tower, projection, stored["visual.conv1.weight"].shape[-1] if projection.numel() else 0
+    except Exception as error:  # each format and each mismatch fails in a way of its own
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise ValueError(f"{weights} is not a whole CLIP checkpoint ({cause})") from None
+
+
+def _from_transformers(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors as open_clip names and shapes them."""
+    tensors = {_renamed(name, _FROM_TRANSFORMERS): each for name, each in stored.items() if "position_ids" not in name}
+    for name in [name for name in tensors if "q_proj." in name and "visual." not in name]:
+        parts = [tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        tensors[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    for ours, theirs in (("text_projection", "text_projection.weight"), ("visual.proj", "visual_projection.weight")):
+        tensors[ours] = tensors.pop(theirs).T.contiguous()
+    return tensors
+
+
+def _renamed(name: str, parts: dict[str, str]) -> str:
+    return reduce(lambda renamed, pair: renamed.replace(*pair), parts.items(), name)

@@ -9,12 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, SearchSpace, Task
-from drbench_methods.clip_text import TextTower
+from drbench_methods.clip_text import TextTower, load_clip
 from drbench_methods.numerics import full_precision, masked_mean
 from drbench_methods.softmax import softmax_decode
 
@@ -34,7 +33,9 @@ class ClipDr(Method):
     name = "clipdr"
     title = "CLIP-DR"
     pretrained_parts = ("tower",)
-    pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {"text_weights": ("open_clip_model.safetensors",)}
+    pretrained: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "text_weights": ("open_clip_model.safetensors", "model.safetensors", "pytorch_model.bin")
+    }
     search_space: ClassVar[SearchSpace] = {"smoothing": [False, True]}
 
     @dataclass(frozen=True)
@@ -47,11 +48,12 @@ class ClipDr(Method):
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
         if task.stand_ins:
-            self.tower = TextTower(width=32, heads=2, layers=2, joint_size=24)
+            self.tower = TextTower(width=32, heads=2, layers=2, joint_size=24, mlp_width=128, activation="quick_gelu")
+            self.project = nn.Linear(task.dim, 24)
         else:
-            self.tower = TextTower.load(task.weights["text_weights"], task.weights["text_weights_config"])
-        width, joint_size = self.tower.text_projection.shape
-        self.project = _image_projection(task, joint_size)
+            self.tower, own, patch = load_clip(task.weights["text_weights"], task.weights["text_weights_config"])
+            self.project = _image_projection(task, self.tower.text_projection.shape[1], own, patch)
+        width = len(self.tower.text_projection)
         self.context = nn.Parameter(0.02 * torch.randn(_CONTEXT_LENGTH, width))
         self.grade_vectors = nn.Parameter(0.02 * torch.randn(task.num_grades, 1, width))
         self.smoothing = Smoothing(task.num_grades)
@@ -151,15 +153,13 @@ def _rank_loss(similarities: Tensor, grades: Tensor) -> Tensor:
     return total / len(grades)
 
 
-def _image_projection(task: Task, joint_size: int) -> nn.Linear:
+def _image_projection(task: Task, joint_size: int, weight: Tensor, patch: int) -> nn.Linear:
     """CLIP's own projection for the features of CLIP's image tower, and a new layer for any others."""
     is_clips_tower = "_clip_" in task.backbone and task.backbone.endswith(".openai")
-    if task.stand_ins or not (is_clips_tower and task.raw_features):
+    if not (is_clips_tower and task.raw_features):
         return nn.Linear(task.dim, joint_size)
-    with safe_open(task.weights["text_weights"], "pt") as file:
-        weight, patches = file.get_tensor("visual.proj").T, file.get_slice("visual.conv1.weight").get_shape()
-    if weight.shape[1] != task.dim or f"patch{patches[-1]}_" not in task.backbone:
+    if weight.shape[1] != task.dim or f"patch{patch}_" not in task.backbone:
         raise ValueError("this image tower belongs to another CLIP model than text_weights; name the matching one")
-    projection = nn.Linear(task.dim, joint_size, bias=False)
-    projection.load_state_dict({"weight": weight})
+    projection = nn.Linear(task.dim, joint_size, bias=False, device="meta")
+    projection.load_state_dict({"weight": weight.clone()}, assign=True)
     return projection

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from drbench.errors import InputError
 from drbench.training.pretrained import method_files
 from drbench_methods import Task
-from drbench_methods.clip_text import TORCH_NAMES, TextTower
+from drbench_methods.clip_text import TORCH_NAMES, TextTower, load_clip
 from drbench_methods.clipdr import KERNEL, ClipDr, Smoothing, clipdr_loss
 from support import assert_golden, f64, features_of, golden, plan, train_here
 
@@ -31,7 +31,7 @@ def checkpoint(tmp_path):
     """A tiny CLIP in open_clip's format."""
     (folder := tmp_path / "clip").mkdir()
     visual = {"visual.proj": torch.randn(16, 12), "visual.conv1.weight": torch.randn(16, 3, 16, 16)}
-    text = TextTower(16, 2, 2, 12).state_dict()
+    text = TextTower(16, 2, 2, 12, 64, "gelu").state_dict()
     for theirs, ours in TORCH_NAMES.items():
         text = {name.replace(ours, theirs): tensor for name, tensor in text.items()}
     save_file({**text, **visual}, folder / "open_clip_model.safetensors")
@@ -123,15 +123,48 @@ def test_the_default_tower_gives_the_embeddings_of_open_clip(case):
 
 @pytest.mark.parametrize("length", [1, 3])
 def test_sentences_that_are_encoded_together_equal_each_alone(length):
-    tower, context, endings = TextTower(16, 2, 2, 12), torch.randn(10, 16), torch.randn(4, length, 16)
+    tower, context, endings = TextTower(16, 2, 2, 12, 64, "gelu"), torch.randn(10, 16), torch.randn(4, length, 16)
     alone = [tower(context[:0], torch.cat([context, ending])[None]) for ending in endings]
     torch.testing.assert_close(tower(context, endings), torch.cat(alone))
+
+
+@pytest.mark.parametrize(("file", "activation"), [("model.safetensors", "gelu"), ("pytorch_model.bin", "quick_gelu")])
+def test_a_checkpoint_of_transformers_gives_that_librarys_embeddings(tmp_path, file, activation):
+    from transformers import CLIPConfig, CLIPModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text, vision = {**sizes, "hidden_act": activation}, {**sizes, "patch_size": 16}
+    clip = CLIPModel(CLIPConfig(text_config=text, vision_config=vision, projection_dim=12)).eval()
+    for parameter in clip.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    clip.save_pretrained(tmp_path)
+    if file.endswith(".bin"):  # as older releases of transformers wrote it, which is how the hub has CLIP
+        torch.save({**clip.state_dict(), "text_model.embeddings.position_ids": torch.arange(77)[None]}, tmp_path / file)
+        (tmp_path / "model.safetensors").unlink()
+    method = ClipDr(Task(16, 5, backbone="timm:vit_base_patch16_clip_224.openai", weights=files_of(tmp_path)))
+    context, endings = torch.randint(1000, (10,)), torch.randint(1000, (5, 1))
+    sentences = torch.tensor([[49406, *context, *ending, 269, 49407] + [0] * 63 for ending in endings])
+    words = clip.text_model.embeddings.token_embedding
+    expected = clip.text_projection(clip.text_model(input_ids=sentences).pooler_output)
+    torch.testing.assert_close(method.tower(words(context), words(endings)), expected)
+    assert method.tower.logit_scale == clip.logit_scale
+    assert torch.equal(method.project.weight, clip.visual_projection.weight)
+
+
+def test_the_image_encoder_cached_from_the_same_repository_is_not_taken_for_clip(monkeypatch):
+    def cached(_repository, name):
+        return name if name == "pytorch_model.bin" else None
+
+    monkeypatch.setattr("drbench.training.pretrained.try_to_load_from_cache", cached)
+    monkeypatch.setattr("drbench.training.pretrained.hf_hub_download", lambda _repository, name, **_: name)
+    assert files_of(ClipDr.Config().text_weights)["text_weights"].name == "open_clip_model.safetensors"
+    assert files_of("openai/clip-vit-base-patch16")["text_weights_config"].name == "config.json"
 
 
 def test_the_config_chooses_the_activation(checkpoint):
     def embeddings(quick_gelu):
         write_config(checkpoint.parent, quick_gelu=quick_gelu)
-        return TextTower.load(*files_of(checkpoint.parent).values())(torch.eye(16)[:3], torch.eye(16)[3:5, None])
+        return load_clip(*files_of(checkpoint.parent).values())[0](torch.eye(16)[:3], torch.eye(16)[3:5, None])
 
     assert 1e-4 < (embeddings(True) - embeddings(False)).abs().max() < 0.1
 
@@ -162,7 +195,7 @@ def test_a_real_profile_refuses_weights_that_are_absent_or_not_whole(places, che
 
     assert "--set clipdr.text_weights=DIR" in refusal(tmp_path / "absent")
     assert "open_clip_config.json and open_clip_model.safetensors" in refusal(tmp_path)
-    for text, cause in (({"pool_type": "last"}, "pool_type"), ({"layers": 1}, "resblocks.1"), ({"heads": 3}, "heads")):
+    for text, cause in (({"pool_type": "last"}, "pool_type"), ({"heads": 3}, "heads")):
         write_config(checkpoint.parent, text)
         assert cause in refusal(checkpoint.parent)
     write_config(checkpoint.parent)

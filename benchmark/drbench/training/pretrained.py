@@ -15,6 +15,7 @@ from drbench.core.spec import WEIGHTS
 from drbench.core.system import expand_home
 from drbench.errors import InputError
 
+_OPEN_CLIP = "open_clip_"
 _OLDER_FILE = "pytorch_model.bin"  # all that some of the repositories that timm points to have
 _DISK_FAULTS = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)]
 _may_download = ContextVar("may_download", default=True)
@@ -52,16 +53,22 @@ def backbone_files(card: BackboneCard, own: str | None, instead: str = "") -> di
 def method_files(method: str, setting: str, source: str, names: Sequence[str], instead: str = "") -> dict[str, Path]:
     """Find a model in a folder or by its name on the hub: one of the files `names`, and its config."""
     folder = expand_home(source).absolute()
-    config_name = "open_clip_config.json" if names[0].startswith("open_clip") else "config.json"
-    wanted = f"{config_name} and {' or '.join(names)}"
+    wanted = f"{' or '.join(names)} with its config"
     if not folder.exists():
         instead = instead or f"put {wanted} in a folder and give it with --set {method}.{setting}=DIR"
-        tensors, config = (_from_hub(source, each, method, instead) for each in (names, [config_name]))
-        return {setting: tensors, f"{setting}_config": config}
-    found = [folder / name for name in names if (folder / name).is_file()]
-    if not found or not (folder / config_name).is_file():
-        raise InputError(f"{method}.{setting} must be a folder that holds {wanted}, and {folder} is not.")
-    return {setting: found[0], f"{setting}_config": folder / config_name}
+        if source.startswith("timm/") and names[0].startswith(_OPEN_CLIP):
+            names = names[:1]  # the other files there hold the image encoder alone, and may be cached for a backbone
+        tensors = _from_hub(source, names, method, instead)
+        return {setting: tensors, f"{setting}_config": _from_hub(source, [_config_of(tensors.name)], method, instead)}
+    for name in names:
+        if (folder / name).is_file() and (folder / _config_of(name)).is_file():
+            return {setting: folder / name, f"{setting}_config": folder / _config_of(name)}
+    pairs = ", or ".join(f"{_config_of(name)} and {name}" for name in names)
+    raise InputError(f"{method}.{setting} must be a folder that holds {pairs}, and {folder} is not.")
+
+
+def _config_of(name: str) -> str:
+    return f"{_OPEN_CLIP}config.json" if name.startswith(_OPEN_CLIP) else "config.json"
 
 
 def _from_hub(repository: str, names: Sequence[str], owner: str, instead: str, *, gated: bool = False) -> Path:
