@@ -25,15 +25,13 @@ endif
 demo: install
 	$(BIN)/bench demo
 
-# A new results folder each time, so that the report has the pack's runs and no others
 reference: install
 ifeq ($(REFERENCE_OUT),reports/reference)
-	@# The report would take the committed files for a user's own, and write beside them
-	rm -f reports/reference/index.html reports/reference/figures/differences-frozen-cv.png
+	@# The report would take the README's figure for a user's own, and write beside it
+	rm -f reports/reference/figures/*.png
 endif
-	results=$$(mktemp -d) && trap 'rm -rf "$$results"' EXIT && unset MLFLOW_TRACKING_URI && \
-		$(BIN)/bench unpack results/reference --results "$$results" && \
-		$(BIN)/bench report --results "$$results" --out '$(REFERENCE_OUT)' --no-umap
+	unset MLFLOW_TRACKING_URI && \
+		$(BIN)/bench report --results results/reference --study reports/reference.toml --out '$(REFERENCE_OUT)' --no-umap
 
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder

@@ -1,13 +1,17 @@
-"""`make reference` gives the tables that the README and the manual show, and the page that is committed."""
+"""`make reference` gives the tables that the README and the manual show, and the README's figure."""
 
 import gzip
 import io
 import json
 import re
+import shutil
 import subprocess
 
+import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
 
 from drbench.plan.cells import Membership, missing_runs
 from drbench.plan.study import read_study
@@ -105,8 +109,7 @@ def test_a_table_of_the_manual_is_that_of_the_pack(report, page, table):
 def test_as_published_every_csv_file_has_the_rows_and_numbers_that_7c89499_gave(tmp_path):
     """But for the corrected p-values, the verdicts that follow from them, and the ranks, which have been redefined."""
     frozen = json.loads(gzip.decompress((REPOSITORY / "tests/guards/reference_numbers.json.gz").read_bytes()))
-    command("unpack", PACK, "--results", tmp_path / "results")
-    command("report", "--results", tmp_path / "results", "--out", tmp_path, "--as-published")
+    command("report", "--results", PACK, "--out", tmp_path, "--as-published")
     for name, text in ((name, text) for name, text in frozen.items() if "/ranks-" not in name):
         expected, found = pd.read_csv(io.StringIO(text)), pd.read_csv(tmp_path / name)
         if "metric" in expected:
@@ -117,11 +120,23 @@ def test_as_published_every_csv_file_has_the_rows_and_numbers_that_7c89499_gave(
         pd.testing.assert_frame_equal(found[kept], expected[kept], check_dtype=False, rtol=1e-6, atol=1e-12, obj=name)
 
 
-def test_the_committed_page_is_that_of_the_pack(report):
-    def text(page):  # another version of a library may draw other pixels
-        return re.sub(r'"data:[^"]*"', "", page.read_text()).splitlines()
+def test_the_readmes_figures_are_those_of_the_pack(report):
+    names = re.findall(r"\(reports/reference/(figures/.*?\.png)\)", (REPOSITORY / "README.md").read_text())
+    assert names
+    for name in names:
+        ours, kept = (Image.open(each / name).convert("L") for each in (report, REPOSITORY / "reports/reference"))
+        assert ours.size == kept.size and np.abs(np.asarray(ours, int) - kept).mean() < 0.5  # libraries differ a little
 
-    assert text(REPOSITORY / "reports/reference/index.html") == text(report / "index.html")
+
+def test_the_page_answers_on_its_first_screen_and_prints_on_15_pages(report):
+    if not (program := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program) as chromium:
+        page = chromium.new_page(viewport={"width": 1280, "height": 800}, offline=True)
+        page.goto((report / "index.html").as_uri())
+        assert page.evaluate("document.querySelector('#findings').getBoundingClientRect().bottom") <= 800
+        assert page.locator("nav a").count() <= 15
+        assert 1 < len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 15
 
 
 def test_the_pack_holds_its_studies_runs_except_those_listed_as_not_run():

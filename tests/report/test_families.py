@@ -9,10 +9,11 @@ import pytest
 from drbench.errors import InputError
 from drbench.plan.study import read_study
 from drbench.report.differences import verdict_tables, with_marks
-from drbench.report.findings import answer, findings, warnings_of
+from drbench.report.effects import effects_of
+from drbench.report.findings import answer, leaders, warnings_of
 from drbench.report.formats import latex_table, markdown
 from drbench.report.frames import comparisons_frame, pairs_frame, settings_frame
-from drbench.report.means import plain_table_1
+from drbench.report.paper import table_1
 from drbench.report.ranks import ranking
 from drbench.report.verdicts import judge
 from support import made_up_spec, report_on, request, store_predictions
@@ -52,8 +53,11 @@ def test_a_lead_that_comes_from_the_decoder_vanishes_with_the_same_one(store):
     assert frame.difference["mae"] < 0 < frame.difference["accuracy"]
     assert (frame[["shared_difference", "shared_low", "shared_high"]] == 0).all(axis=None)
     assert set(frame.shared_verdict) == {"equivalent"}
-    lead = f"CORN† leads MSE† by {100 * frame.difference['qwk']:.1f}; with the same decoder, by 0.0, and they are equiv"
-    assert lead in answer(verdicts)[0] and lead in " ".join(findings(verdicts))
+    [row] = leaders(verdicts).rows
+    leader, peers, lead, left = row.entries
+    assert (row.label, leader.text[:5], peers.text) == ("APTOS", "CORN†", "none") and lead.text in answer(verdicts)[0]
+    assert lead.numbers[""] == pytest.approx(100 * frame.difference["qwk"]) and lead.aside == "better"
+    assert left.plain == "+0.0 [+0.0, +0.0] (equivalent)"
     assert "same decoder" not in markdown(table(verdicts_of(store, decode="rescaled"), "differences"))
 
 
@@ -67,10 +71,11 @@ def test_every_pair_is_tested_once_and_the_ranks_follow(store):
     assert (set(pairs.family_size), set(against_mse.family_size)) == ({6}, {3})
     found = {row.method: (each.interval, each.groups) for row, each in ranking(verdicts, "qwk").items()}
     assert found == {"dodr": ((1, 1), [0]), "corn": ((2, 3), [1]), "gol": ((2, 3), [1]), "mse": ((4, 4), [2])}
+    assert leaders(verdicts).rows[0].entries[1].text == "none"
     rivals = {row.label: row.entries[0] for row in table(verdicts, "rivals").sections[0].rows}
     assert list(rivals) == ["MSE†", "CORN†", "D-ODR†"] and rivals["D-ODR†"].text.endswith("↓")
     assert rivals["MSE†"].numbers[""] == pytest.approx(100 * against_mse.set_index("method").difference["gol"])
-    marked = with_marks(plain_table_1(verdicts.comparison), verdicts)
+    marked = with_marks(table_1(verdicts.comparison), verdicts)
     assert [row.entries[0].text.endswith("↑") for row in marked.rows] == [False, True, True, True]
     assert r"$\uparrow$" in latex_table(marked) and "U+" not in latex_table(table(verdicts, "differences"))
 
@@ -87,7 +92,10 @@ def test_each_value_is_tested_against_the_default_and_the_methods_within_it(stor
         ["corn", "mse", "batch_size", "32", "32", "better"],
         ["corn", "mse", "batch_size", "128", "128", "better"],
     ]
-    assert set(found.unequal_settings) == {""} and "MSE†, batch_size=32 vs 128: better" in " ".join(findings(verdicts))
+    assert (
+        set(found.unequal_settings) == {""}
+        and table(verdicts, "settings").rows[0].label == "MSE†, batch_size=32 vs 128"
+    )
     report_on(store, tmp_path)
     assert len(pd.read_csv(tmp_path / "settings.csv")) == 4 * 4 * 2
 
@@ -134,7 +142,39 @@ def test_an_interval_that_excludes_zero_beside_cannot_tell_gets_its_reason(store
     unsure = overall(comparisons_frame([verdicts])).query("verdict == 'cannot tell'")
     lost = (unsure.low > 0).sum()
     assert 0 < lost < len(unsure) and (unsure.detectable > unsure.difference.abs()).all()
-    assert findings(verdicts)[0].count("before the correction for 10 tests") == lost
     asides = [row.entries[2].aside for row in table(verdicts, "differences").rows]
     assert sum("correction" in each for each in asides) == lost
     assert sum("detects" in each for each in asides) == len(unsure)
+
+
+def test_the_leader_has_several_seeds_and_names_those_that_cannot_be_told_from_it(store):
+    for method, noise in {"mse": 1.5, "corn": 0.5, "gol": 0.501}.items():
+        add_row(store, method, noise)
+    add_row(store, "lucky", 0.1, seeds=[0])
+    verdicts = verdicts_of(store)
+    leader, peers, *_ = leaders(verdicts).rows[0].entries
+    assert {leader.text.split(",")[0], *peers.text.split(" and ")} == {"CORN†", "GOL†", "LUCKY†"}
+    assert "LUCKY" not in leader.text + answer(verdicts)[0] and "several seeds" in answer(verdicts)[0]
+
+
+def test_the_effects_are_ranked_by_size_and_each_has_its_own_cause(store):
+    for method, noise in {"mse": 0.8, "corn": 0.7, "gol": 0.9}.items():
+        add_row(store, method, noise, shrink=0.8)
+    assert effects_of(verdicts_of(store, decode="rescaled")) == []  # the loss alone
+    for method, noise in {"mse": 0.8, "corn": 0.7}.items():
+        add_row(store, method, 3 * noise, shrink=0.8, overrides={"batch_size": 32}, swept=["batch_size"])
+        add_row(store, method, noise, shrink=0.8, backbone="retfound")
+    verdicts = verdicts_of(store)
+    found = {each.label.split(":")[0]: each for each in effects_of(verdicts)}
+    sizes = {name: each.judgements["qwk"].difference.estimate for name, each in found.items()}
+    assert list(sizes) == sorted(sizes, key=lambda name: -abs(sizes[name])) and len(sizes) == 4
+    swept = overall(settings_frame([verdicts])).query("method == baseline")
+    assert sizes["batch_size"] == pytest.approx(swept.difference.mean()) and sizes["Backbone"] == 0
+    corn = overall(comparisons_frame([verdicts])).query("method == 'corn' and backbone == 'vit-b16'")
+    assert sizes["Loss"] == pytest.approx(corn.shared_difference.item()) and "CORN" in found["Loss"].label
+    rows = [cell for cell in verdicts.comparison.main_cells if cell.row.backbone == "vit-b16"]
+    shared = verdicts_of(store, decode="rescaled").comparison.cells
+    gains = [shared[cell.row, "aptos"].mean("qwk") - cell.mean("qwk") for cell in rows]
+    assert sizes["Decoder"] == pytest.approx(np.mean(gains))
+    words = [found[name].judgements["qwk"].verdict for name in ("batch_size", "Backbone")]
+    assert words == ["worse", "equivalent"] and found["Loss"].judgements["qwk"].tests == 5

@@ -8,6 +8,8 @@ import pytest
 from drbench import api
 from drbench.core.catalogue import TRAINING_KEYS
 from drbench.core.spec import Recipe
+from drbench.report.cells import RowKey
+from drbench.report.handicaps import Handicap, handicap_notes
 from support import made_up_spec, report_on, request, store_predictions
 
 TRUTH = np.arange(200) % 5
@@ -39,8 +41,16 @@ def test_a_fit_that_was_still_improving_is_named_in_its_verdicts(store, tmp_path
     assert "CORN" in found["corn"] and "last epochs" in found["corn"] and found["ce"] == found["ridge"] == ""
     assert "CORN" in handicaps(store, baseline="corn")["ce"]
     assert not any("last epochs" in each for each in handicaps(store, select="last").values())
-    report_on(store, tmp_path)
-    assert found["corn"] in (tmp_path / "index.html").read_text()
+    [chapter] = report_on(store, tmp_path).chapters
+    [verdicts], [warning] = chapter.tables_of("differences"), chapter.warnings
+    assert [row.label for row in verdicts.rows if "handicap" in row.entries[2].aside] == ["CORN† vs MSE†"]
+    assert "last epochs: CORN†." in warning and warning in verdicts.notes
+
+
+def test_many_handicaps_make_one_short_note():
+    found = [Handicap(RowKey(f"m{n}", ""), name, f"M{n}", "trails") for n in range(26) for name in ("aptos", "idrid")]
+    [note] = handicap_notes(found)
+    assert "M3 and 22 more" in note and len(note) < 300
 
 
 @pytest.mark.filterwarnings("ignore")

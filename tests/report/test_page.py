@@ -1,10 +1,12 @@
 """What the page and the terminal say, without a browser."""
 
+import base64
 import html
 import json
 import re
 import shlex
 from dataclasses import replace
+from functools import partial
 
 from drbench.cli.results import show_report
 from drbench.core.fits import Evaluation
@@ -14,9 +16,9 @@ from drbench.plan.study import Study, read_study
 from drbench.report.chapter import write_chapter
 from drbench.report.findings import answer
 from drbench.report.formats import latex_table, markdown
-from drbench.report.page import render_page
 from drbench.report.redo import redo
 from drbench.report.verdicts import judge
+from drbench_datasets import prepare
 from support import command, drawing, made_up_spec, plan, report_on, simulate_run, store_run
 
 
@@ -25,7 +27,7 @@ def verdicts(store, study=None, **options):
 
 
 def chapters(store, **options):
-    return [write_chapter(each, []) for each in verdicts(store, **options)]
+    return [write_chapter(each, [], []) for each in verdicts(store, **options)]
 
 
 def tables(store, **options):
@@ -43,22 +45,24 @@ def test_the_answer_ranks_only_means_over_the_same_datasets(store):
         cell(store, method, dataset, kappa)
     cell(store, "gol", "aptos", 0.85)
     kappa, f1, scope = chapters(store, as_published=True)[0].answer
-    assert kappa.startswith("CORN† has the highest QWK averaged over APTOS and IDRiD: 75.0, ahead of MSE† with 70.0.")
-    assert f1.startswith("MSE† has the highest F1") and f1.endswith("It is the baseline.") and "out GOL†" in scope
+    assert kappa.startswith("CORN† has the highest QWK averaged over APTOS and IDRiD: 75.0")
+    assert f1.startswith("MSE† has the highest F1") and "it is the baseline" in f1 and "out GOL†" in scope
     assert "for lack of a dataset: GOL†" in tables(store)["ranks"].caption
     cell(store, "gol", "idrid", 0.65)
     assert chapters(store, as_published=True)[0].answer[0].startswith("CORN† and GOL† share the highest QWK")
 
 
-def test_the_findings_give_the_verdict_on_the_best_and_each_datasets_own_interval(store):
+def test_the_answer_gives_the_verdict_on_the_best_overall_and_on_each_dataset(store):
     for seed in range(3):
         for method, noise in {"mse": 0.8, "dodr": 0.4}.items():
             simulate_run(store, made_up_spec(method, "aptos", seed), noise=noise, images=1500)
             simulate_run(store, made_up_spec(method, "idrid", seed), noise=noise, images=100)
-    [contrast], [chapter] = verdicts(store)[0].contrasts, chapters(store)
-    aptos, idrid = (100 * contrast.by_dataset[name]["qwk"].half_width() for name in ("aptos", "idrid"))
-    assert f"±{aptos:.1f} on APTOS and ±{idrid:.1f} on IDRiD" in " ".join(chapter.findings) and idrid > 2 * aptos
-    assert "It is better than MSE†: the difference is +" in chapter.answer[0]
+    [chapter] = chapters(store)
+    [contrast], [leaders] = chapter.verdicts.contrasts, chapter.tables_of("leaders")
+    expected = [100 * contrast.judgements[name, "qwk"].difference.interval[0] for name in (None, "aptos", "idrid")]
+    assert [row.label for row in leaders.rows] == ["Overall", "APTOS", "IDRiD"]
+    assert [row.entries[2].numbers["low"] for row in leaders.rows] == expected
+    assert "it is better than MSE†: +" in chapter.answer[0]
 
 
 def test_captions_of_tables_and_figures_name_only_their_own_backbones(store, tmp_path):
@@ -73,13 +77,12 @@ def test_captions_of_tables_and_figures_name_only_their_own_backbones(store, tmp
     assert "resnet50" in captions["stage-aware-paper"] and "ViT-B/16" in captions["figure differences-paper"]
 
 
-def test_every_link_leads_to_the_runs_whose_mean_it_is(store):
+def test_every_link_leads_to_the_runs_whose_mean_it_is(store, tmp_path):
     for seed in range(3):
         folder = simulate_run(store, made_up_spec(seed=seed, profile="laptop", recipe=Recipe(trainable_blocks=1)))
         folder.add_evaluations(Evaluation("ddr", "DDR", False, "data", [], 10, 0.1 + seed / 10, 0.05, ended=2))
-    found = chapters(store, select="last")
-    files = {f"tables/{each.name}.{kind}": b"" for each in found[0].tables for kind in ("tex", "md", "csv")}
-    page = render_page(found, files | {"runs.csv": b"", "comparisons.csv": b""}, [])
+    report_on(store, tmp_path, select="last")
+    page = (tmp_path / "index.html").read_text()
     links = set(re.findall(r'<a href="#(cell-[^"]+)"><span>([0-9.]+)', page))
     for anchor, shown in links:
         body = re.search(rf'<tbody id="{anchor}">(.*?)</tbody>', page, re.DOTALL)[1]
@@ -118,6 +121,40 @@ def test_the_studies_on_the_page_ask_for_exactly_its_runs(places, tmp_path):
     assert commands[2:] == [*(f"bench run --study {name}" for name in studies), "bench report --baseline corn"]
 
 
+def test_the_pages_own_commands_make_it_again_from_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "generate", partial(prepare.generate, train=40, crossval=15))
+    monkeypatch.chdir(tmp_path)
+    command("data", "generate", "idrid")
+    flags = "--methods mse,corn --datasets idrid --profile smoke --backbone tiny --seeds 3 --set epochs=1"
+    command("run", *flags.split())
+    command("report", "--baseline", "corn")
+    page = html.unescape((tmp_path / "reports/index.html").read_text())
+    (again := tmp_path / "again").mkdir()
+    monkeypatch.chdir(again)
+    for name, content in re.findall(r'<a download="([^"]*\.toml)" href="data:.*?base64,(.*?)"', page):
+        (again / name).write_bytes(base64.b64decode(content))
+    for line in re.search(r'<pre id="commands">(.*?)</pre>', page, re.DOTALL)[1].splitlines():
+        command(*shlex.split(line, comments=True)[1:])
+    for name in ("comparisons.csv", "tables/table1-smoke.csv"):
+        assert (again / "reports" / name).read_text() == (tmp_path / "reports" / name).read_text()
+    assert {each.name for each in again.glob("results/runs/*")} == {
+        each.name for each in tmp_path.glob("results/runs/*")
+    }
+
+
+def test_a_pack_gives_the_same_report_without_being_unpacked(store, tmp_path):
+    for method in ("mse", "corn"):
+        simulate_run(store, made_up_spec(method))
+    command("pack", "--results", store.path, "--out", tmp_path / "pack", "--predictions")
+    command("unpack", tmp_path / "pack", "--results", tmp_path / "unpacked")
+    before = sorted((tmp_path / "pack").iterdir())
+    for name in ("pack", "unpacked"):
+        command("report", "--results", tmp_path / name, "--out", tmp_path / f"of-{name}", "--decode", "thresholds")
+    assert (tmp_path / "of-pack/index.html").read_text() == (tmp_path / "of-unpacked/index.html").read_text()
+    assert ",thresholds," in (tmp_path / "of-pack/runs.csv").read_text()
+    assert sorted((tmp_path / "pack").iterdir()) == before
+
+
 def test_a_sweep_of_two_values_is_redone_as_a_sweep_and_adds_no_row(places, tmp_path):
     ids = finished(places, "mse,dodr", "dodr.k=5,25")
     [chapter] = chapters(places.store)
@@ -149,9 +186,7 @@ def test_the_terminal_has_the_headline_table_the_verdicts_and_each_note_once(sto
         for method in ("mse", "dodr"):
             simulate_run(store, made_up_spec(method, profile=profile, departures=["APTOS is small."]))
     said = " ".join(command("report", "--results", store.path, "--out", tmp_path, "--no-umap").split())
-    assert [said.count(text) for text in ("Performance comparison", "Is the difference real?", "highest QWK")] == [
-        2
-    ] * 3
+    assert [said.count(text) for text in ("Performance comparison", "Is the difference real?", "One seed")] == [2] * 3
     assert [said.count(text) for text in ("APTOS is small.", "Cannot tell does", "Mean ± standard")] == [1] * 3
     assert "Table 2" not in said and "Messidor" not in said
 
@@ -162,7 +197,7 @@ def test_the_terminal_names_the_part_that_lacks_what_another_part_shows(store, t
     with drawing(False):
         show_report(Study(results=store.path), tmp_path, umap=False)
     said = capsys.readouterr().err
-    assert "Not shown (Profile frozen, protocol paper). The published numbers" in said
+    assert "Not shown (1 method fine-tuning dinov2-s). The published numbers" in said
     assert "Not shown. Figure 2" in said
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,11 +13,13 @@ from scipy import special, stats
 
 from drbench import api
 from drbench.core.decoders import fit_cuts, grades_by
-from drbench.core.fits import Reading, Rule
+from drbench.core.fits import PACKED_READINGS, Reading, Rule
 from drbench.errors import InputError
 from drbench.metrics import qwk
+from drbench.results.evidence import Examiner
 from drbench.results.readings import read
 from drbench.results.store import Store
+from drbench.results.summarising import stored_predictions
 from drbench_datasets.protocols import make_splits, seen_images
 from support import (
     EXAMPLE,
@@ -288,3 +291,15 @@ def test_a_folders_own_reading_is_not_replaced_by_the_servers_summary(store, mon
     mirrored(store)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{store.path / 'mlflow.db'}")
     assert api.load_results(store.path, decode="thresholds").decode.item() == "thresholds"
+
+
+def test_rules_that_choose_the_same_epochs_are_measured_once_and_get_what_each_would_alone(store):
+    truth = np.arange(100) % 5
+    scores = truth + np.outer([2, 0.2, 1], np.random.default_rng(0).normal(size=100))
+    folder = store_predictions(store, made_up_spec(), truth, scores)
+    stored, run = stored_predictions(folder), summary_of(folder)
+    examiner = Examiner(stored, folder.spec)
+    together = {each.key: examiner.evidence(each) for each in PACKED_READINGS}
+    alone = {each.key: Examiner(stored, folder.spec).evidence(each) for each in PACKED_READINGS}
+    assert replace(run, evidence=together).to_text() == replace(run, evidence=alone).to_text()
+    assert together["paper"].resampled is together["code"].resampled is not together["last"].resampled

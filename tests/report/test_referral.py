@@ -8,7 +8,6 @@ from sklearn.metrics import cohen_kappa_score
 
 from drbench.core.conformal import conformal_limit, nonconformity, ranges
 from drbench.core.fits import Reading
-from drbench.report.referral import referral_pictures
 from drbench.results.readings import read
 from drbench.results.referral import refer
 from drbench.results.summary import REFERRED, Referral
@@ -97,11 +96,10 @@ def test_a_pack_cannot_hold_impossible_values(fault):
 
 def test_the_report_shows_that_a_worse_method_needs_wider_ranges(store, tmp_path):
     folders = [simulate_run(store, made_up_spec(name), noise=noise) for name, noise in (("mse", 1.2), ("corn", 0.5))]
-    [chapter] = report_on(store, tmp_path / "out").chapters
+    [chapter] = report_on(store, tmp_path / "out", figures=True).chapters
     [table] = [each for each in chapter.tables if each.name == "sets-paper"]
     worse, better = ([entry.numbers[""] for entry in row.entries] for row in table.rows)
     assert worse[0] > better[0] + 0.5 and 85 < worse[1] < 95 and 85 < better[1] < 95
     stored = summary_of(folders[0]).read(Reading()).referral
     assert worse[-3:] == pytest.approx([100 * stored.qwk[REFERRED.index(share)] for share in (0, 10, 20)])
-    [picture] = referral_pictures(chapter.comparison)
-    assert picture.name == "referral-paper-vit-b16" and picture.png
+    assert (tmp_path / "out/figures/referral-paper-vit-b16.png").exists()

@@ -6,10 +6,11 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 from sklearn import metrics
 
 from drbench.errors import InputError
+from drbench.report.sheet import FONT_SIZE
 from drbench.results.store import Store
 from support import made_up_spec, report_on, simulate_run, store_run
 
@@ -113,6 +114,7 @@ def test_every_file_is_the_same_after_a_move_without_the_database(simulated, out
         "confusion",
         "curves",
         "differences",
+        "effects",
         "ranks",
         "referral",
         "roc",
@@ -156,25 +158,53 @@ def test_the_page_stands_alone_and_leads_with_the_answer(browser, out, tmp_path)
     page.on("request", lambda request: requests.append(request.url))
     page.reload()
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
-    assert page.inner_text(".answer").startswith("D-ODR† has the highest QWK averaged over APTOS and my_set")
-    assert page.locator("img").first.bounding_box()["y"] < 800
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == 11
+    assert "D-ODR† has the highest QWK averaged over APTOS and my_set" in page.inner_text("#findings p")
+    assert page.locator("#findings table:visible").bounding_box()["y"] < 400
+    assert page.locator("figure:visible").count() == 2 and page.locator("table:visible").count() == 2
+    page.click("text=Unfold everything")
+    assert page.locator("figure:visible").count() == len([*out.glob("figures/*.png")])
     links = "[...document.querySelectorAll('a:not([download])')]"
     assert page.evaluate(f"{links}.every(link => document.getElementById(link.hash.slice(1)))")
     text = page.inner_text("body")
-    shown = (NASTY, "Better than MSE: D-ODR†", "out of <memory>", "APTOS has twins.", "Quadratic weighted kappa")
+    shown = (NASTY, "better than MSE†", "out of <memory>", "APTOS has twins.", "Quadratic weighted kappa")
     assert [each for each in shown if each not in text] == [] and not page.locator("b").count()
     assert "Messidor" not in page.inner_text("#table-table1-paper")
-    page.locator("#table-table1-paper td a").first.click()
-    assert page.locator(":target").is_visible() and made_up_spec("mse", seed=2).run_id in page.inner_text(":target")
 
 
-def test_the_menu_leads_to_every_table_and_figure_and_each_can_be_downloaded(browser, out, tmp_path):
+@pytest.mark.parametrize("width", [390, 1280])
+def test_back_returns_from_a_run_to_the_cell_that_led_there(browser, out, tmp_path, width):
+    page = opened(browser, out, tmp_path, width)
+    for row, method in enumerate(("mse", "corn")):
+        link = page.locator("#table-table1-paper tbody tr:visible").nth(row).locator("a").first
+        link.scroll_into_view_if_needed()
+        place = link.bounding_box()
+        link.click()
+        expect(page.locator(":target")).to_be_in_viewport()
+        assert made_up_spec(method, seed=2).run_id in page.inner_text(":target")
+        expect(link).not_to_be_in_viewport()
+        page.go_back()
+        expect(link).to_be_focused()
+        assert link.bounding_box() == pytest.approx(place, abs=1)
+
+
+def test_on_a_phone_every_figure_can_be_read_and_a_long_table_keeps_its_header(browser, out, tmp_path):
+    page = opened(browser, out, tmp_path, 390)
+    page.click("text=Unfold everything")
+    panels = "[...document.querySelectorAll('svg[viewBox]')]"
+    zooms = page.evaluate(f"{panels}.map(each => each.getBoundingClientRect().width / each.viewBox.baseVal.width)")
+    assert len(zooms) > 40 and FONT_SIZE * min(zooms) >= 11
+    table = page.locator("#table-measures-paper table:visible").first
+    table.evaluate("table => scrollBy(0, table.getBoundingClientRect().top + 150)")
+    assert table.bounding_box()["y"] < -100 and table.locator("thead").bounding_box()["y"] == pytest.approx(0, abs=1)
+
+
+def test_every_table_and_figure_is_on_the_page_and_can_be_downloaded(browser, out, tmp_path):
     page = opened(browser, out, tmp_path)
-    files = {f"#{path.parent.name[:-1]}-{path.stem}" for path in (*out.glob("tables/*"), *out.glob("figures/*"))}
-    assert files <= set(page.evaluate("[...document.querySelectorAll('nav a')].map(link => link.hash)"))
+    files = {f"{path.parent.name[:-1]}-{path.stem}" for path in (*out.glob("tables/*"), *out.glob("figures/*"))}
+    assert files <= set(page.evaluate("[...document.querySelectorAll('details')].map(each => each.id)"))
     for anchor, path in {"table": out / "tables/ranks-paper.tex", "figure": out / "figures/figure2-paper.pdf"}.items():
-        page.click(f"nav a[href='#{anchor}-{path.stem}']")
+        page.goto("about:blank")
+        page.goto(f"{(tmp_path / 'alone.html').as_uri()}#{anchor}-{path.stem}")
         with page.expect_download() as download:
             page.click(f"a[download='{path.name}']")
         assert download.value.suggested_filename == path.name
@@ -184,10 +214,10 @@ def test_the_menu_leads_to_every_table_and_figure_and_each_can_be_downloaded(bro
 @pytest.mark.parametrize(("width", "media"), [(375, "screen"), (1400, "screen"), (A4_TEXT_WIDTH, "print")])
 def test_nothing_is_cut_off_on_a_phone_or_on_paper(browser, out, tmp_path, width, media):
     page = opened(browser, out, tmp_path, width, color_scheme="dark")
+    page.click("text=Unfold everything")
     page.emulate_media(media=media)
-    page.evaluate("dispatchEvent(new Event('beforeprint'))")
     assert not page.locator("details:not([open])").count()
-    right_edges = "[...document.querySelectorAll('table, img, pre')].map(each => each.getBoundingClientRect().right)"
+    right_edges = "[...document.querySelectorAll('table, svg, pre')].map(each => each.getBoundingClientRect().right)"
     assert max(page.evaluate(right_edges)) <= width >= page.evaluate("document.documentElement.scrollWidth")
     assert page.locator("#table-differences-paper td:visible:has(span)").count() == 3 * 13
     is_white = page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from drbench.core.fits import Reading, choose_epoch
-from drbench.report.statistics import average, paired_difference
-from drbench.report.verdicts import judge_family
+from drbench.report.statistics import average, judge_family, paired_difference
 from drbench.results.readings import read
 from drbench.results.resampling import bootstrap_weights, weighted_metrics
 from drbench_datasets.protocols import make_splits

@@ -8,12 +8,12 @@ from drbench.report.statistics import (
     Difference,
     average,
     holm,
+    judge_family,
     p_values,
     paired_difference,
     unpaired_difference,
     westfall_young,
 )
-from drbench.report.verdicts import judge_family
 from drbench.results.resampling import (
     bootstrap_weights,
     halving_weights,

@@ -129,3 +129,11 @@ def test_a_pack_holds_no_column_and_its_runs_are_not_split(store, root, tmp_path
         sections(unpacked)
     run(unpacked, root, dataset="ddr")
     assert "no named predictions" in sections(unpacked)["APTOS: not split"]["Images"].text
+
+
+def test_a_resample_that_lacks_a_whole_group_is_dropped(store, root, monkeypatch):
+    monkeypatch.setattr("drbench.report.subgroups.FEWEST_PATIENTS", 1)  # a third of the resamples lack one patient
+    run(store, root, grade=TRUTH[None].astype(np.int16), group=np.arange(IMAGES) // 12)
+    keep(root, np.where(np.arange(IMAGES) < 12, "rare", "usual"))
+    rare = sections(store)["APTOS: Camera = rare"]
+    assert rare["QWK"].numbers == rare["F1"].numbers == pytest.approx({"": 100, "low": 100, "high": 100})

@@ -257,7 +257,7 @@ def test_a_verdict_names_the_shared_settings_in_which_its_two_rows_differ(store,
         simulate_run(store, short, noise=2, epochs=1)
         simulate_run(store, made_up_spec("dodr", seed=seed, overrides={"k": 5}), noise=0.4)
     [chapter], said = report_on(store, tmp_path).chapters, "epochs=100 against 1"
-    assert said in chapter.answer[0] and said in chapter.findings[0] and "k=5 against" not in " ".join(chapter.findings)
+    assert said in chapter.answer[0] and "k=5 against" not in " ".join(chapter.answer + chapter.warnings)
     assert f"better ({said})" in (tmp_path / "tables/differences-paper.md").read_text()
     assert said in (tmp_path / "tables/differences-paper.tex").read_text()
     assert set(api.compare(store.path).unequal_settings) == {said} and said in caplog.text

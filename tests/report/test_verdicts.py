@@ -6,8 +6,7 @@ from scipy import stats
 from drbench import api
 from drbench.core.fits import Reading
 from drbench.errors import InputError
-from drbench.report.statistics import Difference, p_values, paired_difference
-from drbench.report.verdicts import judge_family
+from drbench.report.statistics import Difference, judge_family, p_values, paired_difference
 from drbench.results.measures import measures
 from drbench.results.readings import read
 from support import command, made_up_spec, predictions, report_on, simulate_run, store_predictions, store_run
@@ -28,8 +27,8 @@ def test_guessing_anew_in_each_epoch_wins_the_published_table_1_and_no_verdict(s
     assert set(found.verdict) == {"cannot tell"} and found.cross_fitted.all() and abs(means["restless"]) < 0.05
     for as_published in (False, True):
         [chapter] = report_on(store, tmp_path, as_published=as_published).chapters
-        assert ("not those of Table 1's" in (tmp_path / "tables/differences-paper.md").read_text()) == as_published
-        assert ("biases Table 1" in " ".join(chapter.findings)) == as_published
+        assert ("not those of the table" in (tmp_path / "tables/differences-paper.md").read_text()) == as_published
+        assert ("biases the means" in " ".join(chapter.findings)) == as_published
     published = pd.read_csv(tmp_path / "runs.csv").groupby("method").qwk.mean()
     assert published["restless"] - published["mse"] > 0.12
     assert set(pd.read_csv(tmp_path / "comparisons.csv").verdict) == {"cannot tell"}
@@ -152,4 +151,9 @@ def test_a_sweep_marks_what_is_best_on_the_selecting_images(store, tmp_path):
         store_run(store, made_up_spec("dodr", overrides=overrides, protocol="holdout"), [metrics])
     report_on(store, tmp_path)
     table = (tmp_path / "tables/sweeps-paper-holdout.md").read_text()
-    assert table.count("**30.0") == 2 and "| 90.0" in table and "on the validation images" in table
+    assert (
+        table.count("30.0 (n=1; chosen)") == 2
+        and table.count("**") == 2
+        and "| 90.0" in table
+        and "on the validation images" in table
+    )

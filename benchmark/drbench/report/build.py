@@ -2,17 +2,20 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from drbench.plan.study import Study
 from drbench.report.chapter import Chapter, write_chapter
+from drbench.report.effects import effects_of
 from drbench.report.figures import draw
+from drbench.report.findings import means_of
 from drbench.report.formats import latex_document, table_files, to_csv
 from drbench.report.frames import comparisons_frame, pairs_frame, runs_frame, settings_frame
+from drbench.report.means import listing
 from drbench.report.page import render_page
-from drbench.report.verdicts import judge
+from drbench.report.verdicts import Verdicts, judge
 from drbench.report.worst_cases import worst_case_files
 from drbench.results import migrate
 from drbench.results.folder import RunFolder
@@ -38,10 +41,15 @@ def write_report(study: Study, out: Path, *, umap: bool = True, worst_cases: boo
     no_umap = "" if umap else "they were not asked for"
     if umap and not find_spec("umap"):
         no_umap = "they need the umap extra (pip install '.[umap]' in drbench's folder)"
-    warnings, methods = [*results.warnings], sorted({run.spec.method for run in results.runs})
+    warnings, chapters = [*results.warnings], list[Chapter]()
     cases = worst_case_files([each.comparison for each in verdicts], warnings.append) if worst_cases else {}
-    chapters = [write_chapter(each, draw(each, methods, no_umap), no_umap) for each in verdicts]
-    chapters.sort(key=_importance)
+    for each in sorted(verdicts, key=_importance):
+        chapter = write_chapter(each, effects := effects_of(each), draw(each, effects, no_umap), no_umap)
+        is_taken = any(other.title == chapter.title for other in chapters)
+        chapters.append(replace(chapter, title=f"{chapter.title} ({each.comparison.name})") if is_taken else chapter)
+    known = {name for each in chapters for name in (each.comparison.name, *each.comparison.datasets)}
+    strays = (name for name in study.sections | study.about if name not in known)
+    warnings += listing("The study has words for {}, but no section or dataset has such a name.", strays)
     files = {
         "runs.csv": to_csv(runs_frame(results.runs, study.reading, results.standing.superseded)).encode(),
         "comparisons.csv": to_csv(comparisons_frame(verdicts)).encode(),
@@ -53,7 +61,7 @@ def write_report(study: Study, out: Path, *, umap: bool = True, worst_cases: boo
             files |= table_files(table)
         for picture in chapter.pictures:
             files |= {f"figures/{picture.name}.pdf": picture.pdf, f"figures/{picture.name}.png": picture.png}
-    files["index.html"] = render_page(chapters, files, results.unfinished, results.warnings).encode()
+    files["index.html"] = render_page(chapters, files, results).encode()
     files |= cases
     folder = ReportFolder(out)
     names = {name: folder.free_name(name, content) for name, content in files.items()}
@@ -108,11 +116,12 @@ class ReportFolder:
         _write(self._manifest, "".join(f"{name} {digest}\n" for name, digest in digests.items()).encode())
 
 
-def _importance(chapter: Chapter) -> tuple[bool, bool, int]:
-    """The D-ODR paper's recipe leads, and otherwise the largest comparison that measures something."""
-    comparison = chapter.comparison
+def _importance(verdicts: Verdicts) -> tuple[int, ...]:
+    """One seed never leads. Then come the study's order, the D-ODR paper's recipe, real data, and the most runs."""
+    comparison = verdicts.comparison
     is_papers = comparison.profile == "paper" and comparison.protocol.is_papers
-    return not is_papers, bool(comparison.warning), -sum(len(cell.runs) for cell in comparison.cells.values())
+    place = [*comparison.study.sections, comparison.name].index(comparison.name)
+    return not means_of(verdicts, *verdicts.grid), place, not is_papers, bool(comparison.warning), -len(comparison.runs)
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -1,18 +1,20 @@
 """All that the report says about one profile, protocol, number of trials and set of domains."""
 
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from drbench.core.wording import count, in_words
+from drbench.report.cells import SHARED
 from drbench.report.differences import verdict_tables, with_marks
 from drbench.report.domains import domain_means, targets, transfer
-from drbench.report.findings import answer, findings, optimism, warnings_of
+from drbench.report.effects import Effect, effects_table
+from drbench.report.findings import answer, findings, leaders, optimism, warnings_of
 from drbench.report.grid import Comparison
-from drbench.report.means import beside_default, chosen_trials, plain_table_1, sweep_table
-from drbench.report.measures import calibration, cost, ordinal_measures, recall, screening
+from drbench.report.means import beside_default, chosen_trials, listing, sweep_table
+from drbench.report.measures import calibration, cost, ordinal_measures, ranges, recall, screening
 from drbench.report.paper import beside_published, follows_paper, stage_aware, table_1, table_2
 from drbench.report.redo import commands_for_gaps
-from drbench.report.referral import referral_tables
 from drbench.report.subgroups import subgroup_table
 from drbench.report.table import Picture, Table
 from drbench.report.verdicts import Verdicts
@@ -22,6 +24,8 @@ from drbench.results.store import Store
 @dataclass(frozen=True)
 class Chapter:
     verdicts: Verdicts
+    title: str
+    effects: list[Effect]
     answer: list[str]
     findings: list[str]
     tables: list[Table]
@@ -35,43 +39,54 @@ class Chapter:
         return self.verdicts.comparison
 
     @property
-    def title(self) -> str:
-        title = f"Profile {self.comparison.profile}, protocol {self.comparison.protocol.name}"
-        if self.comparison.has_sibling:
-            title += f" over {in_words([*self.comparison.domains.values()])}"
-        return f"{title}, {self.comparison.tune} trials" if self.comparison.tune else title
-
-    @property
     def headline_tables(self) -> list[Table]:
-        """The tables that the terminal prints and the page unfolds: the means, and any verdicts."""
-        names = [f"{kind}-{self.comparison.name}" for kind in ("differences", "subgroups")]
-        return [self.tables[0], *(each for each in self.tables if each.name in names)]
+        """The tables that the terminal prints: the means, and any verdicts."""
+        return [self.tables[0], *self.tables_of("differences", "subgroups", "leaders")]
 
-    @property
-    def lead_picture(self) -> Picture | None:
-        return next((picture for picture in self.pictures if picture.name.startswith("differences")), None)
+    def tables_of(self, *kinds: str) -> list[Table]:
+        return [each for kind in kinds for each in self.tables if each.name == f"{kind}-{self.comparison.name}"]
 
 
-def write_chapter(verdicts: Verdicts, pictures: list[Picture], no_umap: str = "") -> Chapter:
+def write_chapter(verdicts: Verdicts, effects: list[Effect], pictures: list[Picture], no_umap: str = "") -> Chapter:
     """Gather a comparison's sentences and tables. `no_umap` is any reason why the pictures lack the UMAP panels."""
     comparison = verdicts.comparison
-    tables = [table for table in _tables(verdicts) if not table.is_empty]
-    omissions = [*_omissions(comparison, tables, pictures, no_umap), *_lacking_evidence(comparison)]
-    gaps, warnings = commands_for_gaps(comparison), warnings_of(verdicts)
-    return Chapter(verdicts, answer(verdicts), findings(verdicts), tables, pictures, omissions, gaps, warnings)
+    tables = [table for table in _tables(verdicts, effects) if not table.is_empty]
+    omissions = [*_omissions(comparison, tables, pictures, no_umap), *_lacking_evidence(verdicts)]
+    title = comparison.study.sections.get(comparison.name) or _title(comparison)
+    sentences, gaps = (answer(verdicts), findings(verdicts)), commands_for_gaps(comparison)
+    return Chapter(verdicts, title, effects, *sentences, tables, pictures, omissions, gaps, warnings_of(verdicts))
 
 
-def _tables(verdicts: Verdicts) -> list[Table]:
+def _title(comparison: Comparison) -> str:
+    """Say what was trained, and how it was tested."""
+    protocol, title = comparison.protocol, count(len({row.method for row in comparison.rows}), "method")
+    cells = comparison.cells_of(row for row in comparison.trained_rows if row.backbone == comparison.main_backbone)
+    if cells:
+        blocks = statistics.mode(cell.spec.recipe.trainable_blocks for cell in cells)
+        how = {"none": "on frozen", "all": "fine-tuning"}.get(str(blocks), "fine-tuning part of")
+        title += f" {how} {comparison.backbones[comparison.main_backbone]}"
+    if comparison.domains:
+        title += (
+            ", trained on one dataset and tested on the rest" if protocol.pools_targets else ", on an unseen dataset"
+        )
+        title += f", over {in_words([*comparison.domains.values()])}" if comparison.has_sibling else ""
+    elif protocol.has_validation:
+        title += ", cross-validated" if protocol.has_folds else ", with separate validation images"
+    return f"{title}, after a search of {comparison.tune} trials each" if comparison.tune else title
+
+
+def _tables(verdicts: Verdicts, effects: list[Effect]) -> list[Table]:
     """Every table in the report's order, including those that are empty for this comparison."""
     comparison, published = verdicts.comparison, []
     if comparison.domains:
         means = [domain_means(comparison), targets(comparison)]
     else:
-        is_fixed = comparison.layout.is_fixed
-        means = [table_1(comparison), table_2(comparison)] if is_fixed else [plain_table_1(comparison)]
+        means = [table_1(comparison), table_2(comparison)]
         published = [beside_published(comparison, 1), beside_published(comparison, 2)]
     return [
         *means,
+        leaders(verdicts),
+        effects_table(comparison, effects),
         *verdict_tables(verdicts),
         with_marks(means[0], verdicts),
         *filter(None, [subgroup_table(comparison)]),
@@ -86,7 +101,7 @@ def _tables(verdicts: Verdicts) -> list[Table]:
         screening(comparison, by_patient=False),
         screening(comparison, by_patient=True),
         calibration(comparison),
-        *referral_tables(comparison),
+        ranges(comparison),
         recall(comparison),
         cost(comparison),
     ]
@@ -106,15 +121,17 @@ def _omissions(comparison: Comparison, tables: list[Table], pictures: list[Pictu
         yield "The published numbers: the D-ODR paper has none for these methods, backbones and datasets."
 
 
-def _lacking_evidence(comparison: Comparison) -> Iterator[str]:
+def _lacking_evidence(verdicts: Verdicts) -> Iterator[str]:
     """Say which runs lack their predictions, or some measures in their summaries."""
+    comparison, wanted = verdicts.comparison, {SHARED + "qwk": "with the same decoder", "mae": "of MAE and accuracy"}
     runs, store = sorted(comparison.runs, key=lambda run: run.run_id), Store(comparison.study.results)
     evidence = (each for cell in comparison.cells.values() for each in cell.evidence)
+    tests = (text for key, text in wanted.items() if any((None, key) not in e.judgements for e in verdicts.contrasts))
+    lacking = [f"the tests {text}" for text in tests]
     if short := sum("score_auc" not in each.measures and each.confusion.any(axis=1).sum() > 1 for each in evidence):
-        yield (
-            f"The AUCs over grades and the clinical measures of {count(short, 'run')}: their summaries lack them. "
-            "Packing them again where they were trained adds these."
-        )
+        lacking.append(f"the AUCs over grades and the clinical measures of {count(short, 'run')}")
+    remedy = "Packing them again where they were trained adds these."
+    yield from listing(f"For some runs, {{}}: their summaries lack them. {remedy}", lacking, "; ")
     if absent := [run.run_id for run in runs if not run.evidence]:
         yield (
             "These runs are in the tables, but their predictions were not at hand, so the analyses of images leave "

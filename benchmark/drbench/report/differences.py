@@ -1,21 +1,22 @@
 """The tables of tests between rows, and the words that they share with the findings."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from drbench.core.settings import show
 from drbench.core.wording import count, over_datasets
-from drbench.report.grid import METRICS, Comparison, RowKey
+from drbench.report.cells import METRICS, SHARED, RowKey
+from drbench.report.grid import Comparison
 from drbench.report.handicaps import handicap_notes
-from drbench.report.means import epoch_note, listing
+from drbench.report.means import epoch_note, interval_note, listing
 from drbench.report.ranks import ranks_table
-from drbench.report.statistics import MOST_SEEDS, POWER
-from drbench.report.table import DASH, Column, Entry, Row, Section, Table, few_seeds, number
-from drbench.report.verdicts import ERROR_METRICS, SHARED, UNSURE, Contrast, Judgement, SweepTests, Verdicts, cells_in
+from drbench.report.statistics import MOST_SEEDS, POWER, UNSURE, Judgement
+from drbench.report.table import DASH, Column, Entry, Row, Section, Table, few_seeds, in_points, number
+from drbench.report.verdicts import ERROR_METRICS, Contrast, Verdicts, cells_in
 
 MARKS = {"better": "↑", "worse": "↓", "equivalent": "≈", UNSURE: "?"}
 CROSS_FITTING_NOTE = (
-    "These differences are not those of Table 1's means. There the epoch is chosen on the test images, which "
+    "These differences are not those of the table of means. There the epoch is chosen on the test images, which "
     "favours a method whose epochs vary more. Here each fifth of the patients is scored at the epoch that the other "
     "four fifths choose."
 )
@@ -24,11 +25,13 @@ _SETTLING_NOTE = (
     f"the time, and how many seeds would give a verdict if the estimate stayed as it is; if {MOST_SEEDS} would not, it "
     "needs more images."
 )
+_POOLING_NOTE = "The sources share targets, so each target is resampled once, and they are averaged in each resample."
 _LOST = "not after correction"
 _SHARED_NOTE = "Same decoder: the same test with both rows read by the decoder rescaled."
+_BRIEF = ("Difference", "Verdict")
 
-Test = tuple[Contrast, str | None, Judgement]
-"""A judgement, with its contrast and its dataset."""
+_Part = tuple[str, str | None, Sequence[tuple[str, Contrast]]]
+"""A section's heading, its dataset, and its contrasts with their labels."""
 
 
 def verdict_tables(verdicts: Verdicts) -> list[Table]:
@@ -60,8 +63,7 @@ def with_marks(table_1: Table, verdicts: Verdicts) -> Table:
     notes = [
         f"Against {baseline_title(verdicts)} on that dataset: {marks_in_words(comparison)}.",
         *_family_notes(verdicts.contrasts),
-        *inequality_notes(comparison, verdicts.contrasts),
-        *handicap_notes(handicap for each in verdicts.contrasts for handicap in each.handicaps),
+        *reservations(comparison, verdicts.contrasts),
         *table.notes,
     ]
     name, title = f"marked-{comparison.name}", "Table 1 with verdicts"
@@ -69,19 +71,8 @@ def with_marks(table_1: Table, verdicts: Verdicts) -> Table:
 
 
 def with_interval(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
-    difference = judgement.difference
-    text, numbers = number(100 * difference.estimate, signed=True), {"": 100 * difference.estimate}
-    if interval := difference.interval:
-        numbers |= {"low": 100 * interval[0], "high": 100 * interval[1]}
-        text += f" [{number(numbers['low'], signed=True)}, {number(numbers['high'], signed=True)}]"
-    aside = "images only" if difference.covers_images_alone else few_seeds(contrast.seeds_on(dataset))
-    return Entry(text, aside=aside, numbers=numbers)
-
-
-def what_would_settle(contrast: Contrast, dataset: str | None, judgement: Judgement) -> str:
-    if not judgement.tests:
-        return "needs 2 seeds or more"
-    return f"detects ±{number(100 * judgement.detectable)} and needs {_needs(contrast, dataset, judgement).text}"
+    remark = "images only" if judgement.difference.covers_images_alone else few_seeds(contrast.seeds_on(dataset))
+    return in_points(judgement.difference).remarked(remark)
 
 
 def margin_in_words(comparison: Comparison) -> str:
@@ -100,16 +91,6 @@ def baseline_title(verdicts: Verdicts) -> str:
     return comparison.method_titles.get(verdicts.baseline, verdicts.baseline)
 
 
-def setting_label(comparison: Comparison, tests: SweepTests, contrast: Contrast) -> str:
-    """Name a test within a sweep: a method at two values, or two methods at one."""
-    sides = contrast.row, contrast.baseline
-    ours, theirs = (comparison.label(replace(row, overrides=tests.sweep.held)) for row in sides)
-    value, against = (show(tests.values[row]) for row in sides)
-    if value == against:
-        return f"{ours} vs {theirs}, {tests.sweep.key}={value}"
-    return f"{ours}, {tests.sweep.key}={value} vs {against}"
-
-
 def shows_shared(comparison: Comparison) -> bool:
     """Whether the shared reading is another than the report's own."""
     return comparison.reading != comparison.reading.shared
@@ -124,75 +105,48 @@ def left_out_notes(comparison: Comparison, contrasts: Iterable[Contrast]) -> lis
     return listing("One seed gives no interval, so the average leaves out {}.", dict.fromkeys(cases), "; ")
 
 
-def inequality_notes(comparison: Comparison, contrasts: Iterable[Contrast]) -> list[str]:
-    cases = [f"{_versus(comparison, each)} ({each.inequality})" for each in contrasts if each.inequality]
-    return listing("These rows differ in a shared setting too, so the method may not be the cause: {}.", cases, "; ")
-
-
-def one_file_notes(comparison: Comparison, contrasts: Iterable[Contrast]) -> list[str]:
-    cases = [
-        _versus(comparison, each)
-        for each in contrasts
-        if any(own["qwk"].covers_images_alone for own in each.by_dataset.values())
-    ]
-    sentence = (
+def reservations(comparison: Comparison, contrasts: Sequence[Contrast]) -> list[str]:
+    """The reasons why a verdict may not be about the methods."""
+    unequal = (f"{_versus(comparison, each)} ({each.inequality})" for each in contrasts if each.inequality)
+    lone = (each for each in contrasts if any(own["qwk"].covers_images_alone for own in each.by_dataset.values()))
+    one_file = (
         "With one imported file, the interval covers the images alone, so it speaks of that model and not of its "
         "method: {}."
     )
-    return listing(sentence, cases, "; ")
+    return [
+        *listing("These rows differ in a shared setting too, so the method may not be the cause: {}.", unequal, "; "),
+        *handicap_notes(dict.fromkeys(handicap for each in contrasts for handicap in each.handicaps)),
+        *listing(one_file, (_versus(comparison, each) for each in lone), "; "),
+    ]
 
 
 def _marked(entry: Entry, judgement: Judgement) -> Entry:
     return replace(entry, text=f"{entry.text} {MARKS[judgement.verdict]}", numbers={**entry.numbers, "p": judgement.p})
 
 
-def _p_value(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
-    p = judgement.p
-    return Entry("<0.001" if p < 0.001 else number(p, 3), numbers={"": p}) if judgement.tests else DASH
+def verdict_entry(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
+    """The verdict, with all that may undo it."""
+    handicap, lost = contrast.handicaps_on(dataset) and "handicap", _LOST if judgement.is_lost_to_correction else ""
+    return Entry(judgement.verdict).remarked(contrast.inequality, handicap, lost)
 
 
-def _verdict(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
-    asides = [contrast.inequality, contrast.handicaps_on(dataset), _LOST if judgement.is_lost_to_correction else ""]
+def _entries(contrast: Contrast, dataset: str | None, judgement: Judgement) -> dict[str, Entry]:
+    """A test's entries, by the names of their columns."""
+    found, verdict = judgement.difference, verdict_entry(contrast, dataset, judgement)
+    entries = {"Difference": with_interval(contrast, dataset, judgement), "Verdict": verdict}
+    if not judgement.tests:
+        return entries | {"Verdict": verdict.remarked("needs 2 seeds or more")}
+    sizes = found.half_width(), *found.half_widths(), judgement.detectable
+    entries |= zip(("Half-width", "Seeds", "Images", "Detects"), (Entry.of(100 * each) for each in sizes), strict=True)
+    entries["p"] = Entry("<0.001" if judgement.p < 0.001 else number(judgement.p, 3), numbers={"": judgement.p})
+    entries["Within margin"] = Entry("yes" if judgement.within_margin else "not shown")
     if judgement.verdict == UNSURE:
-        asides.append(what_would_settle(contrast, dataset, judgement))
-    return Entry(judgement.verdict, bold=judgement.verdict != UNSURE, aside="; ".join(filter(None, asides)))
-
-
-def _within_margin(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
-    return Entry("yes" if judgement.within_margin else "not shown") if judgement.tests else DASH
-
-
-def _if_tested(value: Callable[[Judgement], float]) -> Callable[[*Test], Entry]:
-    def entry(_: Contrast, __: str | None, judgement: Judgement) -> Entry:
-        return Entry.of(100 * value(judgement)) if judgement.tests else DASH
-
-    return entry
-
-
-def _needs(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
-    if judgement.verdict != UNSURE or not judgement.tests:
-        return DASH
-    if seeds := judgement.seeds_needed(contrast.seeds_on(dataset)):
-        return Entry(f"{seeds} seeds")
-    from_seeds, from_images = judgement.difference.half_widths(judgement.level)
-    return Entry("more seeds and images" if from_seeds > from_images else "more images")
-
-
-_ENTRIES: dict[str, Callable[[*Test], Entry]] = {
-    "Difference": with_interval,
-    "p": _p_value,
-    "Verdict": _verdict,
-    "Within margin": _within_margin,
-    "Half-width": _if_tested(lambda judgement: judgement.difference.half_width()),
-    "Seeds": _if_tested(lambda judgement: judgement.difference.half_widths()[0]),
-    "Images": _if_tested(lambda judgement: judgement.difference.half_widths()[1]),
-    "Detects": _if_tested(lambda judgement: judgement.detectable),
-    "Needs": _needs,
-}
-_BRIEF = ("Difference", "Verdict")
-
-_Part = tuple[str, str | None, Sequence[tuple[str, Contrast]]]
-"""A section's heading, its dataset, and its contrasts with their labels."""
+        seeds = judgement.seeds_needed(contrast.seeds_on(dataset))
+        from_seeds, from_images = found.half_widths(judgement.level)
+        needs = f"{seeds} seeds" if seeds else "more seeds and images" if from_seeds > from_images else "more images"
+        remedy = f"detects ±{entries['Detects'].text} and needs {needs}"
+        entries |= {"Needs": Entry(needs), "Verdict": verdict.remarked(remedy)}
+    return entries
 
 
 def _table(
@@ -214,24 +168,23 @@ def _table(
         if is_wanted and any(key == SHARED + metric for each in contrasts for _, key in each.judgements):
             keys |= dict.fromkeys(Column.grid([f"{group}, same decoder"], _BRIEF), SHARED + metric)
 
-    def entries(contrast: Contrast, dataset: str | None) -> Iterator[Entry]:
-        for column, key in keys.items():
-            judgement = contrast.judgements.get((dataset, key))
-            yield _ENTRIES[column.name](contrast, dataset, judgement) if judgement else DASH
+    def entries(contrast: Contrast, dataset: str | None) -> list[Entry]:
+        tests = {key: contrast.judgements.get((dataset, key)) for key in keys.values()}
+        found = {key: _entries(contrast, dataset, test) if test else {} for key, test in tests.items()}
+        return [found[key].get(column.name, DASH) for column, key in keys.items()]
 
     sections = [
-        Section(heading, [Row(label, [*entries(each, name)]) for label, each in own if not name or name in each.seeds])
+        Section(heading, [Row(label, entries(each, name)) for label, each in own if not name or name in each.seeds])
         for heading, name, own in parts
     ]
     notes = [
-        _interval_note(comparison),
+        f"Points. {interval_note(comparison, 'there is none')}",
+        *([_POOLING_NOTE] if comparison.protocol.pools_targets else []),
         *_family_notes(contrasts),
         _SETTLING_NOTE,
         *([_SHARED_NOTE] if any(key.startswith(SHARED) for key in keys.values()) else []),
         *left_out_notes(comparison, contrasts if any(name is None for _, name, _ in parts) else []),
-        *inequality_notes(comparison, contrasts),
-        *handicap_notes(handicap for each in contrasts for handicap in each.handicaps),
-        *one_file_notes(comparison, contrasts),
+        *reservations(comparison, contrasts),
         CROSS_FITTING_NOTE if comparison.has_selection_bias else epoch_note(comparison),
     ]
     return Table.of(comparison, kind, title, caption, list(keys), sections, notes, cells_in(comparison, contrasts))
@@ -241,7 +194,7 @@ def _headline(verdicts: Verdicts) -> Table:
     """Each row's difference from the baseline, averaged over the datasets, with its verdict."""
     comparison, names = verdicts.comparison, ("Difference", "p", "Verdict", "Within margin")
     caption = f"Paired differences from the baseline, {over_datasets(verdicts.averaged_titles)}."
-    parts = [("", None, _labelled(verdicts))]
+    parts = [("", None, [(_versus(comparison, each), each) for each in verdicts.contrasts])]
     table = _table(comparison, "differences", "Is the difference real?", caption, parts, names)
     note = (
         "Within margin: two one-sided tests, with Holm's correction, put it within "
@@ -266,9 +219,8 @@ def _against_rivals(verdicts: Verdicts) -> Table:
     def entry(contrast: Contrast, key: str) -> Entry:
         if not (judgement := contrast.judgements.get((None, key))):
             return DASH
-        size = with_interval(contrast, None, judgement)
-        reason = _LOST if judgement.is_lost_to_correction else ""
-        return replace(_marked(size, judgement), aside="; ".join(filter(None, [size.aside, reason])))
+        size = _marked(with_interval(contrast, None, judgement), judgement)
+        return size.remarked(_LOST if judgement.is_lost_to_correction else "")
 
     name = comparison.label(next(iter(ours))) if len(ours) == 1 else "Ours"
     titles = [title for key, title in comparison.datasets.items() if any(key in each.averaged for each in contrasts)]
@@ -305,8 +257,13 @@ def _errors(verdicts: Verdicts) -> Table:
 def _settings(verdicts: Verdicts) -> Table:
     comparison, parts = verdicts.comparison, list[_Part]()
     for tests in verdicts.settings:
-        contrasts = *tests.between_values, *tests.between_methods
-        labelled = [(setting_label(comparison, tests, each), each) for each in contrasts]
+        labelled = []
+        for each in (*tests.between_values, *tests.between_methods):
+            ours, theirs = (comparison.label(replace(r, overrides=tests.sweep.held)) for r in (each.row, each.baseline))
+            value, against = (show(tests.values[row]) for row in (each.row, each.baseline))
+            setting = f"{tests.sweep.key}={value}"
+            label = f"{ours} vs {theirs}, {setting}" if value == against else f"{ours}, {setting} vs {against}"
+            labelled.append((label, each))
         datasets: list[tuple[str | None, str]] = [*comparison.datasets_of(tests.sweep.cells).items()]
         sections = [(None, "Average"), *datasets] if len(datasets) > 1 else datasets
         parts += [(f"{tests.sweep.key}: {title}", name, labelled) for name, title in sections]
@@ -324,12 +281,11 @@ def _uncertainty(verdicts: Verdicts) -> Table:
     return _table(verdicts.comparison, "uncertainty", "Would more seeds help?", caption, parts, names)
 
 
-def _labelled(verdicts: Verdicts) -> list[tuple[str, Contrast]]:
-    return [(_versus(verdicts.comparison, each), each) for each in verdicts.contrasts]
-
-
 def _dataset_parts(verdicts: Verdicts, *, with_average: bool) -> list[_Part]:
-    datasets, labelled = verdicts.comparison.datasets, _labelled(verdicts)
+    datasets, labelled = (
+        verdicts.comparison.datasets,
+        [(_versus(verdicts.comparison, e), e) for e in verdicts.contrasts],
+    )
     average: list[_Part] = [("Average", None, labelled)] if with_average and len(datasets) > 1 else []
     return [*average, *((title, name, labelled) for name, title in datasets.items())]
 
@@ -346,14 +302,3 @@ def _family_notes(contrasts: Iterable[Contrast]) -> list[str]:
         f"and dataset. An interval marked {_LOST} excludes 0 and still gives no verdict. Family: {{}}."
     )
     return listing(sentence, families, "; ")
-
-
-def _interval_note(comparison: Comparison) -> str:
-    unit = "by patient where that is known" if comparison.knows_patients else "not by patient, since none are known"
-    text = (
-        f"Points, with a 95% interval that covers seed noise and the sampling of the test images ({unit}). "
-        "n marks fewer than three paired seeds; one seed gives no interval."
-    )
-    if comparison.protocol.pools_targets:
-        text += " The sources share targets, so each target is resampled once, and they are averaged in each resample."
-    return text

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from drbench.core.fits import DEFAULT_READING, Evaluation, latest_evaluations
 from drbench.core.wording import in_words
-from drbench.report.grid import METRICS, NOT_REREAD, CellRuns, Comparison, departures_of
+from drbench.report.cells import METRICS, NOT_REREAD, CellRuns, departures_of
+from drbench.report.grid import Comparison
 from drbench.report.means import SPREAD_NOTE, notes_on_means, rows_with_best
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
 from drbench.results.summary import DOMAIN_MEASURES, Summary
@@ -54,7 +55,7 @@ def targets(comparison: Comparison) -> Table:
             sections.append(Section(heading, rows_with_best(comparison, grid)))
     caption = (
         "Each column is a target, with all of its images; a source is not its own. Pooled is the targets as one set, "
-        "as in Table 1, where a large one counts for more."
+        "as in the table of means, where a large one counts for more."
     )
     columns = [*(comparison.domains[name] for name in names), "Mean", "Pooled"]
     return _domain_table(comparison, "targets", "Each target alone", caption, columns, sections)
@@ -75,15 +76,9 @@ def transfer(comparison: Comparison) -> Table:
         counts = {
             each.left_out_images for run, _ in scores[cell, name] for each in run.evaluations if each.dataset == name
         }
-        remark = (
-            NOT_REREAD
-            if None in counts
-            else f"{most:,} left out"
-            if (most := max(filter(None, counts), default=0))
-            else ""
-        )
-        aside = ", ".join(filter(None, [mean.aside, remark]))
-        return replace(mean, aside=aside, cell_id=cell.spec.cell_id, tested_on=name)
+        most = max(filter(None, counts), default=0)
+        mean = mean.remarked(NOT_REREAD if None in counts else f"{most:,} left out" if most else "")
+        return replace(mean, cell_id=cell.spec.cell_id, tested_on=name)
 
     def row(cell: CellRuns) -> Row:
         return Row(comparison.label(cell.row), [entry(cell, name, metric) for name in titles for metric in METRICS])
@@ -120,9 +115,7 @@ def transfer_scores(comparison: Comparison) -> dict[tuple[CellRuns, str], Scores
             if each.dataset != cell.spec.dataset and each.data_digest == digests.get(each.dataset)
         ]
         fits_column = digests.get(cell.spec.dataset, cell.spec.data_digest) == cell.spec.data_digest
-        if (
-            others and fits_column and not comparison.protocol.pools_targets
-        ):  # which tests a run on its targets, not on its source
+        if others and fits_column and not comparison.protocol.pools_targets:  # which never tests on a run's source
             own = [(run, {metric: run.value(metric, DEFAULT_READING) for metric in METRICS}) for run in cell.runs]
             found[cell, cell.spec.dataset] = own
         for run, each in others:

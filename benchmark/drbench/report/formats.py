@@ -1,7 +1,6 @@
 """Writes tables and chapters as LaTeX, Markdown, CSV and terminal text. A table needs only booktabs and graphicx."""
 
 import html
-import itertools
 import re
 import textwrap
 import unicodedata
@@ -14,6 +13,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from drbench.report.chapter import Chapter
+from drbench.report.findings import largest_effects
 from drbench.report.table import DASH, Entry, Table
 
 _ROWS_A_PAGE, _WORDY_ROWS_A_PAGE = 36, 15
@@ -51,8 +51,7 @@ def latex_table(table: Table) -> str:
     if any(len(entry.aside) > _ASIDE_WIDTH for row in table.rows for entry in row.entries):
         headings = [each.group.partition(",")[0] for each in table.columns]
         metrics = [next(filter(None, headings[n::-1]), "") for n in range(len(headings))]  # a blank one joins the last
-        spans = itertools.groupby(enumerate(metrics), key=lambda column: column[1])
-        parts, rows_a_page = [table.with_columns([n for n, _ in span]) for _, span in spans], _WORDY_ROWS_A_PAGE
+        parts, rows_a_page = table.split(lambda own: len({metrics[n] for n in own}) == 1), _WORDY_ROWS_A_PAGE
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for part in parts:
         for body in _pages(part, rows_a_page):
@@ -90,7 +89,7 @@ def markdown(table: Table) -> str:
         return f"**{_markdown_escape(entry.plain)}**" if entry.bold else _markdown_escape(entry.plain)
 
     lines = [f"**{_markdown_escape(table.title)}**: {_markdown_escape(table.full_caption)}", ""]
-    lines += [line("Model", *map(_markdown_escape, _headings(table))), line(":--", *[":-:"] * len(table.columns))]
+    lines += [line(table.corner, *map(_markdown_escape, _headings(table))), line(":--", *[":-:"] * len(table.columns))]
     for section in table.sections:
         if section.heading:
             lines.append(line(f"*{_markdown_escape(section.heading)}*", *[""] * len(table.columns)))
@@ -102,7 +101,7 @@ def table_csv(table: Table) -> str:
     """A table as CSV, with each number at full precision in a column of its own, and the caveats in a caption."""
     rows = [(section.heading, row) for section in table.sections for row in section.rows]
     columns: dict[str, list[object]] = {"section": [name for name, _ in rows]}
-    columns["model"] = [row.name_in_paper or row.label for _, row in rows]
+    columns[table.corner.lower()] = [row.name_in_paper or row.label for _, row in rows]
     for index, heading in enumerate(_headings(table)):
         while heading in (*columns, "caption"):  # a dataset may be called Mean
             heading += "_"
@@ -128,7 +127,7 @@ def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
         console.print(Text(chapter.title, "bold underline"), _plain_text(tables[0].conditions, "dim"), "", sep="\n")
         for table in tables:
             print_table(table, console)
-        for sentence in chapter.answer:
+        for sentence in chapter.answer + largest_effects(chapter.comparison, chapter.effects):
             console.print(_plain_text(sentence, "bold"))
         console.print()
         for note in (note for table in tables for note in table.notes if note not in said):
@@ -140,15 +139,12 @@ def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
 def print_table(table: Table, console: Console) -> None:
     """Print a table without its notes. A wide one is split between its groups of columns, so no number is cut."""
     console.print(Text(table.title, "bold"), _plain_text(table.caption), sep="\n")
-    groups, unbounded = list[tuple[str, range]](), console.options.update_width(10_000)
-    for name, span in table.groups():
-        groups += [(name, span)] if name else [("", range(index, index + 1)) for index in span]
-    while groups:
-        count = len(groups)
-        while count > 1 and console.measure(_grid(table, groups[:count]), options=unbounded).maximum > console.width:
-            count -= 1
-        console.print(_grid(table, groups[:count]))
-        groups = groups[count:]
+    unbounded = console.options.update_width(10_000)
+
+    def fits(columns: list[int]) -> bool:
+        return console.measure(_grid(table.with_columns(columns)), options=unbounded).maximum <= console.width
+
+    console.print(*map(_grid, table.split(fits)))
 
 
 def _latex_escape(text: str) -> str:
@@ -180,7 +176,7 @@ def _pages(table: Table, rows_a_page: int) -> list[list[str]]:
 
 def _float(table: Table, body: list[str], continued: bool) -> list[str]:
     groups, names = table.groups(), [_latex_escape(column.name) for column in table.columns]
-    header = [_line("Model", *names)]
+    header = [_line(table.corner, *names)]
     if any(name for name, _ in groups):
         header = [
             _line("Model", *(rf"\multicolumn{{{len(span)}}}{{c}}{{{_latex_escape(name)}}}" for name, span in groups)),
@@ -233,23 +229,17 @@ def _as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
-def _grid(table: Table, groups: list[tuple[str, range]]) -> Grid:
-    grid = Grid(box=box.SIMPLE_HEAD, pad_edge=False)
-    grid.add_column("Model", overflow="fold")
-    is_grouped = any(name for name, _ in groups)
-    for name, span in groups:
-        for index in span:
-            group = _plain_text(name if index == span.start else "")
-            heading = _plain_text(table.columns[index].name)
-            grid.add_column(Text.assemble(group, "\n", heading) if is_grouped else heading, overflow="fold")
+def _grid(table: Table) -> Grid:
+    grid, starts = Grid(box=box.SIMPLE_HEAD, pad_edge=False), {span.start: name for name, span in table.groups()}
+    for index, name in enumerate([table.corner, *(column.name for column in table.columns)], -1):
+        group = [_plain_text(starts.get(index, "")), Text("\n")] if any(starts.values()) else []
+        grid.add_column(Text.assemble(*group, _plain_text(name)), overflow="fold")
     for section in table.sections:
         if section.heading:
             grid.add_row(_plain_text(section.heading, "italic"))
         for row in section.rows:
-            entries = (row.entries[index] for _, span in groups for index in span)
-            grid.add_row(
-                _plain_text(row.label), *(_plain_text(entry.plain, "bold" if entry.bold else "") for entry in entries)
-            )
+            entries = (_plain_text(entry.plain, "bold" if entry.bold else "") for entry in row.entries)
+            grid.add_row(_plain_text(row.label), *entries)
     return grid
 
 

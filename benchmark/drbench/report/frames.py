@@ -7,7 +7,9 @@ import pandas as pd
 
 from drbench.core.fits import COSTS, Reading
 from drbench.core.settings import describe, show
-from drbench.report.verdicts import SHARED, TESTED_METRICS, Contrast, Verdicts
+from drbench.report.cells import SHARED
+from drbench.report.statistics import Judgement
+from drbench.report.verdicts import TESTED_METRICS, Contrast, Verdicts
 from drbench.results.summary import Summary
 from drbench.results.versions import short_version
 
@@ -94,18 +96,18 @@ def _frame(rows: Iterable[dict[str, object]], *more_columns: str) -> pd.DataFram
 
 def _rows(verdicts: Verdicts, contrast: Contrast) -> Iterator[dict[str, object]]:
     for dataset, metric in (key for key in contrast.judgements if key[1] in TESTED_METRICS):
-        row = _row(verdicts, contrast, dataset, metric)
-        if shared := contrast.judgements.get((dataset, SHARED + metric)):
-            low, high = shared.difference.interval or (math.nan, math.nan)
-            row |= {"shared_difference": shared.difference.estimate, "shared_low": low, "shared_high": high}
-            row["shared_verdict"] = shared.verdict
-        yield row
+        row, shared = _row(verdicts, contrast, dataset, metric), contrast.judgements.get((dataset, SHARED + metric))
+        yield row | ({SHARED + key: value for key, value in _test(shared).items()} if shared else {})
+
+
+def _test(judgement: Judgement) -> dict[str, object]:
+    low, high = judgement.difference.interval or (math.nan, math.nan)
+    return {"difference": judgement.difference.estimate, "low": low, "high": high, "verdict": judgement.verdict}
 
 
 def _row(verdicts: Verdicts, contrast: Contrast, dataset: str | None, metric: str) -> dict[str, object]:
     comparison, judgement = verdicts.comparison, contrast.judgements[dataset, metric]
     difference = judgement.difference
-    low, high = difference.interval or (math.nan, math.nan)
     from_seeds, from_images = difference.half_widths() if judgement.tests else (math.nan, math.nan)
     return {
         "method": contrast.row.method,
@@ -115,11 +117,8 @@ def _row(verdicts: Verdicts, contrast: Contrast, dataset: str | None, metric: st
         "protocol": comparison.protocol.name,
         "dataset": dataset or "all",
         "metric": metric,
-        "difference": difference.estimate,
-        "low": low,
-        "high": high,
+        **_test(judgement),
         "p": judgement.p,
-        "verdict": judgement.verdict,
         "within_margin": judgement.within_margin,
         "margin": comparison.study.margin / 100,
         "p_equivalence": judgement.p_equivalence,

@@ -1,4 +1,4 @@
-"""Arranges finished runs in grids: the runs of a cell together, and cells in rows by method and columns by dataset."""
+"""Arranges cells in grids, with rows by method and columns by dataset."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -13,26 +13,12 @@ from drbench.core.spec import UNKNOWN_BACKBONE, RunSpec, grades_retinopathy
 from drbench.core.wording import in_words
 from drbench.plan.cells import missing_runs
 from drbench.plan.study import Study
+from drbench.report.cells import IMPORTED, CellRuns, RowKey
 from drbench.results.reading import Results
-from drbench.results.summary import Evidence, Summary
-from drbench.results.versions import short_version, table_of
+from drbench.results.summary import Summary
+from drbench.results.versions import table_of
 from drbench_datasets.files import digest_of, fold
 from drbench_datasets.protocols import GDRBENCH_DOMAINS, GDRBENCH_TARGETS, Protocol, protocol_of
-
-METRICS = {"qwk": "QWK", "f1": "F1"}
-FULL_SEEDS = 3
-IMPORTED, OWN_GRADES, NOT_REREAD = "imported", "own grades", "not re-read"
-
-Overrides = tuple[tuple[str, Value], ...]
-
-
-@dataclass(frozen=True)
-class RowKey:
-    method: str
-    backbone: str
-    overrides: Overrides = ()
-    version: str = ""
-    """The method's version, or empty for the current one."""
 
 
 @dataclass(frozen=True)
@@ -60,73 +46,6 @@ class Layout:
 
     def backbone_order(self, name: str) -> tuple[int, str]:
         return [*self.marks, name].index(name), name
-
-
-@dataclass(frozen=True, eq=False)
-class CellRuns:
-    """The finished runs of one cell, under one reading."""
-
-    runs: tuple[Summary, ...]
-    """The runs, in the order of their seeds."""
-    reading: Reading
-    is_other_version: bool = False
-
-    @property
-    def spec(self) -> RunSpec:
-        return self.runs[0].spec
-
-    @cached_property
-    def row(self) -> RowKey:
-        spec = self.spec
-        overrides = tuple(sorted(spec.description.overrides.items()))
-        return RowKey(spec.method, spec.backbone, overrides, short_version(spec) if self.is_other_version else "")
-
-    @property
-    def evidence_by_seed(self) -> dict[int, Evidence]:
-        """What each run's predictions show, if they were at hand when its summary was made."""
-        return {run.spec.seed: found for run in self.runs if (found := run.read(self.reading))}
-
-    @property
-    def shared_evidence_by_seed(self) -> dict[int, Evidence]:
-        """The same under the shared decoder, for the runs whose summaries have that."""
-        found = {}
-        for run in self.runs:
-            shared = self.reading.shared
-            if run.seen_images == 0 and not run.has(shared):  # then a verdict's numbers are the same either way
-                shared = replace(shared, as_published=False)
-            if run.has(shared):
-                found[run.spec.seed] = run.evidence[run.key_of(shared)]
-        return found
-
-    @property
-    def left_out(self) -> int:
-        """How many test images its runs are known to leave out."""
-        return max(run.left_out(self.reading) or 0 for run in self.runs)
-
-    @cached_property
-    def marks(self) -> list[str]:
-        """How its numbers fall short of the reading, or come from elsewhere."""
-        reading, decoders = self.reading, [each.decode for each in self.evidence]
-        marks = {
-            IMPORTED: self.spec.description.imported,
-            OWN_GRADES: reading.decode != "native" and decoders != [reading.decode] * len(self.runs),
-            NOT_REREAD: any(run.left_out(reading) is None for run in self.runs),
-        }
-        return [mark for mark, applies in marks.items() if applies]
-
-    @property
-    def evidence(self) -> list[Evidence]:
-        return list(self.evidence_by_seed.values())
-
-    @property
-    def diverged_fits(self) -> int:
-        return sum(run.diverged_fits for run in self.runs)
-
-    def values(self, metric: str) -> list[float]:
-        return [run.value(metric, self.reading) for run in self.runs]
-
-    def mean(self, metric: str) -> float:
-        return statistics.fmean(self.values(metric))
 
 
 @dataclass
@@ -159,19 +78,15 @@ class Comparison:
     def reading(self) -> Reading:
         return self.study.reading
 
-    def read_as(self, reading: Reading) -> "Comparison":
-        """The same grid under another reading, which its summaries must have."""
-        study = replace(self.study, select=reading.rule, decode=reading.decode, as_published=reading.as_published)
-        cells = {key: replace(cell, reading=reading) for key, cell in self.cells.items()}
+    def as_published(self) -> "Comparison":
+        """The same grid, read as the D-ODR paper would."""
+        study = replace(self.study, decode="native", as_published=True)
+        cells = {key: replace(cell, reading=study.reading) for key, cell in self.cells.items()}
         return replace(self, study=study, cells=cells)
 
     @property
     def runs(self) -> list[Summary]:
         return [run for cell in self.cells.values() for run in cell.runs]
-
-    @property
-    def knows_patients(self) -> bool:
-        return any(run.knows_patients for run in self.runs)
 
     @cached_property
     def marks(self) -> Mapping[str, str]:
@@ -228,6 +143,11 @@ class Comparison:
         """Without those that only label imported rows."""
         trained = {cell.spec.backbone for cell in self.cells.values() if not cell.spec.description.imported}
         return {name: title for name, title in self.backbones.items() if name in trained}
+
+    @cached_property
+    def main_backbone(self) -> str:
+        """The one with the most cells."""
+        return statistics.mode(cell.row.backbone for cell in self.cells_of(self.trained_rows or self.all_rows))
 
     @cached_property
     def trained_rows(self) -> list[RowKey]:
@@ -294,16 +214,15 @@ class Comparison:
         tells_apart = key.backbone != UNKNOWN_BACKBONE if IMPORTED in marks else len(self.trained_backbones) > 1
         if with_backbone and key.backbone not in self.marks and tells_apart:
             parts.insert(0, self.backbones[key.backbone])
-        parts += [mark for mark in marks if in_full or mark == IMPORTED or not self.marks_every_row(mark)]
+        usual = [mark for mark in marks if mark != IMPORTED and all(mark in self._marks_of[r] for r in self.all_rows)]
+        parts += [mark for mark in marks if in_full or mark not in usual]
         return f" ({', '.join(parts)})" if parts else ""
 
-    def marks_every_row(self, mark: str) -> bool:
-        return all(mark in self._marks_of[key] for key in self.all_rows)
-
-    def label(self, key: RowKey, *, in_full: bool = False) -> str:
-        namesake = self._namesakes.get(key)
+    def label(self, key: RowKey, *, in_full: bool = False, among: Sequence[RowKey] = ()) -> str:
+        """Where it stands `among` rows of one backbone, it does not name that."""
+        namesake, is_mixed = self._namesakes.get(key), {row.backbone for row in among} != {key.backbone}
         title = namesake.description.method_title if namesake else self.method_titles[key.method]
-        return title + self.marks.get(key.backbone, "") + self.detail(key, in_full=in_full)
+        return title + self.marks.get(key.backbone, "") + self.detail(key, with_backbone=is_mixed, in_full=in_full)
 
     @cached_property
     def _marks_of(self) -> dict[RowKey, list[str]]:
@@ -319,13 +238,8 @@ class Comparison:
         marked = {key: cell.spec for (key, _), cell in self.cells.items() if key.version and IMPORTED not in cell.marks}
         return {key: spec for key, spec in marked.items() if (fold(key.method), not spec.is_plugin) in current}
 
-    @cached_property
-    def conditions(self) -> str:
-        """The backbones, profile and protocol in words, for every caption."""
-        return self.conditions_of(self.cells.values())
-
     def conditions_of(self, cells: Iterable[CellRuns]) -> str:
-        """The conditions for the caption of a table or a figure that shows only these cells."""
+        """The backbones, profile and protocol, for the caption of a table or a figure that shows these cells."""
         specs = [cell.spec for cell in cells]
         used = {spec.backbone for spec in specs if not spec.description.imported}
         backbones = {name: title for name, title in self.backbones.items() if name in used}
@@ -347,10 +261,6 @@ class Comparison:
         if self.has_stand_ins:
             text += " Every pretrained network is a tiny random stand-in, so this is no measurement of the methods."
         return text
-
-    @property
-    def data_departures(self) -> list[str]:
-        return departures_of(self.cells.values())
 
     @property
     def warning(self) -> str:
@@ -380,12 +290,8 @@ def comparisons_of(results: Results, study: Study, layout_for: Callable[[Study, 
         cell, spec = CellRuns(tuple(own), study.reading, cell_id in found.other_version), own[0].spec
         if (key := table_of(spec)) not in comparisons:
             scale = spec.profile, protocol_of(spec.protocol), spec.tune
-            comparisons[key] = Comparison(
-                study,
-                layout_for(study, spec),
-                *scale,
-                domains={name: spec.dataset_titles[name] for name in spec.domains},
-            )
+            domains = {name: spec.dataset_titles[name] for name in spec.domains}
+            comparisons[key] = Comparison(study, layout_for(study, spec), *scale, domains=domains)
         if cell_id in found.superseded:
             comparisons[key].superseded.append(cell)
         else:
@@ -402,8 +308,3 @@ def comparisons_of(results: Results, study: Study, layout_for: Callable[[Study, 
         return [*PROFILES, key[0]].index(key[0]), not comparisons[key].protocol.is_papers, key
 
     return [comparisons[key] for key in sorted(comparisons, key=order)]
-
-
-def departures_of(cells: Iterable[CellRuns]) -> list[str]:
-    """The sentences that say how these cells' data differ from the published datasets."""
-    return sorted({note for cell in cells for note in cell.spec.description.data_departures})

@@ -1,14 +1,13 @@
 """Signs that a row lost to its recipe and not to its idea: its fits ended too early, or a linear model beats it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from drbench.core.fits import Rule
 from drbench.core.spec import SHARED_KEYS
-from drbench.core.wording import in_words
-from drbench.report.grid import CellRuns, Comparison, RowKey
-from drbench.report.table import number
+from drbench.report.cells import CellRuns, RowKey
+from drbench.report.grid import Comparison
+from drbench.report.means import a_few, listing
 
 FLOORS = ("ridge", "logistic")
 _LAST_SHARE = 0.1  # of the epochs. Under a falling learning rate the last few are alike, and a tie goes to the first.
@@ -18,10 +17,8 @@ _LAST_SHARE = 0.1  # of the epochs. Under a falling learning rate the last few a
 class Handicap:
     row: RowKey
     dataset: str
+    label: str
     sign: str
-    """A clause that names the row."""
-    detail: str
-    """The dataset, and the size."""
 
 
 def handicaps_in(comparison: Comparison) -> list[Handicap]:
@@ -30,30 +27,24 @@ def handicaps_in(comparison: Comparison) -> list[Handicap]:
     return [each for cell in cells if cell not in floors for each in _handicaps_of(cell, floors, comparison)]
 
 
-def in_brief(handicaps: Iterable[Handicap]) -> str:
-    return "; ".join(dict.fromkeys(each.sign for each in handicaps))
-
-
-def handicap_notes(handicaps: Iterable[Handicap]) -> list[str]:
-    details = defaultdict(list)
-    for each in dict.fromkeys(handicaps):
-        details[each.sign].append(each.detail)
-    cases = "; ".join(f"{sign} {in_words(own)}" for sign, own in details.items())
-    remedy = "Before you blame the method, give all rows more epochs, or --tune."
-    return [f"Some fits may have had no fair chance: {cases}. {remedy}"] if cases else []
+def handicap_notes(handicaps: Collection[Handicap]) -> list[str]:
+    labels = {each.sign: dict.fromkeys(own.label for own in handicaps if own.sign == each.sign) for each in handicaps}
+    sentence = (
+        "Handicap: on some dataset, a row may have had no fair chance. {}. Before you blame its method, give all rows "
+        "more epochs, or --tune. The column handicaps of comparisons.csv names each case."
+    )
+    return listing(sentence, (f"It {sign}: {a_few([*own])}" for sign, own in labels.items()), ". ")
 
 
 def _handicaps_of(cell: CellRuns, floors: Iterable[CellRuns], comparison: Comparison) -> Iterator[Handicap]:
-    spec, label, where = cell.spec, comparison.label(cell.row), f"on {comparison.datasets[cell.spec.dataset]}"
-    epochs = spec.recipe.epochs
+    spec, label, epochs = cell.spec, comparison.label(cell.row), cell.spec.recipe.epochs
     if comparison.rule is not Rule.LAST and epochs > 1 and "epochs" not in spec.description.fixed_settings:
         late = sum(epoch > (1 - _LAST_SHARE) * epochs for epoch in cell.values("epoch"))
         if 2 * late > len(cell.runs):
-            yield Handicap(cell.row, spec.dataset, f"{label} was still improving at its last epochs", where)
-    floor = max((each for each in floors if _is_floor_of(each, cell)), key=lambda each: each.mean("qwk"), default=None)
-    if floor and (gap := 100 * (floor.mean("qwk") - cell.mean("qwk"))) > comparison.study.margin:
-        detail = f"{where} ({comparison.label(floor.row)}, by {number(gap)} points of QWK)"
-        yield Handicap(cell.row, spec.dataset, f"{label} trails the floor", detail)
+            yield Handicap(cell.row, spec.dataset, label, "was still improving at its last epochs")
+    gaps = (100 * (floor.mean("qwk") - cell.mean("qwk")) for floor in floors if _is_floor_of(floor, cell))
+    if max(gaps, default=0) > comparison.study.margin:
+        yield Handicap(cell.row, spec.dataset, label, "trails the floor")
 
 
 def _is_floor_of(floor: CellRuns, cell: CellRuns) -> bool:

@@ -8,22 +8,14 @@ from dataclasses import dataclass, replace
 from drbench.core.fits import DEFAULT, DESCRIPTIONS, SELECT, Rule
 from drbench.core.settings import Value, describe, show
 from drbench.core.spec import RunSpec
-from drbench.report.grid import (
-    IMPORTED,
-    METRICS,
-    NOT_REREAD,
-    OWN_GRADES,
-    CellRuns,
-    Comparison,
-    Overrides,
-    RowKey,
-    departures_of,
-)
+from drbench.core.wording import in_words
+from drbench.report.cells import IMPORTED, METRICS, NOT_REREAD, OWN_GRADES, CellRuns, Overrides, RowKey, departures_of
+from drbench.report.grid import Comparison
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
 from drbench.results.summary import Summary
 
 SPREAD_NOTE = "Mean ± standard deviation over seeds; n marks fewer than three seeds, and a dash what was not run."
-BEST = "the best mean among two or more rows of a backbone"
+BOLD = "Bold: the best mean among two or more rows of a backbone."
 _MARKS = {
     IMPORTED: "A row marked imported was made elsewhere, so its training images and choice of epoch are unchecked: {}.",
     OWN_GRADES: "A row marked own grades lacks the probabilities or the predictions that the decoder needs: {}.",
@@ -53,12 +45,11 @@ class Sweep:
     def values(self) -> list[Value]:
         return sorted(set(map(self.value_of, self.cells)), key=lambda value: (isinstance(value, str), value))
 
-
-def plain_table_1(comparison: Comparison) -> Table:
-    """Table 1 with the rows and columns that were run, and no others."""
-    datasets, cells = comparison.datasets, comparison.main_cells
-    sections = [Section("", mean_rows(comparison, comparison.rows, datasets))]
-    return means_table(comparison, "table1", "Table 1", "Performance comparison.", datasets, sections, cells)
+    def rows(self, comparison: Comparison) -> dict[RowKey, Value]:
+        """Each row's value, by method and then by value."""
+        values, order = {cell.row: self.value_of(cell) for cell in self.cells}, self.values
+        rows = sorted(values, key=lambda row: (comparison.layout.row_order(row)[:2], order.index(values[row])))
+        return {row: values[row] for row in rows}
 
 
 def sweep_table(comparison: Comparison) -> Table:
@@ -67,18 +58,20 @@ def sweep_table(comparison: Comparison) -> Table:
     cells = [cell for sweep in found for cell in sweep.cells]
     datasets = comparison.datasets_of(cells)
     for sweep in found:
-        values = {cell.row: sweep.value_of(cell) for cell in sweep.cells}
-        keys = sorted(values, key=lambda key: (comparison.layout.row_order(key)[:2], sweep.values.index(values[key])))
-        labels = [
-            f"{comparison.label(replace(key, overrides=sweep.held))}, {sweep.key}={show(values[key])}" for key in keys
-        ]
-        own = replace(comparison, cells={(cell.row, cell.spec.dataset): cell for cell in sweep.cells})
-        rows = mean_rows(own, keys, datasets, SELECT if has_validation else "")
+        values, own = (
+            sweep.rows(comparison),
+            replace(comparison, cells={(c.row, c.spec.dataset): c for c in sweep.cells}),
+        )
+        labels = (
+            f"{comparison.label(replace(k, overrides=sweep.held))}, {sweep.key}={show(values[k])}" for k in values
+        )
+        rows = mean_rows(own, [*values], datasets, SELECT if has_validation else "")
         sections.append(Section("", [Row(label, row.entries) for label, row in zip(labels, rows, strict=True)]))
-    bold = "the best mean on the validation images, whatever the test images show" if has_validation else BEST
+    best = "Chosen: the best mean on the validation images, whatever the test images show." if has_validation else BOLD
     if comparison.protocol.has_folds:
-        bold += ". One fold's validation images are other folds' test images, so only --tune keeps the two fully apart"
-    return means_table(comparison, "sweeps", "Sweeps", "The numbers behind Figure 2.", datasets, sections, cells, bold)
+        best += " One fold's validation images are other folds' test images, so only --tune keeps the two fully apart."
+    columns, notes = Column.grid(datasets.values(), METRICS.values()), notes_on_means(comparison, cells, best)
+    return Table.of(comparison, "sweeps", "Sweeps", "The numbers behind Figure 2.", columns, sections, notes, cells)
 
 
 def beside_default(comparison: Comparison) -> Table:
@@ -142,10 +135,8 @@ def sweeps(comparison: Comparison) -> list[Sweep]:
         for (backbone, held, *_), cells in lines.items():
             if len(cells) > 1:
                 panels[backbone, held] += cells
-        found += [
-            Sweep(key, *panel, panels[panel])
-            for panel in sorted(panels, key=lambda each: comparison.layout.backbone_order(each[0]))
-        ]
+        ordered = sorted(panels, key=lambda each: comparison.layout.backbone_order(each[0]))
+        found += [Sweep(key, *panel, panels[panel]) for panel in ordered]
     return found
 
 
@@ -170,7 +161,8 @@ def rows_with_best(
 ) -> list[Row]:
     """Label the rows, and make each column's best mean on each backbone bold, to one decimal: ties are all bold.
 
-    A row that stands alone is the best of nothing. `judged` has the numbers that decide, if these are not shown.
+    A row that stands alone is the best of nothing. If `judged` has other numbers that decide, the best is
+    marked chosen instead, so that bold has one meaning.
     """
     rivals: dict[tuple[str, int], dict[RowKey, float]] = defaultdict(dict)
     for key, entries in (judged or grid).items():
@@ -180,11 +172,11 @@ def rows_with_best(
 
     def marked(key: RowKey, column: int, entry: Entry) -> Entry:
         means = rivals[key.backbone, column]
-        return replace(entry, bold=True) if len(means) > 1 and means.get(key) == max(means.values()) else entry
+        if len(means) < 2 or means.get(key) != max(means.values()):
+            return entry
+        return entry.remarked("chosen") if judged else replace(entry, bold=True)
 
-    return [
-        Row(comparison.label(key, in_full=True), [marked(key, *each) for each in enumerate(grid[key])]) for key in grid
-    ]
+    return [Row(comparison.label(k, in_full=True), [marked(k, *each) for each in enumerate(grid[k])]) for k in grid]
 
 
 def dataset_sections(
@@ -197,30 +189,9 @@ def dataset_sections(
     return [Section(title, rows[name]) for name, title in comparison.datasets.items()]
 
 
-def means_table(
-    comparison: Comparison,
-    kind: str,
-    title: str,
-    caption: str,
-    datasets: Mapping[str, str],
-    sections: Sequence[Section],
-    shown: Sequence[CellRuns],
-    bold: str = BEST,
-) -> Table:
-    """A table of `mean_rows`, with their columns and notes."""
-    columns, notes = Column.grid(datasets.values(), METRICS.values()), notes_on_means(comparison, shown, bold)
-    return replace(Table.of(comparison, kind, title, caption, columns, sections, notes, shown), has_placeholders=True)
-
-
-def notes_on_means(comparison: Comparison, cells: Sequence[CellRuns], bold: str = BEST) -> list[str]:
-    spread = f"Percent. {SPREAD_NOTE} Bold: {bold}."
-    return [
-        spread,
-        epoch_note(comparison),
-        *_left_out_notes(comparison, cells),
-        *departures_of(cells),
-        *caveats(comparison),
-    ]
+def notes_on_means(comparison: Comparison, cells: Sequence[CellRuns], best: str = BOLD) -> list[str]:
+    spread, left_out = f"Percent. {SPREAD_NOTE} {best}", _left_out_notes(comparison, cells)
+    return [spread, epoch_note(comparison), *left_out, *departures_of(cells), *caveats(comparison)]
 
 
 def epoch_note(comparison: Comparison) -> str:
@@ -239,6 +210,15 @@ def epoch_note(comparison: Comparison) -> str:
     if comparison.protocol.has_folds:
         return f"Each run pools the predictions of five folds. Each fold gives {DESCRIPTIONS[comparison.rule]}{where}."
     return f"Each run gives {DESCRIPTIONS[comparison.rule]}{where}."
+
+
+def interval_note(comparison: Comparison, with_one: str = "the interval leaves seed noise out") -> str:
+    knows_patients = any(run.knows_patients for run in comparison.runs)
+    unit = "by patient where that is known" if knows_patients else "not by patient, since none are known"
+    return (
+        f"Brackets hold a 95% interval that covers seed noise and the sampling of the test images ({unit}). n marks "
+        f"fewer than three seeds; with one, {with_one}."
+    )
 
 
 def caveats(comparison: Comparison) -> list[str]:
@@ -269,6 +249,11 @@ def listing(sentence: str, cases: Iterable[str], separator: str = ", ") -> list[
     """The sentence with the cases in place of its braces, or no sentence if there are no cases."""
     listed = separator.join(cases)
     return [sentence.format(listed)] if listed else []
+
+
+def a_few(names: Sequence[str], most: int = 4) -> str:
+    """The first names, and the number of the rest."""
+    return in_words(names if len(names) <= most + 1 else [*names[:most], f"{len(names) - most:,} more"])
 
 
 def _left_out_notes(comparison: Comparison, cells: Sequence[CellRuns]) -> list[str]:

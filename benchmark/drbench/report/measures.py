@@ -2,16 +2,27 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
 
-from drbench.report.grid import CellRuns, Comparison
-from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note
+from drbench.report.cells import CellRuns
+from drbench.report.grid import Comparison
+from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note, interval_note
 from drbench.report.statistics import ALPHA
-from drbench.report.table import DASH, Column, Entry, Section, Table, few_seeds, number, over_seeds
+from drbench.report.table import DASH, Column, Entry, Table, few_seeds, over_seeds
 from drbench.results.measures import BINS
-from drbench.results.summary import SCREENED_GRADES, Calibration, Estimate, Screening, Summary, screening_key
+from drbench.results.summary import (
+    LEVEL,
+    REFERRED,
+    SCREENED_GRADES,
+    Calibration,
+    Estimate,
+    Referral,
+    Screening,
+    screening_key,
+)
 
 _MEASURES = {
     "accuracy": Column("Percent", "Accuracy"),
@@ -30,7 +41,7 @@ _REFERABLE = {
     "specificity": Column("Referable, percent", "Specificity"),
     "auc": Column("Referable, percent", "AUC"),
 }
-
+_TABULATED = (0, 10, 20)  # percent referred
 _PEAKS = {
     "Host memory, GB": ("peak_memory", 1e9, 1),
     "GPU memory, GB": ("peak_gpu_memory", 1e9, 1),
@@ -46,20 +57,18 @@ def ordinal_measures(comparison: Comparison) -> Table:
     def entries(cell: CellRuns) -> list[Entry]:
         return [_measured(cell, key, in_grades=column.group == "Grades") for key, column in columns.items()]
 
-    title, caption = "Ordinal measures", "Errors by their size."
     notes = [
         SPREAD_NOTE,
         "Macro MAE weighs each true grade alike. MSE, the AUCs and Spearman's correlation use scores or "
         "probabilities, and so need no decoder; the others use the predicted grade.",
         "The AUC over grades is the mean over all pairs of grades. That of the probabilities is GDRBench's, and a "
         "method without them has a dash.",
+        *(["Referable disease is grade 2 or worse of five; the table of screening has it."] if retinal else []),
+        epoch_note(comparison),
     ]
-    if retinal:
-        title, caption = "Ordinal and clinical measures", "Errors by their size, and referable disease."
-        notes.append("Referable is grade 2 or worse of five, and is given only for fundus photographs.")
-    notes.append(epoch_note(comparison))
-    sections = dataset_sections(comparison, entries)
-    return Table.of(comparison, "measures", title, caption, list(columns.values()), sections, notes)
+    sections, caption = dataset_sections(comparison, entries), "Errors by their size."
+    table = Table.of(comparison, "measures", "Ordinal measures", caption, list(columns.values()), sections, notes)
+    return replace(table, on_page=[table.with_columns([n for n, key in enumerate(columns) if key not in _REFERABLE])])
 
 
 def screening(comparison: Comparison, *, by_patient: bool) -> Table:
@@ -92,9 +101,12 @@ def screening(comparison: Comparison, *, by_patient: bool) -> Table:
     groups = (f"Grade {grade} or more" for grade in SCREENED_GRADES)
     columns = Column.grid(groups, ("AUC", "Sensitivity", "Specificity"))
     sections = dataset_sections(comparison, entries, shown)
+    where = "each split's validation images, and then applied to its test images"
+    if any("optimistic" in entry.aside for section in sections for row in section.rows for entry in row.entries):
+        where = "the test images, since none were held out, which is optimistic"
     notes = [
-        _operating_point_note(sections, comparison.study.specificity),
-        _interval_note(comparison),
+        f"The threshold is fixed for {comparison.study.specificity}% specificity on {where}.",
+        interval_note(comparison),
         *counts,
         "A dash marks too few cases, or a summary that lacks the measure.",
         "The grades say nothing of macular oedema, for which a clinic also refers.",
@@ -115,11 +127,45 @@ def calibration(comparison: Comparison) -> Table:
         "The ranked probability score is the mean squared error of the cumulative probabilities. The calibration error "
         f"is the mean gap between the likeliest grade's probability and how often that grade is right, in {BINS} bins. "
         "On few images, noise alone keeps it above zero.",
-        _interval_note(comparison),
+        interval_note(comparison),
         "A dash marks a method without probabilities, or a summary that lacks the measure.",
         epoch_note(comparison),
     ]
     return Table.of(comparison, "calibration", "Calibration", caption, columns, sections, notes)
+
+
+def ranges(comparison: Comparison) -> Table:
+    """The ranges of grades, and the QWK that is left after referring the least certain images."""
+    grades = range(max(cell.spec.description.num_grades for cell in comparison.cells.values()))
+
+    def entries(cell: CellRuns) -> Iterator[Entry]:
+        found = referrals(cell)
+        yield over_seeds([each.size for each in found], scale=1, digits=2)
+        yield over_seeds([each.coverage for each in found])
+        for grade in grades:
+            yield over_seeds([each.coverage_by_grade[grade] for each in found if grade in each.coverage_by_grade])
+        yield from (over_seeds([each.qwk[REFERRED.index(share)] for each in found]) for share in _TABULATED)
+
+    columns = [
+        Column("", "Mean size"),
+        *Column.grid(["Coverage, percent"], ["All", *(f"Grade {grade}" for grade in grades)]),
+        *Column.grid(["QWK after referring"], (f"{share}%" for share in _TABULATED)),
+    ]
+    caption = (
+        f"Each range should hold the true grade for {LEVEL:.0%} of the images: how many grades it spans, and "
+        "how often it does. Then the QWK of the rest, once the least certain images are referred."
+    )
+    source = "its validation images" if comparison.protocol.has_validation else "the other parts of the test images"
+    elsewhere = ", and is not promised on other datasets, as here" if comparison.domains else ""
+    notes = [
+        SPREAD_NOTE,
+        f"Each split is calibrated on {source}. The rate is for all grades together{elsewhere}.",
+        "A method without probabilities has only its score to go by, which can cost it in size and in referral.",
+        "A dash also marks a run that has no images to calibrate on, or a summary that lacks the measure.",
+        epoch_note(comparison),
+    ]
+    sections = dataset_sections(comparison, entries)
+    return Table.of(comparison, "sets", "Ranges of grades and referral", caption, columns, sections, notes)
 
 
 def recall(comparison: Comparison) -> Table:
@@ -135,23 +181,30 @@ def recall(comparison: Comparison) -> Table:
 
 
 def cost(comparison: Comparison) -> Table:
+    """The page has a table for each device, since times from different ones do not compare."""
+
     def entries(cell: CellRuns) -> Iterator[Entry]:
         yield Entry.of(statistics.fmean(run.metrics["seconds"] for run in cell.runs), 0)
         for metric, scale, digits in _PEAKS.values():
             values = [run.metrics[metric] / scale for run in cell.runs if metric in run.metrics]
             yield Entry.of(max(values), digits) if values else DASH
-        yield Entry("; ".join(sorted({*map(_devices, cell.runs)})))
+        yield Entry(_devices(cell))
 
     caption = "Time, memory and trained parameters."
     columns = Column.grid([""], ("Seconds a run", *_PEAKS, "Device"))
     note = (
         "Seconds are for training and validation, without starting up, caching and saving. Memory is the peak over "
-        "seeds, and the host's includes the mapped caches. Runs that shared a device took longer."
+        "seeds, and the host's includes the mapped caches. Runs that shared a device took longer, and times from "
+        "different machines do not compare, even where their devices have one name."
     )
+
+    def table(kind: str, title: str, cells: Sequence[CellRuns]) -> Table:
+        return Table.of(comparison, kind, title, caption, columns, dataset_sections(comparison, entries, cells), [note])
+
     trained = [cell for cell in comparison.main_cells if not cell.spec.description.imported]
-    return Table.of(
-        comparison, "cost", "Cost", caption, columns, dataset_sections(comparison, entries, trained), [note]
-    )
+    devices = enumerate(sorted({*map(_devices, trained)}), 1)
+    parts = [table(f"cost{n}", f"Cost on {own}", [c for c in trained if _devices(c) == own]) for n, own in devices]
+    return replace(table("cost", "Cost", trained), on_page=parts if len(parts) > 1 else ())
 
 
 def screenings(cell: CellRuns, from_grade: int, *, by_patient: bool) -> list[Screening]:
@@ -166,6 +219,10 @@ def is_optimistic(found: Iterable[Screening]) -> bool:
 
 def calibrations(cell: CellRuns) -> list[Calibration]:
     return [run.calibration for run in cell.evidence if run.calibration]
+
+
+def referrals(cell: CellRuns) -> list[Referral]:
+    return [run.referral for run in cell.evidence if run.referral]
 
 
 def mean_estimate(estimates: Sequence[Estimate]) -> Estimate:
@@ -188,37 +245,11 @@ def _measured(cell: CellRuns, key: str, *, in_grades: bool = False) -> Entry:
 def _with_interval(estimates: Sequence[Estimate], *, scale: float = 100, digits: int = 1, remark: str = "") -> Entry:
     if not estimates:
         return DASH
-    mean, low, high = (scale * each for each in mean_estimate(estimates))
-    return Entry(
-        f"{number(mean, digits)} [{number(low, digits)}, {number(high, digits)}]",
-        aside=", ".join(filter(None, [few_seeds(len(estimates)), remark])),
-        numbers={"": mean, "low": low, "high": high, "seeds": len(estimates)},
-    )
+    mean, *ends = (scale * each for each in mean_estimate(estimates))
+    entry = Entry.of(mean, digits, ends).remarked(few_seeds(len(estimates)), remark)
+    return replace(entry, numbers={**entry.numbers, "seeds": len(estimates)})
 
 
-def _devices(run: Summary) -> str:
-    devices = [run.environment.get("earlier.device"), run.environment.get("device", "unknown")]
-    return ", then ".join(filter(None, devices))
-
-
-def _operating_point_note(sections: Sequence[Section], specificity: int) -> str:
-    entries = (entry for section in sections for row in section.rows for entry in row.entries)
-    if any("optimistic" in entry.aside for entry in entries):
-        return (
-            f"Optimistic: no images were held out, so the threshold for {specificity}% specificity is fixed on the "
-            "test images."
-        )
-    return (
-        f"The threshold is fixed for {specificity}% specificity on each split's validation images, and then applied to "
-        "its test images."
-    )
-
-
-def _interval_note(comparison: Comparison) -> str:
-    unit = (
-        "patients, or of images where none are known" if comparison.knows_patients else "images (no patients are known)"
-    )
-    return (
-        f"Means over seeds, with a 95% interval that covers seed noise and the sampling of {unit}. n marks fewer than "
-        "three seeds; with one, the interval leaves seed noise out."
-    )
+def _devices(cell: CellRuns) -> str:
+    used = ([run.environment.get("earlier.device"), run.environment.get("device", "unknown")] for run in cell.runs)
+    return "; ".join(sorted({", then ".join(filter(None, own)) for own in used}))

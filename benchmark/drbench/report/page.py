@@ -3,23 +3,30 @@
 import base64
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib import metadata
 from pathlib import PurePosixPath
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from drbench.core.catalogue import METHODS
-from drbench.core.spec import WEIGHTS, RunSpec
+from drbench.core.spec import WEIGHTS
 from drbench.core.wording import count, in_words
 from drbench.report.chapter import Chapter
 from drbench.report.domains import transfer_scores
+from drbench.report.findings import largest_effects
 from drbench.report.formats import table_files
 from drbench.report.grid import Comparison
 from drbench.report.redo import redo
 from drbench.report.table import Entry, Table, number
-from drbench.results.folder import RunFolder
+from drbench.results.reading import Results
+from drbench.results.summary import Summary
+from drbench_datasets.cards import CARDS
 from drbench_datasets.files import digest_of
+from drbench_datasets.protocols import protocol_of
 
 _MEDIA_TYPES = {".csv": "text/csv", ".pdf": "application/pdf", ".png": "image/png"}
 
@@ -27,75 +34,37 @@ _MEDIA_TYPES = {".csv": "text/csv", ".pdf": "application/pdf", ".png": "image/pn
 PHONE = 45
 PAPER = 95
 _PADDING = 1.2
-_NARROW = " .,[]()"
 _LABELS = 12, 22
 """A row name is wrapped at the first, or at up to the second where that spares breaking a word."""
-
-_GENERAL = {
-    "QWK": "Quadratic weighted kappa: how well the predicted grades agree with the true ones. An error counts by the "
-    "square of its size. 100 is perfect, and 0 is chance.",
-    "F1": "Macro F1: for each grade the harmonic mean of precision and recall, averaged over the grades. A rare grade "
-    "counts as much as a common one. 100 is perfect.",
-    "AUC": "The area under the ROC curve: how often a sicker case gets a higher score than a healthier one. 100 is "
-    "perfect, and 50 is chance.",
-    "Points": "Measures are in percent, and their differences in percentage points. Brackets hold a 95% interval.",
-    "Run, seed": "A run trains one method on one dataset. Its seed sets the random choices, so runs that differ in "
-    "seed alone show how much is luck. ± is their standard deviation.",
-    "Backbone": "The pretrained network that turns an image into features. A method adds a head and a loss, and turns "
-    "the head's output into a grade and a continuous score.",
-    "Baseline, verdict": "Each method is tested against the baseline on the same backbone, images and seeds. It is "
-    "better or worse if the difference is unlikely to be noise, and equivalent if it surely lies within the margin. "
-    "Otherwise we cannot tell.",
-    "Family, correction": "A family is the tests that are read together. Westfall and Young's correction makes each "
-    "stricter, so that none of them wins by chance. A pair's p-value therefore depends on its family.",
-    "Decoder": "The rule that turns a network's output into a grade. With the same decoder, both methods' scores are "
-    "shifted and scaled to the grades' mean and spread, and rounded. What is left of a difference then is not the "
-    "decoder's doing.",
-    "Validation, test": "The validation images choose the epoch at which training is stopped. The test images "
-    "give the numbers.",
-}
-_CROSS_FITTING = (
-    "Each fifth of the patients is scored at the epoch that the other four fifths choose, so that no image chooses its "
-    "own."
-)
-_DOMAINS = (
-    "Datasets, or domains, from different hospitals. A model learns from its sources, and sees no image of a target "
-    "before it is tested. The two protocols that do this, dg and esdg, are those of the benchmark GDRBench."
-)
+_TITLES = {"Table 1": "Means over seeds", "Table 1 with verdicts": "Means with verdicts", "Table 2": "Ablations"}
+"""The paper's numbers would recur in every section."""
 
 
-def render_page(
-    chapters: Sequence[Chapter],
-    files: Mapping[str, bytes],
-    unfinished: Sequence[RunFolder],
-    warnings: Sequence[str] = (),
-) -> str:
+def render_page(chapters: Sequence[Chapter], files: Mapping[str, bytes], results: Results) -> str:
     """The page as HTML. `files` are the report's other files, which it offers for download."""
-    environment = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    options: dict[str, Any] = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
+    environment = Environment(loader=PackageLoader(__package__, "."), undefined=StrictUndefined, **options)
     environment.filters |= {"data_url": _data_url, "percent": lambda value: number(100 * value), "counted": count}
-    functions = pieces, label_width, split_to_fit, anchor, setting, transfer_scores
+    functions = pieces, label_width, split_to_fit, anchor, training, transfer_scores, largest_effects, in_words
     environment.globals |= {"PHONE": PHONE, "PAPER": PAPER, **{each.__name__: each for each in functions}}
     studies, commands = redo([chapter.verdicts for chapter in chapters])
     downloads = {**files, **{name: text.encode() for name, text in studies.items()}}
-    for table in (table for chapter in chapters for table in chapter.tables if table.has_placeholders):
-        downloads |= table_files(table.without_placeholders())
+    shown = [replace(each, tables=[part for table in each.tables for part in _as_shown(table)]) for each in chapters]
+    originals = {id(table) for chapter in chapters for table in chapter.tables}
+    for table in (table for chapter in shown for table in chapter.tables if id(table) not in originals):
+        downloads |= table_files(table)
     comparisons = [chapter.comparison for chapter in chapters]
     return environment.get_template("page.html").render(
-        chapters=chapters,
-        unfinished=unfinished,
-        warnings=warnings,
+        chapters=shown,
+        results=results,
         downloads=downloads,
         terms=terms(comparisons),
+        datasets=_datasets(comparisons),
         studies=studies,
         commands=commands,
+        release=metadata.version("drbench"),
         is_retinopathy=all(each.retinopathy_datasets == each.datasets for each in comparisons),
-        **_provenance(chapters),
+        **_provenance([run for each in comparisons for run in each.runs]),
     )
 
 
@@ -110,42 +79,27 @@ def pieces(entry: Entry) -> list[str]:
 
 
 def label_width(table: Table) -> int:
-    labels = ["Model", *(row.label for row in table.rows)]
+    labels = [table.corner, *(row.label for row in table.rows)]
     longest_word = max(len(word) for label in labels for word in label.split())
     return min(max(map(len, labels)), max(_LABELS[0], longest_word), _LABELS[1])
 
 
 def split_to_fit(table: Table, width: int) -> list[Table]:
-    """Split a table into parts that fit the width. A group of columns stays together unless it is too wide alone."""
+    """Split a table into parts that fit the width."""
     room = width - label_width(table) - _PADDING
     needs = [
         _PADDING + max(map(_width, [*column.name.split(), *(p for row in table.rows for p in pieces(row.entries[n]))]))
         for n, column in enumerate(table.columns)
     ]
-    parts: list[list[int]] = [[]]
-    for _, span in table.groups():
-        for index in span:
-            coming = span if index == span.start else [index]
-            if parts[-1] and sum(needs[n] for n in (*parts[-1], *coming)) > room:
-                parts.append([])
-            parts[-1].append(index)
-    return [table.with_columns(part) for part in parts]
+    return table.split(lambda columns: sum(needs[n] for n in columns) <= room)
 
 
 def terms(comparisons: Sequence[Comparison]) -> dict[str, str]:
-    """The glossary: the general terms, and those of the profiles, protocols and methods that occur."""
-    found = dict(_GENERAL)
-    for comparison in comparisons:
-        if comparison.is_cross_fitted:
-            found["Cross-fitted"] = _CROSS_FITTING
-        if comparison.domains:
-            found["Source, target"] = _DOMAINS
-        if comparison.tune:
-            found["Trial"] = "One draw of a method's settings. The validation images choose among the trials."
-        for name in (name for name in comparison.backbones if name in comparison.marks):
-            found[comparison.marks[name]] = f"On the backbone {comparison.backbones[name]}."
+    """The glossary's entries for the backbones, profiles, protocols and methods that occur."""
+    marked = ((each, name) for each in comparisons for name in each.backbones if name in each.marks)
+    found = {each.marks[name]: f"On the backbone {each.backbones[name]}." for each, name in marked}
     for profile in dict.fromkeys(each.profile for each in comparisons):
-        found[f"Profile {profile}"] = _training([each for each in comparisons if each.profile == profile])
+        found[f"Profile {profile}"] = training([each for each in comparisons if each.profile == profile])
     protocols = (each.protocol for each in comparisons)
     found |= {f"Protocol {each.name}": each.explanation for each in protocols if each.explanation}
     for comparison in comparisons:
@@ -155,46 +109,53 @@ def terms(comparisons: Sequence[Comparison]) -> dict[str, str]:
     return found
 
 
-def setting(comparison: Comparison) -> str:
-    """Say what the profile and the protocol mean for these runs."""
-    return " ".join(filter(None, [_training([comparison]), comparison.protocol.explanation]))
-
-
 def _data_url(content: bytes, name: str) -> str:
     kind = _MEDIA_TYPES.get(PurePosixPath(name).suffix, "application/octet-stream")
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def _data_title(spec: RunSpec) -> str:
-    about = spec.description
-    return f"{about.dataset_title} with {in_words(about.other_titles)}" if spec.others else about.dataset_title
+def _as_shown(table: Table) -> Sequence[Table]:
+    titled = replace(table, title=_TITLES[table.title]) if table.title in _TITLES else table
+    return table.on_page or [titled.without_placeholders()]
 
 
-def _provenance(chapters: Sequence[Chapter]) -> dict[str, Any]:
-    runs = [run for chapter in chapters for run in chapter.comparison.runs]
-    versions: dict[str, set[str]] = {}
+def _datasets(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
+    """By name: what the cards and the runs record of each dataset. A note begins with its dataset's title."""
+    found: dict[str, dict[str, Any]] = {}
+    for cell in (cell for each in comparisons for cell in each.cells_of(each.all_rows)):
+        spec, about, titles = cell.spec, cell.spec.description, cell.spec.dataset_titles
+        for name, title in titles.items():
+            facts = {"title": title, "card": CARDS.get(name), "synthetic": False, "grades": [], "has_patients": False}
+            found.setdefault(name, {**facts, "departures": {}, "warnings": {}})
+        own = found[spec.dataset]
+        own["synthetic"] |= about.synthetic
+        if cell.evidence and not protocol_of(spec.protocol).pools_targets:
+            own["grades"] = max(own["grades"], cell.evidence[0].confusion.sum(axis=1).tolist(), key=sum)
+            own["has_patients"] |= cell.runs[0].knows_patients
+        for kind, notes in {"departures": about.data_departures, "warnings": about.data_warnings}.items():
+            for note in notes:
+                named = [name for name in titles if note.startswith(titles[name])]
+                found[max(named, key=lambda name: len(titles[name]), default=spec.dataset)][kind][note] = None
+    return found
+
+
+def _provenance(runs: Sequence[Summary]) -> dict[str, Any]:
+    facts: dict[str, set[str]] = defaultdict(set)
     for run in runs:
+        spec, about = run.spec, run.spec.description
         for key, value in run.environment.items():
-            name = key.removeprefix("earlier.").removeprefix("version.").replace("_", " ")
-            versions.setdefault(name, set()).add(value)
-    descriptions = [run.spec.description for run in runs]
-    notes = {note for each in descriptions for note in (*each.data_warnings, *each.data_departures)}
-    return {
-        "run_count": len(runs),
-        "data_warnings": sorted(notes),
-        "versions": {key: sorted(values) for key, values in sorted(versions.items())},
-        "digests": sorted({(_data_title(run.spec), run.spec.data_digest) for run in runs}),
-        "weights": sorted(
-            {(run.spec.backbone, run.spec.weights[WEIGHTS]) for run in runs if WEIGHTS in run.spec.weights}
-        ),
-    }
+            facts[key.removeprefix("earlier.").removeprefix("version.").replace("_", " ")].add(value)
+        facts[" with ".join([f"data: {about.dataset_title}", *about.other_titles])].add(spec.data_digest)
+        if WEIGHTS in spec.weights:
+            facts[f"weights: {spec.backbone}"].add(spec.weights[WEIGHTS])
+    return {"run_count": len(runs), "versions": {key: sorted(facts[key]) for key in sorted(facts)}}
 
 
 def _width(text: str) -> float:
-    return len(text) - sum(character in _NARROW for character in text) / 2
+    return len(text) - sum(character in " .,[]()" for character in text) / 2
 
 
-def _training(comparisons: Sequence[Comparison]) -> str:
+def training(comparisons: Sequence[Comparison]) -> str:
     """Say what most runs on each backbone trained, since a backbone and a flag can change what a profile says."""
     specs = [cell.spec for each in comparisons for cell in each.main_cells if not cell.spec.description.imported]
     if not specs:

@@ -11,8 +11,9 @@ from drbench.core.settings import describe
 from drbench.core.spec import RunSpec
 from drbench.plan.cells import dataset_names
 from drbench.plan.study import Study
-from drbench.report.grid import FULL_SEEDS, METRICS, CellRuns, Comparison, Layout, RowKey, departures_of
-from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note, mean_rows, means_table
+from drbench.report.cells import FULL_SEEDS, METRICS, CellRuns, RowKey, departures_of
+from drbench.report.grid import Comparison, Layout
+from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note, mean_rows, notes_on_means
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, number, over_seeds
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 
@@ -53,15 +54,14 @@ def layout_for(study: Study, spec: RunSpec) -> Layout:
 
 
 def table_1(comparison: Comparison) -> Table:
-    """Every method but the ablations. The paper names the row of MSE after its backbone."""
-    keys, datasets = _table_1_rows(comparison), table_datasets(comparison)
-    rows = mean_rows(comparison, keys, datasets)
+    """In the paper's layout, it has every method but the ablations, and names the row of MSE after its backbone."""
+    keys = _table_1_rows(comparison) if comparison.layout.is_fixed else comparison.rows
+    rows = mean_rows(comparison, keys, table_datasets(comparison))
     for index, key in enumerate(keys):
-        if key.method == "mse" and comparison.method_titles["mse"] == _BASELINES["mse"]:
+        if comparison.layout.is_fixed and key.method == "mse" and comparison.method_titles["mse"] == _BASELINES["mse"]:
             name = comparison.backbones[key.backbone] + comparison.detail(key, with_backbone=False)
             rows[index] = replace(rows[index], name_in_paper=name)
-    sections, cells = [Section("", rows)], comparison.cells_of(keys)
-    return means_table(comparison, "table1", "Table 1", "Performance comparison.", datasets, sections, cells)
+    return _means(comparison, 1, "Performance comparison.", [Section("", rows)], keys)
 
 
 def table_2(comparison: Comparison) -> Table:
@@ -77,12 +77,12 @@ def table_2(comparison: Comparison) -> Table:
         keys = [key for key in all_keys if key.backbone == backbone]
         sections.append(Section(f"Backbone: {title}", list(map(named, keys, mean_rows(comparison, keys, datasets)))))
     caption = "Ablations of D-ODR. Dir.: direction constraint; FC: forward constraint; MSD: multi-scale diffusion."
-    return means_table(comparison, "table2", "Table 2", caption, datasets, sections, comparison.cells_of(all_keys))
+    return _means(comparison, 2, caption, sections if comparison.layout.is_fixed else [], all_keys)
 
 
 def beside_published(comparison: Comparison, table: int) -> Table:
     """Our means beside those that the D-ODR paper prints in its Table 1 or 2, read in that paper's way."""
-    comparison = comparison.read_as(comparison.reading.native.published)
+    comparison = comparison.as_published()
     text = resources.files(__package__).joinpath("published.csv").read_text(encoding="utf-8")
     rows = (row for row in csv.DictReader(text.splitlines()) if row["table"] == str(table))
     published = {(row["method"], row["backbone"], row["dataset"]): row for row in rows}
@@ -109,7 +109,7 @@ def beside_published(comparison: Comparison, table: int) -> Table:
 
 def stage_aware(comparison: Comparison) -> Table:
     """Our runs of the stage-aware method below the numbers that its paper prints, read as published."""
-    comparison = comparison.read_as(comparison.reading.native.published)
+    comparison = comparison.as_published()
 
     def our_row(cell: CellRuns) -> Row:
         kappa = over_seeds(cell.values("qwk"), scale=1, digits=4)
@@ -135,11 +135,6 @@ def stage_aware(comparison: Comparison) -> Table:
     return Table.of(comparison, "stage-aware", title, caption, columns, sections, notes, cells)
 
 
-def featured_methods(baseline: str) -> list[str]:
-    """The two methods of the paper's Figure 3."""
-    return ["mse", "dodr"] if baseline == "dodr" else [baseline, "dodr"]
-
-
 def expected_rows(comparison: Comparison) -> list[RowKey]:
     """The rows that were trained, and those that the paper's tables lack if the comparison sets out to fill them."""
     rows = {row for row in comparison.rows if row in comparison.trained_rows}
@@ -162,6 +157,12 @@ def table_datasets(comparison: Comparison) -> dict[str, str]:
     if not (comparison.layout.is_fixed and comparison.datasets.keys() & set(PAPER_DATASETS)):
         return comparison.datasets
     return {**{name: CARDS[name].title for name in PAPER_DATASETS}, **comparison.datasets}
+
+
+def _means(comparison: Comparison, which: int, caption: str, sections: list[Section], keys: list[RowKey]) -> Table:
+    cells, columns = comparison.cells_of(keys), Column.grid(table_datasets(comparison).values(), METRICS.values())
+    about = f"table{which}", f"Table {which}", caption, columns, sections, notes_on_means(comparison, cells), cells
+    return replace(Table.of(comparison, *about), has_placeholders=True)
 
 
 def _table_1_rows(comparison: Comparison) -> list[RowKey]:

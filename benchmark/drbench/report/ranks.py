@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from drbench.core.wording import in_words, over_datasets
-from drbench.report.grid import METRICS, RowKey
+from drbench.report.cells import METRICS, RowKey
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table
 from drbench.report.verdicts import Verdicts
 
@@ -48,8 +48,7 @@ def ranks_table(verdicts: Verdicts) -> Table:
     is_tested = has_tested_ranks(verdicts)
 
     def entries(each: Rank) -> list[Entry]:
-        low, high = each.interval
-        rank = Entry(f"{each.rank} [{low}, {high}]", numbers={"": each.rank, "low": low, "high": high})
+        rank = Entry.of(each.rank, 0, each.interval)
         tested = [rank, Entry("".join(map(letter_of, each.groups)))] if is_tested else [Entry.of(each.rank, 0), DASH]
         return [Entry.of(100 * each.mean), *tested]
 

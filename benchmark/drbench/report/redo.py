@@ -9,9 +9,10 @@ from typing import Any
 
 from drbench.core.settings import public_value, show
 from drbench.core.spec import WEIGHTS
-from drbench.plan.study import Assignment, Study
+from drbench.plan.study import WORDS, Assignment, Study
+from drbench.report.cells import FULL_SEEDS, Overrides
 from drbench.report.domains import current_evaluations, transfer_scores
-from drbench.report.grid import FULL_SEEDS, Comparison, Overrides
+from drbench.report.grid import Comparison
 from drbench.report.paper import expected_rows, follows_paper, table_datasets
 from drbench.report.verdicts import Verdicts
 from drbench_datasets.cards import CARDS
@@ -27,19 +28,19 @@ _Settings = tuple[tuple[str, tuple[str, ...]], ...]
 def redo(all_verdicts: Sequence[Verdicts]) -> tuple[dict[str, str], list[str]]:
     """Return the study files, by their names, and the commands that make the report again."""
     comparisons, study = [each.comparison for each in all_verdicts], all_verdicts[0].comparison.study
+    options, report = study.report_options(), ["--study", "study.toml"]
     if study.file:
         titles = {name: title for name, title in study.titles.items() if name in (study.named_methods or study.titles)}
         settings = tuple(replace(each, values=_public(each.key, each.values)) for each in study.settings)
-        texts, report = [replace(study, titles=titles, settings=settings).to_toml()], ["--study", "study.toml"]
+        texts, words = [replace(study, titles=titles, settings=settings).to_toml()], {}
     else:
         texts = [each.to_toml() for comparison in comparisons for each in _studies_of(comparison)]
-        flags = {"methods": ",".join(study.named_methods), **study.report_options()}
-        words = (
-            (f"--{key.replace('_', '-')}", str(value))[: 1 if value is True else 2]
-            for key, value in flags.items()
-            if value
+        words = {key: options.pop(key) for key in WORDS if key in options}
+        flags = {"methods": ",".join(study.named_methods), **options, "study": words and "report.toml"}.items()
+        pairs = (
+            (f"--{key.replace('_', '-')}", str(value))[: 1 if value is True else 2] for key, value in flags if value
         )
-        report = [word for flag in words for word in flag]
+        report = [word for pair in pairs for word in pair]
     studies = {"study.toml" if len(texts) == 1 else f"study-{n}.toml": text for n, text in enumerate(texts, 1)}
     commands = [
         *_data_commands(comparisons),
@@ -48,7 +49,7 @@ def redo(all_verdicts: Sequence[Verdicts]) -> tuple[dict[str, str], list[str]]:
         *_evaluations(comparisons),
         shlex.join(["bench", "report", *report]),
     ]
-    return studies, commands
+    return studies | ({"report.toml": Study(**words).to_toml()} if words else {}), commands
 
 
 def commands_for_gaps(comparison: Comparison) -> list[str]:
@@ -92,9 +93,7 @@ def _data_command(name: str, title: str, synthetic: bool, is_uncropped: bool = F
 
 def _imports(comparisons: Sequence[Comparison]) -> Iterator[str]:
     for spec in (cell.spec for each in comparisons for cell in each.cells.values() if cell.spec.description.imported):
-        flags = (
-            word for key in ("dataset", "protocol", "profile", "backbone") for word in (f"--{key}", getattr(spec, key))
-        )
+        flags = (w for key in ("dataset", "protocol", "profile", "backbone") for w in (f"--{key}", getattr(spec, key)))
         yield shlex.join(["bench", "import", "FILE...", "--as", spec.description.method_title, *flags])
 
 

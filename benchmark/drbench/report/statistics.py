@@ -13,6 +13,7 @@ from drbench.results.resampling import Floats
 ALPHA = 0.05
 POWER = 0.8
 MOST_SEEDS = 100
+UNSURE = "cannot tell"
 
 _SMALLEST_P = 1e-12
 _TINY = 1e-300
@@ -62,6 +63,65 @@ class Difference:
         freedoms = self.seed_freedom * (more - 1) / (seeds - 1)
         levels = 2 * special.stdtr(freedoms, -np.sqrt(room * more / (seeds * self.seed_variance + _TINY)))
         return min(more[levels < alpha].tolist(), default=None)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """One difference, with its tests after the correction for its family. One seed gives no tests."""
+
+    difference: Difference
+    margin: float
+    lower_is_better: bool = False
+    p: float = math.nan
+    p_equivalence: float = math.nan
+    p_uncorrected: float = math.nan
+    tests: int = 0
+    """The size of its family."""
+    level: float = math.nan
+    """What an uncorrected p-value must fall below to give a verdict, whatever the family's other tests show."""
+
+    @property
+    def within_margin(self) -> bool:
+        return self.p_equivalence < ALPHA
+
+    @property
+    def verdict(self) -> str:
+        if self.is_real:
+            return "better" if (self.difference.estimate > 0) != self.lower_is_better else "worse"
+        return "equivalent" if self.within_margin else UNSURE
+
+    @property
+    def is_real(self) -> bool:
+        return self.p < ALPHA
+
+    @property
+    def is_lost_to_correction(self) -> bool:
+        """Whether the interval excludes zero although we cannot tell."""
+        return self.verdict == UNSURE and self.p_uncorrected < ALPHA
+
+    @property
+    def detectable(self) -> float:
+        return self.difference.detectable(self.level)
+
+    def seeds_needed(self, seeds: int) -> int | None:
+        """How many seeds would turn "cannot tell" into a verdict, if the estimate and the seeds' spread stayed."""
+        if self.verdict != UNSURE or not self.tests:
+            return None
+        size = abs(self.difference.estimate)
+        goals = (size, self.level), (self.margin - size, 2 * ALPHA / self.tests)
+        return min(filter(None, (self.difference.seeds_to_narrow(seeds, *goal) for goal in goals)), default=None)
+
+
+def judge_family(differences: Sequence[Difference], margin: float, *, lower_is_better: bool = False) -> list[Judgement]:
+    """Test the differences that have an interval, with one correction for difference and another for equivalence."""
+    judged = [Judgement(each, margin, lower_is_better) for each in differences]
+    if testable := {n: each for n, each in enumerate(differences) if each.seed_freedom}:
+        uncorrected, of_equivalence = p_values([*testable.values()], margin)
+        corrected, level = westfall_young([*testable.values()], uncorrected)
+        found = zip(testable, corrected.tolist(), holm(of_equivalence), uncorrected.tolist(), strict=True)
+        for n, p, p_equivalence, raw in found:
+            judged[n] = Judgement(testable[n], margin, lower_is_better, p, p_equivalence, raw, len(testable), level)
+    return judged
 
 
 def paired_difference(by_seed: Floats, resampled: Floats) -> Difference:

@@ -9,12 +9,15 @@ import numpy as np
 
 from drbench.core.system import DATA
 from drbench.errors import InputError
-from drbench.report.grid import CellRuns, Comparison
+from drbench.report.cells import CellRuns
+from drbench.report.grid import Comparison
+from drbench.report.means import interval_note
 from drbench.report.statistics import paired_difference
-from drbench.report.table import DASH, Column, Entry, Row, Section, Table, number
+from drbench.report.table import DASH, Column, Entry, Row, Section, Table
 from drbench.results import readings
+from drbench.results.evidence import draws_of
 from drbench.results.folder import RunFolder
-from drbench.results.resampling import Floats, bootstrap_weights, narrowed, weighted_metrics
+from drbench.results.resampling import Floats, weighted_metrics
 from drbench.results.store import Store
 from drbench.results.summarising import stored_predictions
 from drbench_datasets.adding.labels import words_of
@@ -29,10 +32,8 @@ FEWEST_PATIENTS = 10
 _COLUMNS = [Column("", name) for name in ("Images", "Patients", "Seeds", "QWK", "F1", "QWK minus the rest")]
 _DASHES = [DASH] * (len(_COLUMNS) - 1)
 _NOTE = (
-    "Means over seeds, with uncorrected 95% intervals that cover seed noise and the sampling of patients (of images "
-    "where none are known). With one seed, the interval leaves seed noise out. Fewer than "
-    f"{FEWEST_PATIENTS} patients get no interval, and a single grade no QWK. The rest is the images with another "
-    "value. QWK also depends on a group's mix of grades, so a gap need not be the column's doing."
+    f"Fewer than {FEWEST_PATIENTS} patients get no interval, and a single grade no QWK. The rest is the images with "
+    "another value. QWK also depends on a group's mix of grades, so a gap need not be the column's doing."
 )
 
 
@@ -53,7 +54,8 @@ def subgroup_table(comparison: Comparison) -> Table | None:
             heading = "not split" if value is None else f"{study.by} = {value}" if value else f"no {study.by}"
             sections.append(Section(f"{title}: {heading}", rows[value]))
     caption = f"Results on the test images that share a value of '{study.by}', in points."
-    return Table.of(comparison, "subgroups", f"Results by {study.by}", caption, _COLUMNS, sections, [_NOTE])
+    notes = [interval_note(comparison), _NOTE]
+    return Table.of(comparison, "subgroups", f"Results by {study.by}", caption, _COLUMNS, sections, notes)
 
 
 def data_roots(given: Path | None, folders: Sequence[RunFolder]) -> list[Path]:
@@ -102,14 +104,14 @@ def _entries(cell: CellRuns, store: Store, values: Mapping[str, str]) -> Iterato
             f"--by takes a column with up to {MAX_VALUES} values, and this one has {distinct:,} in "
             f"{cell.spec.description.dataset_title}. Group them in the table, and repeat `bench data columns`."
         )
-    resamples = bootstrap_weights(np.unique(patients, return_inverse=True)[1])
-    weights = narrowed(np.column_stack([np.ones(len(own), np.float32), resamples]))
+    weights = draws_of(tuple(np.unique(patients, return_inverse=True)[1])).weights
 
     def metrics(rows: Array) -> Sequence[Floats]:
         """QWK and F1, each [seeds, 1 + resamples]. They are NaN where they would mislead."""
-        with np.errstate(invalid="ignore"):  # a resample may lack all of a small group
-            by_seed = [weighted_metrics(truth[rows], each[:, rows], weights[rows], num_grades) for each in grades]
+        by_seed = [weighted_metrics(truth[rows], each[:, rows], weights[rows], num_grades) for each in grades]
         qwk, f1 = np.stack(by_seed, axis=1).mean(axis=2)[:2]
+        is_empty = ~weights[rows].any(axis=0)  # a resample may lack all of a small group
+        qwk[:, is_empty] = f1[:, is_empty] = np.nan
         if len(set(patients[rows])) < FEWEST_PATIENTS:
             qwk[:, 1:] = f1[:, 1:] = np.nan
         return qwk if len(set(truth[rows])) > 1 else qwk * np.nan, f1
@@ -123,12 +125,12 @@ def _entries(cell: CellRuns, store: Store, values: Mapping[str, str]) -> Iterato
 
 
 def _estimate(values: Floats, *, signed: bool = False) -> Entry:
-    """From [seeds, 1 + resamples]. The resamples are NaN where there is to be no interval."""
+    """From [seeds, 1 + resamples]. Resamples that are NaN are dropped, and without any there is no interval."""
     if np.isnan(values[:, 0]).any():
         return DASH
-    found = paired_difference(100 * values[:, 0], 100 * values[:, 1:].mean(axis=0))
-    text, numbers = number(found.estimate, signed=signed), {"": found.estimate}
-    if np.isfinite(reach := found.half_width() if found.seed_freedom else found.half_widths()[1]):
-        numbers |= {"low": found.estimate - reach, "high": found.estimate + reach}
-        text += f" [{number(numbers['low'], signed=signed)}, {number(numbers['high'], signed=signed)}]"
-    return Entry(text, numbers=numbers)
+    resampled = 100 * values[:, 1:].mean(axis=0)
+    if np.isnan(resampled).all():
+        return Entry.of(100 * values[:, 0].mean(), signed=signed)
+    found = paired_difference(100 * values[:, 0], resampled[~np.isnan(resampled)])
+    reach = found.half_width() if found.seed_freedom else found.half_widths()[1]
+    return Entry.of(found.estimate, 1, (found.estimate - reach, found.estimate + reach), signed=signed)

@@ -2,10 +2,12 @@
 
 import itertools
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from drbench.report.grid import FULL_SEEDS, CellRuns, Comparison
+from drbench.report.cells import FULL_SEEDS, CellRuns
+from drbench.report.grid import Comparison
+from drbench.report.statistics import Difference
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,14 @@ class Entry:
     """For a number from `bench eval`, the dataset that the runs were tested on."""
 
     @classmethod
-    def of(cls, value: float, digits: int = 1, *, signed: bool = False) -> "Entry":
-        return cls(number(value, digits, signed=signed), numbers={"": value})
+    def of(cls, value: float, digits: int = 1, ends: Iterable[float] = (), *, signed: bool = False) -> "Entry":
+        """A number, with the ends of any interval."""
+        limits = dict(zip(("low", "high"), ends, strict=False))
+        text, *interval = (number(each, digits, signed=signed) for each in (value, *limits.values()))
+        return cls(f"{text} [{', '.join(interval)}]" if limits else text, numbers={"": value, **limits})
+
+    def remarked(self, *remarks: str) -> "Entry":
+        return replace(self, aside="; ".join(filter(None, [self.aside, *remarks])))
 
     @property
     def plain(self) -> str:
@@ -50,6 +58,10 @@ class Row:
     name_in_paper: str = ""
     """What a publication calls the row. Programs find it under that name in CSV."""
 
+    @property
+    def is_empty(self) -> bool:
+        return all(entry is DASH for entry in self.entries)
+
 
 @dataclass(frozen=True)
 class Section:
@@ -70,6 +82,10 @@ class Table:
     """The backbones, profile and protocol of its numbers."""
     has_placeholders: bool = False
     """Whether it keeps the paper's rows and columns even where nothing was run."""
+    corner: str = "Model"
+    """The heading of the rows' names."""
+    on_page: Sequence["Table"] = ()
+    """What the page shows instead of it, if anything. Its own files keep the layout that programs read."""
 
     @classmethod
     def of(
@@ -84,7 +100,7 @@ class Table:
         shown: Iterable[CellRuns] | None = None,
     ) -> "Table":
         """Name a table after its comparison, and drop its empty sections. `shown` are its cells, unless it has all."""
-        conditions = comparison.conditions if shown is None else comparison.conditions_of(shown)
+        conditions = comparison.conditions_of(comparison.cells.values() if shown is None else shown)
         filled = [section for section in sections if section.rows]
         return cls(f"{kind}-{comparison.name}", title, caption, columns, filled, notes, conditions)
 
@@ -98,7 +114,7 @@ class Table:
 
     @property
     def is_empty(self) -> bool:
-        return all(entry is DASH for row in self.rows for entry in row.entries)
+        return all(row.is_empty for row in self.rows)
 
     def groups(self) -> list[tuple[str, range]]:
         """The heading and the indices of each group of adjacent columns."""
@@ -113,12 +129,23 @@ class Table:
         ]
         return replace(self, columns=[self.columns[n] for n in indices], sections=sections)
 
+    def split(self, fits: Callable[[list[int]], bool]) -> list["Table"]:
+        """In parts whose columns fit. A group with a heading stays together, unless it does not fit alone."""
+        parts: list[list[int]] = [[]]
+        for name, span in self.groups():
+            for index in span:
+                if parts[-1] and not fits([*parts[-1], *(span if name and index == span.start else [index])]):
+                    parts.append([])
+                parts[-1].append(index)
+        return [self.with_columns(part) for part in parts]
+
     def without_placeholders(self) -> "Table":
+        """With only what was run, and without a publication's names for the rows."""
         if not self.has_placeholders:
             return self
         filled = [n for n in range(len(self.columns)) if any(row.entries[n] is not DASH for row in self.rows)]
         sections = [
-            Section(section.heading, [row for row in section.rows if any(entry is not DASH for entry in row.entries)])
+            Section(section.heading, [Row(row.label, row.entries) for row in section.rows if not row.is_empty])
             for section in self.sections
         ]
         return replace(self, sections=sections, has_placeholders=False).with_columns(filled)
@@ -133,9 +160,10 @@ class Picture:
     caption: str
     pdf: bytes
     png: bytes
-    inches: float
-    narrow_png: bytes = b""
-    """The same panels one above the other, for a phone."""
+    size: tuple[float, float]
+    """In points."""
+    tiles: list[tuple[float, float, float, float]]
+    """The left, top, width and height of each part that can be read alone."""
 
 
 def number(value: float, digits: int = 1, *, signed: bool = False) -> str:
@@ -154,9 +182,13 @@ def over_seeds(values: Sequence[float], *, scale: float = 100, digits: int = 1, 
     return Entry(text, aside=few_seeds(len(values)), numbers={**numbers, "seeds": len(values)})
 
 
-def mean_entry(cell: CellRuns, metric: str, *, scale: float = 100, digits: int = 1) -> Entry:
+def mean_entry(cell: CellRuns, metric: str) -> Entry:
     """A cell's mean QWK or F1, which the page links to its runs."""
-    return replace(over_seeds(cell.values(metric), scale=scale, digits=digits), cell_id=cell.spec.cell_id)
+    return replace(over_seeds(cell.values(metric)), cell_id=cell.spec.cell_id)
+
+
+def in_points(difference: Difference) -> Entry:
+    return Entry.of(100 * difference.estimate, ends=[100 * end for end in difference.interval or ()], signed=True)
 
 
 def few_seeds(seeds: int) -> str:

@@ -14,19 +14,18 @@ from drbench.core.settings import Value, show, values_of
 from drbench.core.spec import NO_FILE, SHARED_KEYS, WEIGHTS, RunSpec
 from drbench.errors import InputError, unknown
 from drbench.plan.study import DEFAULT_BASELINE, Study
-from drbench.report.grid import METRICS, CellRuns, Comparison, RowKey, comparisons_of
-from drbench.report.handicaps import Handicap, handicaps_in, in_brief
+from drbench.report.cells import METRICS, SHARED, CellRuns, RowKey
+from drbench.report.grid import Comparison, comparisons_of
+from drbench.report.handicaps import Handicap, handicaps_in
 from drbench.report.means import Sweep, sweeps
 from drbench.report.paper import layout_for
 from drbench.report.statistics import (
-    ALPHA,
     Difference,
+    Judgement,
     average,
-    holm,
-    p_values,
+    judge_family,
     paired_difference,
     unpaired_difference,
-    westfall_young,
 )
 from drbench.results.reading import Results, read_results
 from drbench.results.resampling import Floats
@@ -35,52 +34,6 @@ from drbench_datasets.files import fold
 
 ERROR_METRICS = {"mae": "MAE", "accuracy": "Accuracy"}
 TESTED_METRICS = METRICS | ERROR_METRICS
-SHARED = "shared_"
-"""Before the name of a metric, it means that both rows are read by the decoder `rescaled`."""
-UNSURE = "cannot tell"
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """One difference, with its tests after the correction for its family. One seed gives no tests."""
-
-    difference: Difference
-    margin: float
-    lower_is_better: bool = False
-    p: float = math.nan
-    p_equivalence: float = math.nan
-    p_uncorrected: float = math.nan
-    tests: int = 0
-    """The size of its family."""
-    level: float = math.nan
-    """What an uncorrected p-value must fall below to give a verdict, whatever the family's other tests show."""
-
-    @property
-    def within_margin(self) -> bool:
-        return self.p_equivalence < ALPHA
-
-    @property
-    def verdict(self) -> str:
-        if self.p < ALPHA:
-            return "better" if (self.difference.estimate > 0) != self.lower_is_better else "worse"
-        return "equivalent" if self.within_margin else UNSURE
-
-    @property
-    def is_lost_to_correction(self) -> bool:
-        """Whether the interval excludes zero although we cannot tell."""
-        return self.verdict == UNSURE and self.p_uncorrected < ALPHA
-
-    @property
-    def detectable(self) -> float:
-        return self.difference.detectable(self.level)
-
-    def seeds_needed(self, seeds: int) -> int | None:
-        """How many seeds would turn "cannot tell" into a verdict, if the estimate and the seeds' spread stayed."""
-        if self.verdict != UNSURE or not self.tests:
-            return None
-        size = abs(self.difference.estimate)
-        goals = (size, self.level), (self.margin - size, 2 * ALPHA / self.tests)
-        return min(filter(None, (self.difference.seeds_to_narrow(seeds, *goal) for goal in goals)), default=None)
 
 
 @dataclass(frozen=True)
@@ -112,14 +65,12 @@ class Contrast:
 
     def handicaps_on(self, dataset: str | None) -> str:
         """In words, on a dataset, or for the average on any."""
-        return in_brief(each for each in self.handicaps if dataset in (None, each.dataset))
+        own = (each for each in self.handicaps if dataset in (None, each.dataset))
+        return "; ".join(dict.fromkeys(f"{each.label} {each.sign}" for each in own))
 
     def seeds_on(self, dataset: str | None) -> int:
         """The number of seeds on a dataset, or for the average the fewest on any."""
         return min(self.seeds[name] for name in ([dataset] if dataset else self.averaged))
-
-    def overall(self, metric: str) -> Difference:
-        return self.judgements[None, metric].difference
 
     def verdict(self, metric: str) -> str:
         return self.judgements[None, metric].verdict
@@ -226,11 +177,6 @@ class Verdicts:
         return self.family("all pairs of the ranked rows", every_pair(rows), datasets)
 
     @property
-    def cells(self) -> list[CellRuns]:
-        """The cells of the rows that are tested against the baseline, and the baseline's."""
-        return cells_in(self.comparison, self.contrasts)
-
-    @property
     def averaged_titles(self) -> list[str]:
         """The titles of the datasets that any contrast averages over."""
         averaged = {name for contrast in self.contrasts for name in contrast.averaged}
@@ -254,23 +200,11 @@ class Verdicts:
                 contrast.judgements[dataset, prefix + metric] = judgement
         return contrasts
 
-    @cached_property
-    def _estimates(self) -> dict[CellRuns, dict[str, dict[int, Floats]]]:
-        """By cell, metric and seed: the value on the real images, followed by that on each resample."""
-        return {
-            cell: {
-                prefix + metric: {seed: np.append(*own) for seed, run in runs.items() if (own := run.estimate(metric))}
-                for prefix, runs in (("", cell.evidence_by_seed), (SHARED, cell.shared_evidence_by_seed))
-                for metric in TESTED_METRICS
-            }
-            for cell in self.comparison.cells.values()
-        }
-
     def _contrast(self, row: RowKey, other: RowKey, family: str, datasets: Sequence[str]) -> Contrast | None:
         by_dataset, seeds = {}, {}
         for dataset in datasets or self.comparison.common_datasets([row, other]):
             cells = self.comparison.cells[row, dataset], self.comparison.cells[other, dataset]
-            ours, theirs = (self._estimates[cell] for cell in cells)
+            ours, theirs = (cell.estimates for cell in cells)
             imported = [cell.spec.description.imported for cell in cells]
             used = [list(ours["qwk"]), list(theirs["qwk"])]
             if not any(imported):
@@ -306,23 +240,17 @@ class Verdicts:
 
     def _sweep_tests(self, sweep: Sweep) -> SweepTests:
         """Test each value against the default, or the first without one; and within a value, the methods."""
-        values = {cell.row: sweep.value_of(cell) for cell in sweep.cells}
-        order = sweep.values
-        rows = sorted(values, key=lambda row: (self.comparison.layout.row_order(row)[:2], order.index(values[row])))
+        values = sweep.rows(self.comparison)
         between_values, between_methods = [], []
-        for row in rows:
-            line = [other for other in rows if (other.method, other.version) == (row.method, row.version)]
+        for row in values:
+            line = [other for other in values if (other.method, other.version) == (row.method, row.version)]
             if row != (default := min(line, key=lambda other: other.overrides != sweep.held)):
                 between_values.append((row, default))
-            rivals = [other for other in rows if values[other] == values[row]]
+            rivals = [other for other in values if values[other] == values[row]]
             if row != (baseline := min(rivals, key=lambda other: other.method != self.baseline)):
                 between_methods.append((row, baseline))
-        return SweepTests(
-            sweep,
-            values,
-            self.family(f"the values of {sweep.key}", between_values),
-            self.family(f"the methods at each value of {sweep.key}", between_methods),
-        )
+        families = {"the values": between_values, "the methods at each value": between_methods}
+        return SweepTests(sweep, values, *(self.family(f"{k} of {sweep.key}", own) for k, own in families.items()))
 
 
 def judge(study: Study) -> tuple[Results, list[Verdicts]]:
@@ -351,18 +279,6 @@ def judge(study: Study) -> tuple[Results, list[Verdicts]]:
                 f"The rows of {choice.method} are: {'; '.join(sorted(rows)) or 'none'}."
             )
     return results, [Verdicts(each, baseline, own) for each in comparisons]
-
-
-def judge_family(differences: Sequence[Difference], margin: float, *, lower_is_better: bool = False) -> list[Judgement]:
-    """Test the differences that have an interval, with one correction for difference and another for equivalence."""
-    judged = [Judgement(each, margin, lower_is_better) for each in differences]
-    if testable := {n: each for n, each in enumerate(differences) if each.seed_freedom}:
-        uncorrected, of_equivalence = p_values([*testable.values()], margin)
-        corrected, level = westfall_young([*testable.values()], uncorrected)
-        found = zip(testable, corrected.tolist(), holm(of_equivalence), uncorrected.tolist(), strict=True)
-        for n, p, p_equivalence, raw in found:
-            judged[n] = Judgement(testable[n], margin, lower_is_better, p, p_equivalence, raw, len(testable), level)
-    return judged
 
 
 def every_pair(rows: Sequence[RowKey]) -> list[tuple[RowKey, RowKey]]:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from drbench.core.wording import Tell, count
 from drbench.errors import InputError
 from drbench.report.formats import to_csv
 from drbench.report.grid import Comparison
-from drbench.report.style import house_style, slug
+from drbench.report.sheet import slug
 from drbench.report.subgroups import data_roots
 from drbench.results.predictions import image_columns
 from drbench.results.store import Store
@@ -102,14 +103,14 @@ def _case_sheet(cases: pd.DataFrame, files: Sequence[Path], heading: str) -> byt
     height = _HEADING + math.ceil(len(files) / _COLUMNS) * (_SIDE + _CAPTION)
     advice = "Check these labels first. Pass this sheet on only if the dataset's licence allows it."
     pixels, png = round(_SIDE * _DPI), io.BytesIO()
-    with house_style():
+    with warnings.catch_warnings(action="ignore"):  # about a character that the font lacks
         figure = Figure((width, height), dpi=_DPI)
 
-        def write(text: str, x: float, y: float, size: float, colour: str = "black") -> None:
-            figure.text(x / width, 1 - y / height, " ".join(text.split()), va="top", size=size, color=colour)
+        def write(text: str, x: float, y: float, size: float) -> None:
+            figure.text(x / width, 1 - y / height, " ".join(text.split()), va="top", size=size, parse_math=False)
 
         write(heading, _GAP, 0.12, 15)
-        write(advice if files else "No run gets an image wrong.", _GAP, 0.45, 10, "#555555")
+        write(advice if files else "No run gets an image wrong.", _GAP, 0.45, 10)
         for index, (case, file) in enumerate(zip(cases.to_dict("records"), files, strict=True)):
             left, top = _GAP + index % _COLUMNS * (_SIDE + _GAP), _HEADING + index // _COLUMNS * (_SIDE + _CAPTION)
             picture = ImageOps.pad(Image.fromarray(decode(file, min_side=pixels)), (pixels, pixels))
@@ -117,6 +118,6 @@ def _case_sheet(cases: pd.DataFrame, files: Sequence[Path], heading: str) -> byt
             grades = f"true {case['truth']}, predicted {case['grade']}; wrong in {case['wrong_runs']} of {case['runs']}"
             write(grades, left, top + _SIDE + 0.05, 10.5)
             name = case["image"] if len(case["image"]) <= _LONGEST_NAME else f"…{case['image'][-_LONGEST_NAME:]}"
-            write(name, left, top + _SIDE + 0.25, 8, "#555555")
+            write(name, left, top + _SIDE + 0.25, 8)
         figure.savefig(png, format="png", dpi=_DPI)
     return png.getvalue()

@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -35,7 +35,7 @@ _Targets = tuple[tuple[str, int, int], ...]
 
 
 @dataclass(frozen=True)
-class _Draws:
+class Draws:
     """The random choices of images that all runs on a dataset share, whichever images a run leaves out."""
 
     clusters: Integers
@@ -49,18 +49,27 @@ class Examiner:
 
     def __init__(self, stored: Mapping[str, Array], spec: RunSpec) -> None:
         self._stored, self._spec, self._num_grades = stored, spec, spec.description.num_grades
-        self._reader, self._draws = Reader(stored, self._num_grades), _draws(tuple(stored["group"]), _targets(stored))
+        self._reader, self._draws = Reader(stored, self._num_grades), draws_of(tuple(stored["group"]), _targets(stored))
         defaults = {name.removeprefix(DEFAULT): array for name, array in stored.items() if name.startswith(DEFAULT)}
         self._trial_0 = Reader({**stored, **defaults}, self._num_grades) if defaults else None
+        self._measured: dict[object, Evidence] = {}
 
     def evidence(self, reading: Reading) -> Evidence | None:
         """None if the reading leaves no image. What holds counts or curves is of its first division."""
         if not reading.as_published and self._stored.get("seen", np.False_).all():
             return None
-        divisions, num_grades = self._reader.divisions(reading), self._num_grades
-        test, is_retinopathy = divisions[0].test, grades_retinopathy(self._spec)
+        divisions = self._reader.divisions(reading)
         must_cross_fit = reading.as_published and not has_validation(self._spec)
         tested = self._reader.divisions(reading, cross_fitted=True) if must_cross_fit else divisions
+        decode = self._reader.decoder_for(reading.decode)
+        choices = decode, reading.as_published, *(tuple(each.epochs) for each in (*divisions, *tested))
+        if choices not in self._measured:  # the rules often choose the same epochs
+            self._measured[choices] = self._measure(divisions, tested)
+        metrics = {} if reading == reading.native.published else self._metrics(reading, divisions)
+        return replace(self._measured[choices], optimism=self._optimism(reading), metrics=metrics, decode=decode)
+
+    def _measure(self, divisions: list[Division], tested: list[Division]) -> Evidence:
+        test, num_grades, is_retinopathy = divisions[0].test, self._num_grades, grades_retinopathy(self._spec)
         weights = self._draws.weights[test.rows]
         grades = np.stack([each.test.grades for each in tested])
         confusions = resampling.weighted_confusions(test.truth, grades, weights, num_grades)
@@ -71,13 +80,11 @@ class Examiner:
             {int(grade): _quantiles(test.scores[test.truth == grade]) for grade in np.unique(test.truth)},
             tested=tuple(resampled[:, 0].tolist()),
             resampled=np.rint(resampled[:, 1:] * FRACTION_STEPS) / FRACTION_STEPS,
-            optimism=self._optimism(reading),
+            optimism=None,
             screening=self._screening(divisions[0]) if is_retinopathy else {},
             calibration=None if test.probabilities is None else calibrate(test.truth, test.probabilities, weights),
             targets=self._each_target(test),
             referral=refer(divisions[0], num_grades),
-            metrics={} if reading == reading.native.published else self._metrics(reading, divisions),
-            decode=self._reader.decoder_for(reading.decode),
         )
 
     def _metrics(self, reading: Reading, divisions: list[Division]) -> dict[str, float]:
@@ -141,11 +148,12 @@ def _targets(stored: Mapping[str, Array]) -> _Targets:
 
 
 @lru_cache(maxsize=1)  # runs come dataset by dataset, and these are large
-def _draws(numbers: tuple[int, ...], bounds: _Targets) -> _Draws:
+def draws_of(numbers: tuple[int, ...], bounds: _Targets = ()) -> Draws:
+    """`numbers` has each image's cluster."""
     clusters, targets = np.array(numbers), {name: slice(start, stop) for name, start, stop in bounds}
     drawn = resampling.target_weights(clusters, targets) if targets else resampling.bootstrap_weights(clusters)
     weights = np.column_stack([np.ones(len(clusters), np.float32), drawn])
-    return _Draws(clusters, resampling.narrowed(weights), targets)
+    return Draws(clusters, resampling.narrowed(weights), targets)
 
 
 def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -1,25 +1,20 @@
 """A pack is a folder with each finished run's summary in a file: small, and fit for git and for blind review."""
 
-import zipfile
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from drbench.core.fits import PACKED_READINGS, Reading, Rule
+from drbench.core.fits import PACKED_READINGS
 from drbench.errors import InputError, Problems
 from drbench.plan.study import Study
 from drbench.results.folder import save_arrays
 from drbench.results.loading import load_summary
-from drbench.results.predictions import packed_evidence, packed_predictions
+from drbench.results.predictions import checked_archive, packed_predictions, read_packed
 from drbench.results.reading import Results, read_results
 from drbench.results.store import Store
 from drbench.results.summary import Summary, public_spec
 from drbench_datasets.files import remove_scratch_files, write_bytes, write_text
-
-MAX_BYTES = 1_000_000  # five times the largest summary
-MAX_PREDICTION_BYTES = 300_000_000  # unpacked; enough for two million images
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,7 @@ def pack(study: Study, out: Path, *, predictions: bool = False) -> Transfer:
     packed: dict[str, Summary | None] = {}
     for run in results.runs:
         try:
-            packed[run.run_id] = _read(file) if (file := out / f"{run.run_id}.json").exists() else None
+            packed[run.run_id] = read_packed(file) if (file := out / f"{run.run_id}.json").exists() else None
         except InputError as error:
             done.leave_alone(f"{error} Or delete it, and pack again.")
     for run in _in_order_of_standing(results, packed):
@@ -100,9 +95,9 @@ def unpack(source: Path, store: Store) -> Transfer:
     problems, runs, archives, done = Problems(), [], {}, Transfer()
     for file in files:
         with problems.collect():
-            runs.append(run := _read(file))
+            runs.append(run := read_packed(file))
             if (archive := file.with_suffix(".npz")).exists():
-                archives[run.run_id] = _checked_archive(archive, run)
+                archives[run.run_id] = checked_archive(archive, run)
     problems.raise_any()
     store.survey()  # refuses a results folder of a newer format
     remove_scratch_files(store.path / "runs")
@@ -132,20 +127,3 @@ def unpack(source: Path, store: Store) -> Transfer:
         ):
             write_bytes(folder.packed_predictions_file, archives[run.run_id].read_bytes())
     return done
-
-
-def _checked_archive(file: Path, run: Summary) -> Path:
-    """Raises `InputError` unless it is of a size that predictions can have, and gives the summary's last QWK."""
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
-            raise InputError(f"{file} is too large for the predictions of a run. Move it out of the pack.")
-    found = packed_evidence(run, file, Reading(Rule.LAST).published)
-    if found and abs(found.tested[0] - run.chosen("qwk", Rule.LAST)) > 1e-9:
-        raise InputError(f"{file} has other predictions than the summary beside it. Get both again from their source.")
-    return file
-
-
-def _read(file: Path) -> Summary:
-    if file.stat().st_size > MAX_BYTES:
-        raise InputError(f"{file} is too large for the summary of a run. Move it out of the pack.")
-    return Summary.from_text(file.read_bytes(), file)

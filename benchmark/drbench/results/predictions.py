@@ -1,6 +1,8 @@
 """A run's predictions for single images: as a table for its author, and without names for a pack."""
 
+import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from drbench.results.summarising import seen_and_clusters, stored_predictions
 from drbench.results.summary import Evidence, Summary, has_validation
 from drbench_datasets.splitting import clusters_of
 
+MAX_BYTES = 1_000_000  # five times the largest summary
+MAX_PREDICTION_BYTES = 300_000_000  # unpacked; enough for two million images
 _OUTPUTS = ("grade", "score", "probabilities")
 _FACTS = ("truth", "group", "split", "dataset", "seen", f"{SELECT}truth", f"{SELECT}split")
 
@@ -73,6 +77,26 @@ def packed_evidence(run: Summary, file: Path, reading: Reading) -> Evidence | No
         return Examiner(stored, run.spec).evidence(reading)
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} is damaged, or not of this run ({error}). Get it again from its source.") from None
+
+
+def checked_archive(file: Path, run: Summary) -> Path:
+    """Raises `InputError` unless it is of a size that predictions can have, and gives the summary's last QWK."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
+            raise InputError(f"{file} is too large for the predictions of a run. Move it out of the pack.")
+    found = packed_evidence(run, file, Reading(Rule.LAST).published)
+    if found and abs(found.tested[0] - run.chosen("qwk", Rule.LAST)) > 1e-9:
+        raise InputError(f"{file} has other predictions than the summary beside it. Get both again from their source.")
+    return file
+
+
+def read_packed(file: Path, readings: Iterable[Reading] = ()) -> Summary:
+    """A pack's summary, with those of the readings that any predictions beside it add."""
+    if file.stat().st_size > MAX_BYTES:
+        raise InputError(f"{file} is too large for the summary of a run. Move it out of the pack.")
+    run, archive = Summary.from_text(file.read_bytes(), file), file.with_suffix(".npz")
+    lacking = [each for each in readings if not run.has(each)]
+    return with_packed_readings(run, checked_archive(archive, run), lacking) if lacking and archive.exists() else run
 
 
 def _at_rule(packed: Mapping[str, Array], rule: Rule) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""Reads the finished runs of a results folder and of any tracking server. It writes nothing but cached summaries."""
+"""Reads the finished runs of a results folder or a pack, and of any server. It writes nothing but cached summaries."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -44,6 +44,10 @@ def read_results(study: Study, readings: Sequence[Reading] = ()) -> Results:
             runs.append(private_summary(folder, requests, readings))
         except InputError as error:
             warnings.append(f"{folder.spec.label} is left out: {error}")
+    if not folders and (files := sorted(store.path.glob("[0-9a-f]" * 16 + ".json"))):
+        from drbench.results.predictions import read_packed  # imports SciPy
+
+        runs = [read_packed(file, readings) for file in files]
     if tracking_server():
         from drbench.tracking.tracker import server_summaries  # importing MLflow takes seconds
 
