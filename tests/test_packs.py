@@ -130,7 +130,7 @@ def test_the_same_id_with_other_numbers_is_named_and_overwrites_nothing(store, t
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"seed":1', '"seed":"../../x"'), "is damaged"),
         (lambda text: text.replace('"summary_format":2', '"summary_format":3'), "newer drbench"),
-        (lambda text: text.replace('"recipe":{', '"recipe":{"warmup":3,'), "has the setting warmup"),
+        (lambda text: text.replace('"recipe":{', '"recipe":{"mixup":3,'), "has the setting mixup"),
         (lambda text: text + " " * 1_000_000, "too large"),
         (lambda text: "[" * 100_000, "is damaged"),
         (lambda text: re.sub(r'"qwk":([0-9.]+)', r'"qwk":"\1"', text), "metrics.qwk"),

@@ -235,7 +235,7 @@ def test_every_command_and_the_api_find_the_results_that_the_study_names(tmp_pat
 def test_every_option_of_a_study_is_a_flag_of_run_or_report():
     commands = get_command(app).commands
     flags = {param.name for name in ("run", "report") for param in commands[name].params}
-    assert {each.name for each in fields(Study)} - flags == {"titles", "file"}
+    assert {each.name for each in fields(Study)} - flags == {"title", "titles", "sections", "about", "file"}
 
 
 SMOKE = 'plugins="code/mine.py"\nprofile="smoke"\nbackbone="tiny"\nset.epochs=2\n'

@@ -154,9 +154,9 @@ def test_without_its_result_a_run_is_unfinished_and_finishes_again(places):
 def test_a_setting_that_this_release_lacks_is_named(store):
     cell(store, [0.5, 0.7])
     file = store.folders()[1].spec_file
-    file.write_text(file.read_text().replace('"recipe": {', '"recipe": {"warmup": 5,'))
+    file.write_text(file.read_text().replace('"recipe": {', '"recipe": {"mixup": 5,'))
     rows, said = shown(store)
-    assert rows == {"MINE†": 50} and "has the setting warmup, from a newer drbench" in said
+    assert rows == {"MINE†": 50} and "has the setting mixup, from a newer drbench" in said
 
 
 def test_a_read_only_results_folder_is_reported_and_packed(store, tmp_path):
