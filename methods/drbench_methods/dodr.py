@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -20,23 +21,23 @@ _EPSILON = 1e-8
 def transition_matrix(features: Tensor, grades: Tensor, *, k: int = 25, directed: bool = True) -> Tensor:
     """[B, D], [B] → [B, B]. One step of a random walk over mutual neighbours that never moves to a lower grade."""
     itself = torch.eye(len(features), dtype=torch.bool, device=features.device)
-    squared = _SquaredDistances.apply(features).masked_fill(itself, 0)
+    squared = _SquaredDistances.apply(features)
     nearest = _smallest(squared.detach().masked_fill(itself, -1), k)  # an image is nearest itself, even among copies
     neighbour = torch.zeros_like(itself).scatter(1, nearest, True)
     edges = neighbour & neighbour.T
     if directed:
         edges = edges & (grades[:, None] <= grades)
     scale = (squared.gather(1, nearest) + _EPSILON).sqrt().mean(dim=1)
-    weights = torch.exp(-squared / (scale[:, None] * scale + _EPSILON)) * edges + itself
-    return weights / weights.sum(dim=1, keepdim=True)
+    weights = torch.exp(squared / (-scale[:, None] * scale - _EPSILON)) * edges + itself
+    return weights * weights.sum(dim=1, keepdim=True).reciprocal()
 
 
 def _smallest(values: Tensor, k: int) -> Tensor:
     """The indices of each row's `k` smallest values. Ties go to the lower index, as in a stable sort, which is slow."""
     count = values.shape[1]
-    last = values.topk(min(k, count), largest=False, sorted=False).values.amax(dim=1, keepdim=True)
-    turns = (values - last).sign() * count + torch.arange(count, device=values.device)
-    return turns.topk(min(k, count), largest=False, sorted=False).indices
+    # Positive floats are in the order of their bits, and in float64 the last bits are free for the index.
+    keys = values.double().view(torch.int64) + torch.arange(count, device=values.device)
+    return keys.topk(min(k, count), largest=False, sorted=False).indices
 
 
 class _SquaredDistances(torch.autograd.Function):
@@ -53,7 +54,7 @@ class _SquaredDistances(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (features,), both = ctx.saved_tensors, 2 * (gradient + gradient.T)
+        (features,), both = ctx.saved_tensors, (gradient + gradient.T).mul_(2).fill_diagonal_(0)
         return (both.sum(dim=1).diag() - both) @ (features - features.mean(dim=0))
 
 
@@ -76,7 +77,7 @@ def odr_loss(
     fall = scores[:, None] - scores
     violation = F.relu(-fall if reverse_penalty else fall)
     powers = list(accumulate([step] * max(scales), torch.matmul))
-    walks = sum(powers[length - 1] / length for length in scales)
+    walks = reduce(torch.add, (powers[length - 1] * (1 / length) for length in scales))
     return (walks * violation).sum() / len(scores)
 
 

@@ -11,7 +11,7 @@ import re
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
@@ -66,8 +66,10 @@ class Compute:
         threads = torch.get_num_threads()
         return "CPU, 1 thread" if threads == 1 else f"CPU, {threads} threads"
 
-    def autocast(self, enabled: bool = True) -> torch.autocast:
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[object]:
         enabled = enabled and self.dtype != torch.float32
+        if not (enabled or torch.is_autocast_enabled(self.device.type)):
+            return nullcontext()  # a light step notices the cost of the real one
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)
 
 

@@ -128,7 +128,7 @@ class Grader(nn.Module):
         return replace(views[0], views=views)
 
     def features(self, hidden: Hidden, keys: Tensor) -> Features:
-        with self.compute.autocast():
+        with self.compute.autocast(self.token_neck is not None or self.backbone.trainable_blocks != "none"):
             pooled, tokens = self.backbone(hidden)
             if self.token_neck is not None:
                 tokens = self.token_neck(tokens)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -86,15 +87,16 @@ class Trainer:
             optimiser.steps += 1
             on_step()
             return {}
-        totals: dict[str, Tensor] = {}  # summed on the device, so that the host never waits inside an epoch
+        # Kept on the device, so that the host never waits inside an epoch.
+        steps: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
         for features, grades in self._training_batches(epoch):
             terms = grader.loss(features, grades)
-            optimiser.step(torch.stack([term.float() for term in terms.values()]).sum())
+            optimiser.step(reduce(torch.add, map(Tensor.float, terms.values())))
             grader.after_step(optimiser.progress)
             for name, term in terms.items():
-                totals[name] = totals.get(name, 0) + term.detach().float() * len(grades)
+                steps[name].append((term.detach(), len(grades)))
             on_step()
-        losses = {name: total.item() / (self._passes * len(self._train)) for name, total in totals.items()}
+        losses = {name: _weighted_sum(own) / (self._passes * len(self._train)) for name, own in steps.items()}
         for name, value in losses.items():
             if not math.isfinite(value):
                 raise Diverged(f"the loss '{name}' became {value} in epoch {epoch}; try a lower lr")
@@ -175,6 +177,11 @@ class Trainer:
     def _plain_features(self, images: Indices) -> Iterator[Features]:
         keys = torch.from_numpy(self._keys[images]).split(self._predicting_batch_size)
         return map(self.grader.features, self._as_they_are(images), keys)
+
+
+def _weighted_sum(steps: Iterable[tuple[Tensor, int]]) -> float:
+    values, weights = zip(*steps, strict=True)
+    return float(np.dot(torch.stack(values).tolist(), weights))
 
 
 def image_keys(digests: Iterable[str]) -> Indices:
