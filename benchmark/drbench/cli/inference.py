@@ -156,6 +156,7 @@ def evaluate(
     from drbench.results.summarising import data_of
     from drbench.tracking.tracker import Mirror
     from drbench_datasets.dataset import load_dataset
+    from drbench_datasets.protocols import make_splits
     from drbench_datasets.root import Root
 
     store, root, problems = Store(results), Root(data), Problems()
@@ -178,7 +179,7 @@ def evaluate(
                 model = load_run(run_id, results, device=where, plugins=plugins or (), weights=weights or ())
                 known = Known.recorded_in(folder)
                 if not (known and known.fingerprints) and (trained_on := data_of(folder, data) or data_of(folder)):
-                    known = Known.of_data(folder.spec, trained_on)
+                    known = Known.of_splits(trained_on, make_splits(trained_on, folder.spec.protocol, folder.spec.seed))
                 if not (known or unchecked):
                     raise InputError(
                         f"The run {run_id} has no record of its training images, and its data have moved or changed. "

@@ -10,7 +10,7 @@ from drbench.results.folder import RunFolder
 from drbench_datasets.caches import Array
 from drbench_datasets.copies import families
 from drbench_datasets.dataset import Dataset, Sample
-from drbench_datasets.protocols import Split, data_digest, make_splits, ranges_of, seen_images
+from drbench_datasets.protocols import Split, data_digest, ranges_of, seen_images
 from drbench_datasets.splitting import group_numbers
 
 _KNOWN = ("known_pixels", "known_patients", "known_fingerprints")
@@ -56,8 +56,7 @@ class Known:
         return cls(*({*array.astype(str).tolist()} for array in stored.values())) if stored else None
 
     @classmethod
-    def of_data(cls, spec: RunSpec, dataset: Dataset) -> "Known":
-        splits = make_splits(dataset, spec.protocol, spec.seed)
+    def of_splits(cls, dataset: Dataset, splits: Sequence[Split]) -> "Known":
         samples = [dataset.samples[n] for each in splits for n in (*each.train, *(each.validation or ()))]
         patients = {each.patient for each in samples if each.patient}
         return cls({each.pixel_digest for each in samples}, patients, {each.fingerprint for each in samples} - {""})

@@ -45,7 +45,7 @@ def write_result(
     if folder.spec.tune and not any(fit.divergence for fit in defaults):
         versions[DEFAULT] = [completed.output(fit) for fit in defaults]
 
-    arrays = joined.facts() | Known.of_data(folder.spec, dataset).arrays()
+    arrays = joined.facts() | Known.of_splits(dataset, splits).arrays()
     for version, fits in versions.items():
         arrays |= {version + name: array for name, array in joined.predictions(fits).items()}
     save_arrays(folder.predictions_file, arrays)
