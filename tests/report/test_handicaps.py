@@ -44,6 +44,8 @@ def test_a_fit_that_was_still_improving_is_named_in_its_verdicts(store, tmp_path
     [chapter] = report_on(store, tmp_path).chapters
     [verdicts], [warning] = chapter.tables_of("differences"), chapter.warnings
     assert [row.label for row in verdicts.rows if "handicap" in row.entries[2].aside] == ["CORN† vs MSE†"]
+    [against_corn] = report_on(store, tmp_path, baseline="corn").chapters[0].tables_of("differences")
+    assert all("baseline handicapped" in row.entries[2].aside for row in against_corn.rows)
     assert "last epochs: CORN†." in warning and warning in verdicts.notes
 
 

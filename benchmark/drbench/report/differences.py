@@ -126,8 +126,12 @@ def _marked(entry: Entry, judgement: Judgement) -> Entry:
 
 def verdict_entry(contrast: Contrast, dataset: str | None, judgement: Judgement) -> Entry:
     """The verdict, with all that may undo it."""
-    handicap, lost = contrast.handicaps_on(dataset) and "handicap", _LOST if judgement.is_lost_to_correction else ""
-    return Entry(judgement.verdict).remarked(contrast.inequality, handicap, lost)
+    rows = {each.row for each in contrast.handicaps if dataset in (None, each.dataset)}
+    handicap = (
+        "both handicapped" if len(rows) > 1 else "handicapped" if contrast.row in rows else "baseline handicapped"
+    )
+    lost = _LOST if judgement.is_lost_to_correction else ""
+    return Entry(judgement.verdict).remarked(contrast.inequality, handicap if rows else "", lost)
 
 
 def _entries(contrast: Contrast, dataset: str | None, judgement: Judgement) -> dict[str, Entry]:

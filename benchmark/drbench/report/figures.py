@@ -53,7 +53,7 @@ def intervals(verdicts: Verdicts, methods: Sequence[str]) -> Iterator[Picture]:
     comparison, titles, lines = verdicts.comparison, verdicts.averaged_titles, []
     pens = pens_of(comparison.all_rows, methods)
     for each in sorted(verdicts.contrasts, key=lambda each: -each.judgements[None, "qwk"].difference.estimate):
-        label = comparison.label(each.row, among=[own.row for own in verdicts.contrasts])
+        label = comparison.label(each.row, among=[RowKey("", comparison.main_backbone)])
         if len(each.averaged) < len(titles):
             label += f", {in_words([comparison.datasets[name] for name in each.averaged])} only"
         keys = (key for name, key in each.judgements if not name and (key in METRICS or shows_shared(comparison)))
@@ -77,11 +77,11 @@ def ranks(verdicts: Verdicts, methods: Sequence[str]) -> Iterator[Picture]:
     comparison, rows = verdicts.comparison, [*ranking(verdicts, "qwk")]
     if len(rows) < _FEWEST_RANKED or not has_tested_ranks(verdicts):
         return
-    panels, height = _row_panels([comparison.label(row, among=rows) for row in rows], "rank")
+    panels, places, height = _row_panels([comparison.label(row, among=rows) for row in rows], "rank")
     pens = pens_of(comparison.all_rows, methods)
     for metric, panel in panels.items():
         for row, each in ranking(verdicts, metric).items():
-            colour, y = pens[row].colour, rows.index(row)
+            colour, y = pens[row].colour, places[rows.index(row)]
             panel.draw(each.interval, [y, y], Pen(colour))
             panel.draw([each.rank], [y], dot(colour))
             panel.draw([len(rows) + 0.6], [y], Label("".join(map(letter_of, each.groups)), (0, 0.5)))
@@ -147,22 +147,23 @@ def _by_interest(verdicts: Verdicts) -> list[str]:
     return [*dict.fromkeys([verdicts.baseline, *(row.method for row in rows)])]
 
 
-def _row_panels(labels: Sequence[str], xlabel: str) -> tuple[dict[str, Panel], float]:
-    """A panel for each metric with a line for each label, and the height that they need."""
-    ticks = {y: textwrap.fill(label, _LABEL_LETTERS) for y, label in enumerate(labels)}
-    lines, ends = sorted(label.count("\n") + 1 for label in ticks.values()), (len(ticks) - 0.4, -0.6)
-    panels = {key: Panel("", f"{title} {xlabel}", ylim=ends, yticks=ticks) for key, title in METRICS.items()}
-    return panels, (len(ticks) + 0.2) * max(18, LINE * sum(lines[-2:]) / 2 + 3)
+def _row_panels(labels: Sequence[str], xlabel: str) -> tuple[dict[str, Panel], list[float], float]:
+    """A panel for each metric with a line for each label, the lines' places, and the height that they need."""
+    texts = [textwrap.fill(label, _LABEL_LETTERS) for label in labels]
+    heights = np.array([max(18, LINE * len(text.splitlines()) + 3) for text in texts])
+    ticks, height = dict(zip(heights.cumsum() - heights / 2, texts, strict=True)), heights.sum() + 2
+    panels = {key: Panel("", f"{title} {xlabel}", ylim=(height, 0), yticks=ticks) for key, title in METRICS.items()}
+    return panels, [*ticks], height
 
 
 def _forest(comparison: Comparison, kind: str, about: About, lines: Sequence[_Line], unit: str) -> Picture:
-    panels, height = _row_panels([label for label, *_ in lines], unit)
+    panels, places, height = _row_panels([label for label, *_ in lines], unit)
     legend = {text: [dot("#555555", text.split(" or ")[0])] for text in ("better or worse", "equivalent", UNSURE)}
     for metric, panel in panels.items():
         panel.draw([0, 0], panel.ylim, Pen(width=0.7, layer=2))
-        for (y, (_, colour, tests)), prefix in itertools.product(enumerate(lines), ("", SHARED)):
+        for (y, (_, colour, tests)), prefix in itertools.product(zip(places, lines, strict=True), ("", SHARED)):
             if judgement := tests.get(prefix + metric):
-                found, at, width = judgement.difference, y + 0.36 * bool(prefix), 0.5 if prefix else 1.3
+                found, at, width = judgement.difference, y + 6 * bool(prefix), 0.5 if prefix else 1.3
                 panel.draw(100 * np.array(found.interval or [found.estimate] * 2), [at, at], Pen(colour, width))
                 panel.draw([100 * found.estimate], [at], dot(colour, judgement.verdict, 1.2 + width))
                 legend |= {"below: both with the same decoder": [Pen("#555555", width)]} if prefix else {}

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from drbench.core.wording import in_words, over_datasets
@@ -35,13 +35,11 @@ def answer(verdicts: Verdicts) -> list[str]:
     return [*(_best(verdicts, metric) for metric in METRICS), *([scope] if others else [])]
 
 
-def means_of(
-    verdicts: Verdicts, rows: Sequence[RowKey], datasets: Sequence[str], key: str = "qwk"
-) -> dict[RowKey, float]:
-    """The rows' means as they are shown, the highest first. A row with one seed on any dataset cannot lead."""
+def means_of(verdicts: Verdicts, rows: Iterable[RowKey], on: Sequence[str], key: str = "qwk") -> dict[RowKey, float]:
+    """The rows' means on these datasets, as shown, the highest first. A row with one seed on any cannot lead."""
     means = {}
     for row in rows:
-        cells = [verdicts.comparison.cells[row, name] for name in datasets]
+        cells = [verdicts.comparison.cells[row, name] for name in on]
         values = [c.values(key) if key in METRICS else [own[0] for own in c.estimates[key].values()] for c in cells]
         if min(map(len, values)) > 1:
             means[row] = round(100 * statistics.fmean(map(statistics.fmean, values)), 1)
@@ -55,13 +53,11 @@ def leaders(verdicts: Verdicts) -> Table:
     for dataset in comparison.datasets:
         rows = [cell.row for cell in comparison.cells_on(dataset)]
         lines.append(_leader(verdicts, [r for r in rows if any(r.backbone == o.backbone for o in ranked)], dataset))
-    columns = Column.grid(
-        [""], ("Highest QWK", "Cannot be told from it", f"Its lead over {name}", "With the same decoder")
-    )
+    names = "Highest QWK", "Cannot be told from it", f"Its lead over {name}", "With the same decoder"
     caption = "Leads are in points, with 95% intervals. What a lead loses with the same decoder came from the decoder."
     notes = ["A row with one seed never leads, and a dash marks a test that the runs do not allow."]
     sections = [Section("", [row for row in lines if not row.is_empty])]
-    table = Table.of(comparison, "leaders", "Who leads?", caption, columns, sections, notes)
+    table = Table.of(comparison, "leaders", "Who leads?", caption, Column.grid([""], names), sections, notes)
     return replace(table.with_columns(range(3 + differences.shows_shared(comparison))), corner="Dataset")
 
 
@@ -165,13 +161,14 @@ def _leader(verdicts: Verdicts, rows: Sequence[RowKey], dataset: str | None) -> 
     means, shared = (means_of(verdicts, rows, datasets, key) for key in ("qwk", SHARED + "qwk"))
     if len(rows) < 2 or not means:
         return Row("", [])
-    best, contrasts = next(iter(means)), {each.row: each for each in verdicts.contrasts}
+    best = next(iter(means))
+    own = next((each for each in verdicts.contrasts if each.row == best), None)
     tests = [Entry("it is the baseline") if best in verdicts.baseline_rows else DASH, DASH]
     for index, key in enumerate(("qwk", SHARED + "qwk")):
-        is_comparable = best in contrasts and (dataset or contrasts[best].averaged == datasets)
-        if is_comparable and (judgement := contrasts[best].judgements.get((dataset, key))):
-            size, verdict = (each(contrasts[best], dataset, judgement) for each in (with_interval, verdict_entry))
+        if own and (dataset or own.averaged == datasets) and (judgement := own.judgements.get((dataset, key))):
+            size, verdict = (each(own, dataset, judgement) for each in (with_interval, verdict_entry))
             tests[index] = size.remarked(verdict.text, verdict.aside)
+            own = replace(own, handicaps=[], inequality="")  # once in a row is enough
     if best in shared and shared[best] < shared[first := next(iter(shared))]:
         tests[1] = tests[1].remarked(f"{comparison.label(first, among=rows)} then leads")
     leader = Entry(f"{comparison.label(best, among=rows)}, {number(means[best])}")
