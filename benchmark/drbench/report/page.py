@@ -125,8 +125,8 @@ def _datasets(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
     for cell in (cell for each in comparisons for cell in each.cells_of(each.all_rows)):
         spec, about, titles = cell.spec, cell.spec.description, cell.spec.dataset_titles
         for name, title in titles.items():
-            facts = {"title": title, "card": CARDS.get(name), "synthetic": False, "grades": [], "has_patients": False}
-            found.setdefault(name, {**facts, "departures": {}, "warnings": {}})
+            facts: dict[str, Any] = {"title": title, "card": CARDS.get(name), "synthetic": False, "grades": []}
+            found.setdefault(name, {**facts, "has_patients": False, "departures": {}, "warnings": {}})
         own = found[spec.dataset]
         own["synthetic"] |= about.synthetic
         if cell.evidence and not protocol_of(spec.protocol).pools_targets:
