@@ -303,3 +303,10 @@ def test_rules_that_choose_the_same_epochs_are_measured_once_and_get_what_each_w
     alone = {each.key: Examiner(stored, folder.spec).evidence(each) for each in PACKED_READINGS}
     assert replace(run, evidence=together).to_text() == replace(run, evidence=alone).to_text()
     assert together["paper"].resampled is together["code"].resampled is not together["last"].resampled
+
+
+def test_a_row_whose_test_images_were_all_seen_is_marked_leaked(store, tmp_path):
+    rewrite(simulate_run(store, made_up_spec(), images=50), seen=np.ones(50, bool))
+    simulate_run(store, made_up_spec("corn"), images=50)
+    table = table_1(store, tmp_path)
+    assert "MSE† (leaked)" in table and "CORN† |" in table and "every test image" in table and "re-read" not in table

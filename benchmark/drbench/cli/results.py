@@ -252,7 +252,7 @@ def show_report(study: Study, out: Path, *, umap: bool, worst_cases: bool = Fals
         where = f" ({'; '.join(lacking)})" if len(lacking) < len(chapters) else ""
         output.note(f"Not shown{where}. {omission}", "dim")
     if commands := dict.fromkeys(command for chapter in chapters for command in chapter.gap_commands):
-        output.say("With your --data and --results, these complete the tables:")
+        output.say("With your --data and --results, these complete the tables, which want three seeds in each cell:")
         output.say("\n".join(f"  {command}" for command in commands))
     for warning in dict.fromkeys([*(each for chapter in chapters for each in chapter.warnings), *written.warnings]):
         output.warn(warning)

@@ -1,7 +1,6 @@
 """The runs that differ only in their seed, and so fill one cell of a table."""
 
 import statistics
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,7 +17,7 @@ METRICS = {"qwk": "QWK", "f1": "F1"}
 SHARED = "shared_"
 """Before the name of a metric, it means that the runs are read by the decoder `rescaled`."""
 FULL_SEEDS = 3
-IMPORTED, OWN_GRADES, NOT_REREAD = "imported", "own grades", "not re-read"
+IMPORTED, OWN_GRADES, NOT_REREAD, LEAKED = "imported", "own grades", "not re-read", "leaked"
 
 Overrides = tuple[tuple[str, Value], ...]
 
@@ -81,10 +80,12 @@ class CellRuns:
     def marks(self) -> list[str]:
         """How its numbers fall short of the reading, or come from elsewhere."""
         reading, decoders = self.reading, [each.decode for each in self.evidence]
+        clean = [run for run in self.runs if run.seen_images != run.metrics.get("reported_images", -1)]
         marks = {
             IMPORTED: self.spec.description.imported,
             OWN_GRADES: reading.decode != "native" and decoders != [reading.decode] * len(self.runs),
-            NOT_REREAD: any(run.left_out(reading) is None for run in self.runs),
+            NOT_REREAD: any(run.left_out(reading) is None for run in clean),
+            LEAKED: len(clean) < len(self.runs),
         }
         return [mark for mark, applies in marks.items() if applies]
 
@@ -101,8 +102,3 @@ class CellRuns:
 
     def mean(self, metric: str) -> float:
         return statistics.fmean(self.values(metric))
-
-
-def departures_of(cells: Iterable[CellRuns]) -> list[str]:
-    """The sentences that say how these cells' data differ from the published datasets."""
-    return sorted({note for cell in cells for note in cell.spec.description.data_departures})

@@ -97,11 +97,8 @@ def shows_shared(comparison: Comparison) -> bool:
 
 
 def left_out_notes(comparison: Comparison, contrasts: Iterable[Contrast]) -> list[str]:
-    cases = [
-        f"{' and '.join(comparison.datasets[name] for name in each.left_out)} for {comparison.label(each.row)}"
-        for each in contrasts
-        if each.left_out
-    ]
+    lacking = ((e.row, [comparison.datasets[name] for name in e.left_out]) for e in contrasts if e.left_out)
+    cases = (f"{' and '.join(titles)} for {comparison.label(row)}" for row, titles in lacking)
     return listing("One seed gives no interval, so the average leaves out {}.", dict.fromkeys(cases), "; ")
 
 
@@ -201,8 +198,8 @@ def _headline(verdicts: Verdicts) -> Table:
     parts = [("", None, [(_versus(comparison, each), each) for each in verdicts.contrasts])]
     table = _table(comparison, "differences", "Is the difference real?", caption, parts, names)
     note = (
-        "Within margin: two one-sided tests, with Holm's correction, put it within "
-        f"{margin_in_words(comparison)}. That makes it equivalent, unless it is better or worse."
+        f"Within margin: two one-sided tests, with Holm's correction, put it within {margin_in_words(comparison)}. "
+        "That makes it equivalent, unless it is better or worse. Not shown means unproven."
     )
     rows = [
         replace(row, entries=[*row.entries, Entry(str(len(each.averaged)))])

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from drbench.core.fits import DEFAULT_READING, Evaluation, latest_evaluations
 from drbench.core.wording import in_words
-from drbench.report.cells import METRICS, NOT_REREAD, CellRuns, departures_of
+from drbench.report.cells import METRICS, NOT_REREAD, CellRuns
 from drbench.report.grid import Comparison
-from drbench.report.means import SPREAD_NOTE, notes_on_means, rows_with_best
+from drbench.report.means import SPREAD_NOTE, departures_of, notes_on_means, rows_with_best
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
 from drbench.results.summary import DOMAIN_MEASURES, Summary
 

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from drbench.report.chapter import Chapter
 from drbench.report.findings import largest_effects
-from drbench.report.table import DASH, Entry, Table
+from drbench.report.table import DASH, Column, Entry, Table
 
 _ROWS_A_PAGE, _WORDY_ROWS_A_PAGE = 36, 15
 _ASIDE_WIDTH = 24
@@ -125,8 +125,9 @@ def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
     for chapter in chapters:
         tables = [table.without_placeholders() for table in chapter.headline_tables]
         console.print(Text(chapter.title, "bold underline"), _plain_text(tables[0].conditions, "dim"), "", sep="\n")
-        for table in tables:
-            print_table(table, console)
+        for table in tables:  # the caption names the datasets, so their number is news only where it varies
+            is_plain = table.columns[-1] == Column("", "Datasets") and len({r.entries[-1].text for r in table.rows}) < 2
+            print_table(table.with_columns(range(len(table.columns) - is_plain)), console)
         for sentence in chapter.answer + largest_effects(chapter.comparison, chapter.effects):
             console.print(_plain_text(sentence, "bold"))
         console.print()

@@ -13,7 +13,7 @@ from drbench.core.spec import UNKNOWN_BACKBONE, RunSpec, grades_retinopathy
 from drbench.core.wording import in_words
 from drbench.plan.cells import missing_runs
 from drbench.plan.study import Study
-from drbench.report.cells import IMPORTED, CellRuns, RowKey
+from drbench.report.cells import IMPORTED, LEAKED, CellRuns, RowKey
 from drbench.results.reading import Results
 from drbench.results.summary import Summary
 from drbench.results.versions import table_of
@@ -214,7 +214,7 @@ class Comparison:
         tells_apart = key.backbone != UNKNOWN_BACKBONE if IMPORTED in marks else len(self.trained_backbones) > 1
         if with_backbone and key.backbone not in self.marks and tells_apart:
             parts.insert(0, self.backbones[key.backbone])
-        usual = [mark for mark in marks if mark != IMPORTED and all(mark in self._marks_of[r] for r in self.all_rows)]
+        usual = {mark for mark in marks if all(mark in self._marks_of[r] for r in self.all_rows)} - {IMPORTED, LEAKED}
         parts += [mark for mark in marks if in_full or mark not in usual]
         return f" ({', '.join(parts)})" if parts else ""
 

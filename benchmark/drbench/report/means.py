@@ -9,7 +9,7 @@ from drbench.core.fits import DEFAULT, DESCRIPTIONS, SELECT, Rule
 from drbench.core.settings import Value, describe, show
 from drbench.core.spec import RunSpec
 from drbench.core.wording import in_words
-from drbench.report.cells import IMPORTED, METRICS, NOT_REREAD, OWN_GRADES, CellRuns, Overrides, RowKey, departures_of
+from drbench.report.cells import IMPORTED, LEAKED, METRICS, NOT_REREAD, OWN_GRADES, CellRuns, Overrides, RowKey
 from drbench.report.grid import Comparison
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, mean_entry, over_seeds
 from drbench.results.summary import Summary
@@ -19,6 +19,7 @@ BOLD = "Bold: the best mean among two or more rows of a backbone."
 _MARKS = {
     IMPORTED: "A row marked imported was made elsewhere, so its training images and choice of epoch are unchecked: {}.",
     OWN_GRADES: "A row marked own grades lacks the probabilities or the predictions that the decoder needs: {}.",
+    LEAKED: "Marked leaked, and too high, since training has seen a copy or the patient of every test image: {}.",
     NOT_REREAD: (
         "Marked not re-read, since their predictions or their data are not here: {}. They may count test images whose "
         "copy or patient they have seen, and without separate validation images they may be of an epoch that the test "
@@ -243,6 +244,11 @@ def caveats(comparison: Comparison) -> list[str]:
         *(note for mark in _MARKS for note in explaining(mark)),
         *naming(repacked, "A pack has one epoch's predictions, so the epoch was not chosen anew for this decoder: {}."),
     ]
+
+
+def departures_of(cells: Iterable[CellRuns]) -> list[str]:
+    """The sentences that say how these cells' data differ from the published datasets."""
+    return sorted({note for cell in cells for note in cell.spec.description.data_departures})
 
 
 def listing(sentence: str, cases: Iterable[str], separator: str = ", ") -> list[str]:

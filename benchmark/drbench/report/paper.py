@@ -11,9 +11,9 @@ from drbench.core.settings import describe
 from drbench.core.spec import RunSpec
 from drbench.plan.cells import dataset_names
 from drbench.plan.study import Study
-from drbench.report.cells import FULL_SEEDS, METRICS, CellRuns, RowKey, departures_of
+from drbench.report.cells import FULL_SEEDS, METRICS, CellRuns, RowKey
 from drbench.report.grid import Comparison, Layout
-from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note, mean_rows, notes_on_means
+from drbench.report.means import SPREAD_NOTE, dataset_sections, departures_of, epoch_note, mean_rows, notes_on_means
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, number, over_seeds
 from drbench_datasets.cards import CARDS, PAPER_DATASETS
 

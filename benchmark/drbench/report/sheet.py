@@ -96,8 +96,7 @@ def paint(
     width, columns, letters = size[0], min(columns, len(panels)), int(size[0] / _LETTER) - 1
     above, below = (LINE * max(len(textwrap.wrap(getattr(p, k), letters)) for p in panels) for k in ("title", "xlabel"))
     note = Label(textwrap.fill(warning, letters), (0, 0), "#aa3333")
-    rows: list[tuple[float, list[list[_Mark]]]] = []
-    rows += [(LINE * len(note.text.splitlines()) + 4, [[(note, np.array([[4, 2]]))]])] if warning else []
+    rows: list[Any] = [(LINE * len(note.text.splitlines()) + 4, [[(note, np.array([[4, 2]]))]])] if warning else []
     for start in range(0, len(panels), columns):
         placed = [[*_placed(each, *size, above + 10, letters)] for each in panels[start : start + columns]]
         rows.append((above + size[1] + below + 32, placed))
