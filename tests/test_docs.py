@@ -173,7 +173,7 @@ def test_the_examples_of_a_backbone_and_a_protocol():
 
 
 def test_the_readme_shows_the_manuals_method():
-    assert blocks(REPOSITORY / "README.md", "python") == blocks(REPOSITORY / "docs/own-method.md", "python")
+    assert blocks(REPOSITORY / "README.md", "python") == blocks(REPOSITORY / "docs/own-method.md", "python")[:1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))

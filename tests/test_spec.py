@@ -37,9 +37,9 @@ def test_seeds_share_a_cell():
 def test_a_setting_added_later_leaves_old_ids_alone():
     @dataclass(frozen=True)
     class Later(Recipe):
-        warmup: int = 0
+        later: int = 0
 
-    assert replace(BASE, recipe=Later()).run_id == BASE.run_id != replace(BASE, recipe=Later(warmup=5)).run_id
+    assert replace(BASE, recipe=Later()).run_id == BASE.run_id != replace(BASE, recipe=Later(later=5)).run_id
 
 
 def test_titles_are_stored_but_not_hashed():

@@ -1,7 +1,6 @@
 """Small helpers that the methods share."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,7 +21,7 @@ def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments,
     @wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         device = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)).device
-        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
+        with torch.autocast(device.type, enabled=False):
             return function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
 
     return wrapper

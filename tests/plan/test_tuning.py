@@ -62,7 +62,7 @@ def test_the_draws_stay_the_same_between_releases_and_more_trials_add_to_fewer()
 
 def test_every_method_gets_the_same_shared_draws_and_they_cover_the_space():
     [shared] = trials("mse")
-    for found in trials(",".join(registry().keys() - {"stage-aware"})):
+    for found in trials(",".join(registry().keys() - {"stage-aware", "ridge", "logistic"})):
         assert [{key: trial[key] for key in shared[1]} for trial in found[1:]] == shared[1:] and found[0] == {}
     assert {math.floor(2 * math.log10(trial["lr"]) + 0.01) for trial in shared[1:]} == {-8, -7, -6, -5}
 

@@ -18,6 +18,7 @@ from drbench.results.resampling import (
     bootstrap_weights,
     halving_weights,
     selection_optimism,
+    weighted_confusions,
     weighted_metrics,
 )
 from drbench_datasets.splitting import clusters_of
@@ -151,3 +152,9 @@ def test_optimism_is_the_luck_of_the_chosen_epoch():
     assert np.mean(estimated, axis=0) / np.mean(actual, axis=0) == pytest.approx([2**0.5] * 2, rel=0.2)
     steady = selection_optimism(truth, epochs[[0, 0, 0]], halves, 5, Rule.PAPER)
     assert steady == pytest.approx(0, abs=1e-12)
+
+
+@pytest.mark.parametrize(("truth", "predicted"), [(9, 0), (-1, 0), (0, 5)])
+def test_a_grade_off_the_scale_never_reaches_the_sparse_product(truth, predicted):
+    with pytest.raises(ValueError, match="outside"):
+        weighted_confusions(np.array([truth]), np.array([[predicted]]), np.ones((1, 2), np.float32), 5)

@@ -102,7 +102,7 @@ def test_all_methods_and_protocols_share_the_folds_and_the_cache(places):
 
 
 def test_each_split_takes_the_trial_that_is_best_on_its_selecting_images(places):
-    settings = ("dodr", *FROZEN, "epochs=4")
+    settings = ("dodr", *FROZEN, "epochs=4", "start=random")
     [tuned], [untuned] = (train_here(places, *settings, protocol="cv", tune=tune) for tune in (4, None))
     stored, fits = predictions(tuned), tuned.fits()
     assert np.array_equal(stored["default_score"], predictions(untuned)["score"])

@@ -14,8 +14,11 @@ from drbench.training.assembly import build_backbone
 from drbench.training.grader import Neck
 from drbench.training.pretrained import backbone_files
 from drbench_datasets.dataset import load_dataset
+from drbench_methods import Estimator
 from drbench_methods.registry import registry
 from support import FROZEN, plain_image, predictions, train_here
+
+NETWORKS = [name for name, each in registry().items() if not issubclass(each.method, Estimator)]
 
 
 def test_the_head_sees_the_networks_features_standardised_on_the_training_images_and_through_the_neck(places):
@@ -37,7 +40,7 @@ def test_the_head_sees_the_networks_features_standardised_on_the_training_images
     assert features.stat().st_size == 2 * 55 * 48 * 4
 
 
-@pytest.mark.parametrize("name", registry())
+@pytest.mark.parametrize("name", NETWORKS)
 def test_every_method_trains_the_neck_and_grades_as_it_reported(places, name):
     [folder] = train_here(places, name, *FROZEN, "precision=mixed", backbones=None)
     stored, model = predictions(folder), load_run(folder.run_id, places.store.path)
@@ -49,7 +52,7 @@ def test_every_method_trains_the_neck_and_grades_as_it_reported(places, name):
     assert len(list(places.cache.glob("prefixes/*/*.bin"))) == 1 + needs_tokens
 
 
-@pytest.mark.parametrize("name", registry())
+@pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.parametrize("backbone", ["dinov2-s", "dinov2-b"])
 def test_the_profile_freezes_the_backbone_under_every_method(name, backbone):
     variant = resolve(registry()[name], BACKBONES[backbone], PROFILES["frozen"], {})

@@ -35,7 +35,9 @@ def caches_for(places, recipe, dtype=torch.float32, card=TINY, weights="", name=
 @pytest.mark.parametrize("blocks", [0, 1, 2, "all"])
 def test_a_whole_run_equals_the_plain_loop(places, blocks):
     """The recipe written out with files, torchvision and the whole network, sharing only the data order."""
-    [folder] = train_here(places, "dodr", f"trainable_blocks={blocks}", "batch_size=16", "weight_decay=0.5")
+    [folder] = train_here(
+        places, "dodr", f"trainable_blocks={blocks}", "batch_size=16", "weight_decay=0.5", "start=random"
+    )
     samples = load_dataset(places.root, "aptos", places.cache).samples
     model = build_backbone(TINY, Recipe(image_size=32), None).model
     if blocks != "all":
@@ -105,7 +107,7 @@ def test_dodr_with_lambda_zero_is_exactly_mse(places, precision):
 
 
 def test_a_finished_folder_holds_every_epochs_predictions_and_the_chosen_epochs_model(places):
-    [folder] = train_here(places, "corn", "epochs=12", "trainable_blocks=1", "lr=0.03", "batch_size=8")
+    [folder] = train_here(places, "corn", "epochs=12", "trainable_blocks=1", "lr=0.03", "batch_size=8", "start=random")
     stored, history = predictions(folder), folder.history()
     chosen = chosen_epoch(history).epoch
     assert chosen < 12 and not folder.work.exists()

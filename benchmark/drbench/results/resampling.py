@@ -60,6 +60,9 @@ def narrowed(weights: Floats) -> Weights:
 def weighted_confusions(truth: Integers, predicted: Integers, weights: Weights, num_grades: int) -> Weights:
     """[images], [models, images], [images, weightings] → [models, weightings, true grade, predicted grade]."""
     models, images = predicted.shape
+    # A damaged pack may hold any number, and scipy would write outside its array.
+    if any(((each < 0) | (each >= num_grades)).any() for each in (truth, predicted)):
+        raise ValueError(f"a grade is outside 0 to {num_grades - 1}")
     rows = (np.arange(models)[:, None] * num_grades + truth) * num_grades + predicted
     ones = np.ones(rows.size, weights.dtype)
     cells = sparse.csc_array((ones, rows.T.ravel(), np.arange(images + 1) * models), (models * num_grades**2, images))
