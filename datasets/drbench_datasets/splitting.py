@@ -75,6 +75,8 @@ def choose_groups(groups: Sequence[list[int]], grades: Sequence[int], share: flo
     ordered = sorted(groups, key=turn)
     for judge in (min, sum):  # first the groups that bring every grade closer, then those that do so on balance
         for group in (group for group in ordered if group[0] not in chosen):
+            if all(wanted[grades[index]] <= 0 for index in group):  # most are, and no judge would take them
+                continue
             counts = Counter(grades[index] for index in group)
             if judge([count * (2 * wanted[grade] - count) / totals[grade] for grade, count in counts.items()]) > 0:
                 chosen.update(group)

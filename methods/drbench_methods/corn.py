@@ -16,9 +16,8 @@ def corn_loss(logits: Tensor, grades: Tensor) -> Tensor:
     """[B, K − 1], [B] → scalar. Output k is trained on the images of grade k or more, to say if they exceed k."""
     thresholds = torch.arange(logits.shape[1], device=logits.device)
     exceeds = (grades[:, None] > thresholds).to(logits.dtype)
-    reaches = grades[:, None] >= thresholds
-    terms = F.binary_cross_entropy_with_logits(logits, exceeds, reduction="none")
-    return (terms * reaches).sum() / reaches.sum()
+    reaches = (grades[:, None] >= thresholds).to(logits.dtype)
+    return F.binary_cross_entropy_with_logits(logits, exceeds, weight=reaches / reaches.sum(), reduction="sum")
 
 
 @full_precision

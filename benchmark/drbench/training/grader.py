@@ -98,9 +98,10 @@ class Grader(nn.Module):
 
     @torch.no_grad()
     def after_step(self, progress: float) -> None:
-        self.method.training_progress = progress
-        self._update_average(1 - self.method.averaging_decay)
-        self.method.after_optimiser_step()
+        method = self.method
+        vars(method)["training_progress"] = progress  # a module's own way of setting it is slow
+        self._update_average(1 - method.averaging_decay)
+        method.after_optimiser_step()
 
     def _update_average(self, weight: float) -> None:
         """Move the average's parameters by `weight` towards the trained ones. It takes the buffers as they are."""

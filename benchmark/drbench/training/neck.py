@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _SMALLEST_DEVIATION = 0.01  # of the mean one, so that a channel that was constant in training cannot explode later
-_LARGEST_KEPT_MASK = 1 << 16
+_LARGEST_KEPT_MASK = 1 << 15  # values, so that all that are kept take at most 130 MB
 
 
 class Neck(nn.Module):
@@ -68,12 +68,12 @@ def dropped(features: Tensor, share: float) -> Tensor:
     """Dropout, with the draws of `F.dropout`. They take a CPU as long as the neck does, and all folds make the same."""
     if not (share and features.is_cpu and features.numel() <= _LARGEST_KEPT_MASK):
         return F.dropout(features, share)
-    kept, state = _draw_mask(torch.get_rng_state().numpy().tobytes(), features.shape, share)
+    factors, state = _draw_mask(torch.get_rng_state().numpy().tobytes(), features.shape, share)
     torch.set_rng_state(state)
-    return features * kept.float().div_(1 - share)
+    return features * factors
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=1024)
 def _draw_mask(generator_state: bytes, shape: torch.Size, share: float) -> tuple[Tensor, Tensor]:
-    """What dropout keeps when the generator is in this state, and the state that it leaves."""
-    return torch.empty(shape, dtype=torch.uint8).bernoulli_(1 - share), torch.get_rng_state()
+    """What dropout multiplies by when the generator is in this state, and the state that it leaves."""
+    return F.dropout(torch.ones(shape), share), torch.get_rng_state()
