@@ -27,7 +27,7 @@ demo: install
 
 reference: install
 ifeq ($(REFERENCE_OUT),reports/reference)
-	@# The report would take the README's figure for a user's own, and write beside it
+	@# The report would take the manual's figure for a user's own, and write beside it
 	rm -f reports/reference/figures/*.png
 endif
 	unset MLFLOW_TRACKING_URI && \

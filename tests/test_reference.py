@@ -1,4 +1,4 @@
-"""`make reference` gives the tables that the README and the manual show, and the README's figure."""
+"""`make reference` gives the tables and the figure that the manual shows of the packed runs."""
 
 import gzip
 import io
@@ -93,7 +93,7 @@ def settings(report):
 
 
 TABLES = {
-    "methods": ("README.md", lambda report: comparison(report, "protocol == 'cv' and tune == 0", ["qwk"])),
+    "methods": ("docs/reference.md", lambda report: comparison(report, "protocol == 'cv' and tune == 0", ["qwk"])),
     "tuned": ("docs/reference.md", lambda report: comparison(report, "tune == 8", ["qwk"])),
     "what-matters": ("docs/reference.md", settings),
     "paper": ("docs/reference.md", lambda report: comparison(report, "profile == 'laptop'", ["qwk", "f1"])),
@@ -120,8 +120,8 @@ def test_as_published_every_csv_file_has_the_rows_and_numbers_that_7c89499_gave(
         pd.testing.assert_frame_equal(found[kept], expected[kept], check_dtype=False, rtol=1e-6, atol=1e-12, obj=name)
 
 
-def test_the_readmes_figures_are_those_of_the_pack(report):
-    names = re.findall(r"\(reports/reference/(figures/.*?\.png)\)", (REPOSITORY / "README.md").read_text())
+def test_the_manuals_figures_are_those_of_the_pack(report):
+    names = re.findall(r"\(\.\./reports/reference/(figures/.*?\.png)\)", (REPOSITORY / "docs/reference.md").read_text())
     assert names
     for name in names:
         ours, kept = (Image.open(each / name).convert("L") for each in (report, REPOSITORY / "reports/reference"))
