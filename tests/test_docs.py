@@ -10,7 +10,6 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from textwrap import dedent
 
 import pytest
 from typer.main import get_command
@@ -103,7 +102,7 @@ def test_the_make_targets_exist():
 
 def test_the_python_examples(workplace):
     names = {}
-    for block in blocks(REPOSITORY / "docs/using-models.md", "python"):
+    for block in blocks(REPOSITORY / "docs/using-models.md", "python")[1:]:  # the first is for an exported model
         exec(workplace(block), names)
     assert len(names["graded"]) == 26 and set(names["runs"].method) == {"mse", "corn", "ce", "dodr", "gol", "sord"}
     assert len(names["together"]) == 25
@@ -116,7 +115,7 @@ def test_the_python_examples(workplace):
 def test_an_exported_model_grades_in_ten_lines_without_drbench_or_torch(workplace):
     if not Path("model.onnx").exists():
         command("export", workplace("OTHER_ID"), "--out", "model.onnx")
-    [example] = blocks(REPOSITORY / "docs/exporting.md", "python")
+    example = blocks(REPOSITORY / "docs/using-models.md", "python")[0]
     barred = "import sys; sys.modules.update(torch=None, drbench=None, drbench_datasets=None)\n"
     done = subprocess.run([sys.executable, "-c", barred + example], capture_output=True, text=True, check=True)
     run_id, grade, score = done.stdout.split()
@@ -160,7 +159,7 @@ def test_the_walkthrough_from_the_plugin_to_the_coauthors_tables(tmp_path, monke
 
 
 def test_the_examples_of_a_backbone_and_a_protocol():
-    card, protocol = (dedent(block) for block in blocks(REPOSITORY / "docs/extending.md", "python"))
+    card, protocol = blocks(REPOSITORY / "docs/extending.md", "python")
     backbone = outline_backbone(eval(card, {"BackboneCard": BackboneCard}), Recipe(trainable_blocks=1))
     assert backbone.has_frozen_part
 
