@@ -70,7 +70,7 @@ def test_every_pair_is_tested_once_and_the_ranks_follow(store):
     assert list(pairs.query("baseline == 'mse'").low) == list(against_mse.low) and list(pairs) == list(against_mse)
     assert (set(pairs.family_size), set(against_mse.family_size)) == ({6}, {3})
     found = {row.method: (each.interval, each.groups) for row, each in ranking(verdicts, "qwk").items()}
-    assert found == {"dodr": ((1, 1), [0]), "corn": ((2, 3), [1]), "gol": ((2, 3), [1]), "mse": ((4, 4), [2])}
+    assert found == {"dodr": ((1, 1), "a"), "corn": ((2, 3), "b"), "gol": ((2, 3), "b"), "mse": ((4, 4), "c")}
     assert leaders(verdicts).rows[0].entries[1].text == "none"
     rivals = {row.label: row.entries[0] for row in table(verdicts, "rivals").sections[0].rows}
     assert list(rivals) == ["MSE†", "CORN†", "D-ODR†"] and rivals["D-ODR†"].text.endswith("↓")

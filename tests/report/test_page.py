@@ -13,7 +13,7 @@ from drbench.core.fits import Evaluation
 from drbench.core.spec import Recipe
 from drbench.plan.cells import Membership
 from drbench.plan.study import Study, read_study
-from drbench.report.chapter import write_chapter
+from drbench.report.chapter import Chapter
 from drbench.report.findings import answer
 from drbench.report.formats import latex_table, markdown
 from drbench.report.redo import redo
@@ -27,7 +27,7 @@ def verdicts(store, study=None, **options):
 
 
 def chapters(store, **options):
-    return [write_chapter(each, [], []) for each in verdicts(store, **options)]
+    return [Chapter(each, [], []) for each in verdicts(store, **options)]
 
 
 def tables(store, **options):
@@ -203,7 +203,7 @@ def test_the_terminal_names_the_part_that_lacks_what_another_part_shows(store, t
 
 def test_a_line_break_in_a_title_breaks_no_table(store):
     cell(store, "mine", "two\r\nlines", 0.5, title="My\n\n# method")
-    table = replace(tables(store, as_published=True)["table1"], title="A\ntitle ").without_placeholders()
+    table = replace(tables(store, as_published=True)["table1"].as_shown[0], title="A\ntitle ")
     lines = markdown(table).splitlines()
     assert len(lines) == 7 and lines[0].startswith("**A title**") and lines[4].startswith("| My # method† |")
     assert "two lines QWK" in lines[2] and r"My \# method" in latex_table(table)

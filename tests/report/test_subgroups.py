@@ -57,7 +57,7 @@ def run(store, root, seed=0, dataset="aptos", *, copies=1, spec=None, **arrays):
 def sections(store, by="Camera", **options):
     """The first row of each section, by its heading and then by column."""
     [verdicts] = judge(read_study(None, results=store.path, by=by, **options))[1]
-    table = subgroup_table(verdicts.comparison)
+    table = subgroup_table(verdicts.comparison, by)
     headings = [column.name for column in table.columns]
     return {each.heading: dict(zip(headings, each.rows[0].entries, strict=True)) for each in table.sections}
 

@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from drbench.plan.study import Study
-from drbench.report.chapter import Chapter, write_chapter
+from drbench.report.chapter import Chapter
 from drbench.report.effects import effects_of
 from drbench.report.figures import draw
 from drbench.report.findings import means_of
@@ -44,9 +44,10 @@ def write_report(study: Study, out: Path, *, umap: bool = True, worst_cases: boo
     warnings, chapters = [*results.warnings], list[Chapter]()
     cases = worst_case_files([each.comparison for each in verdicts], warnings.append) if worst_cases else {}
     for each in sorted(verdicts, key=_importance):
-        chapter = write_chapter(each, effects := effects_of(each), draw(each, effects, no_umap), no_umap)
-        is_taken = any(other.title == chapter.title for other in chapters)
-        chapters.append(replace(chapter, title=f"{chapter.title} ({each.comparison.name})") if is_taken else chapter)
+        chapter = Chapter(each, effects := effects_of(each), draw(each, effects, no_umap), no_umap)
+        if any(other.title == chapter.title for other in chapters):
+            chapter.title += f" ({each.comparison.name})"
+        chapters.append(chapter)
     known = {name for each in chapters for name in (each.comparison.name, *each.comparison.datasets)}
     strays = (name for name in study.sections | study.about if name not in known)
     warnings += listing("The study has words for {}, but no section or dataset has such a name.", strays)
@@ -68,10 +69,9 @@ def write_report(study: Study, out: Path, *, umap: bool = True, worst_cases: boo
     files["report.tex"] = latex_document(chapters, names).encode()
     names["report.tex"] = folder.free_name("report.tex", files["report.tex"])
     folder.replace_files({names[name]: content for name, content in files.items()})
-    kept = [
-        f"{out / old} is your own, so it is kept, and the new one is {new}." for old, new in names.items() if old != new
-    ]
-    return Report(chapters, results.unfinished, warnings + kept, names["index.html"])
+    moved = {old: new for old, new in names.items() if old != new}
+    warnings += [f"{out / old} is your own, so it is kept, and the new one is {new}." for old, new in moved.items()]
+    return Report(chapters, results.unfinished, warnings, names["index.html"])
 
 
 class ReportFolder:

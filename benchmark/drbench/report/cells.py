@@ -10,7 +10,7 @@ from drbench.core.fits import Reading
 from drbench.core.settings import Value
 from drbench.core.spec import RunSpec
 from drbench.results.resampling import Floats
-from drbench.results.summary import RESAMPLED_METRICS, Evidence, Summary
+from drbench.results.summary import RESAMPLED_METRICS, Calibration, Evidence, Referral, Summary
 from drbench.results.versions import short_version
 
 METRICS = {"qwk": "QWK", "f1": "F1"}
@@ -96,6 +96,17 @@ class CellRuns:
     @property
     def diverged_fits(self) -> int:
         return sum(run.diverged_fits for run in self.runs)
+
+    @property
+    def calibrations(self) -> list[Calibration]:
+        return [run.calibration for run in self.evidence if run.calibration]
+
+    @property
+    def referrals(self) -> list[Referral]:
+        return [run.referral for run in self.evidence if run.referral]
+
+    def measured(self, key: str) -> list[float]:
+        return [run.measures[key] for run in self.evidence if key in run.measures]
 
     def values(self, metric: str) -> list[float]:
         return [run.value(metric, self.reading) for run in self.runs]

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from drbench.core.wording import count, in_words
 from drbench.report.cells import SHARED
@@ -15,46 +14,27 @@ from drbench.report.means import beside_default, chosen_trials, listing, sweep_t
 from drbench.report.measures import calibration, cost, ordinal_measures, ranges, recall, screening
 from drbench.report.paper import beside_published, follows_paper, stage_aware, table_1, table_2
 from drbench.report.redo import commands_for_gaps
+from drbench.report.sheet import Picture
 from drbench.report.subgroups import subgroup_table
-from drbench.report.table import Picture, Table
+from drbench.report.table import Table
 from drbench.report.verdicts import Verdicts
 from drbench.results.store import Store
 
 
-@dataclass(frozen=True)
 class Chapter:
-    verdicts: Verdicts
-    title: str
-    effects: list[Effect]
-    answer: list[str]
-    findings: list[str]
-    tables: list[Table]
-    pictures: list[Picture]
-    omissions: list[str]
-    gap_commands: list[str]
-    warnings: list[str]
+    """A comparison's sentences, tables and pictures. `no_umap` is any reason why those lack the UMAP panels."""
 
-    @property
-    def comparison(self) -> Comparison:
-        return self.verdicts.comparison
-
-    @property
-    def headline_tables(self) -> list[Table]:
-        """The tables that the terminal prints: the means, and any verdicts."""
-        return [self.tables[0], *self.tables_of("differences", "subgroups", "leaders")]
+    def __init__(self, verdicts: Verdicts, effects: list[Effect], pictures: list[Picture], no_umap: str = "") -> None:
+        self.comparison = comparison = verdicts.comparison
+        self.verdicts, self.effects, self.pictures = verdicts, effects, pictures
+        self.title = comparison.study.sections.get(comparison.name) or _title(comparison)
+        self.answer, self.findings, self.warnings = answer(verdicts), findings(verdicts), warnings_of(verdicts)
+        self.tables = [table for table in _tables(verdicts, effects) if not table.is_empty]
+        self.omissions = [*_omissions(comparison, self.tables, pictures, no_umap), *_lacking_evidence(verdicts)]
+        self.gap_commands = commands_for_gaps(comparison)
 
     def tables_of(self, *kinds: str) -> list[Table]:
         return [each for kind in kinds for each in self.tables if each.name == f"{kind}-{self.comparison.name}"]
-
-
-def write_chapter(verdicts: Verdicts, effects: list[Effect], pictures: list[Picture], no_umap: str = "") -> Chapter:
-    """Gather a comparison's sentences and tables. `no_umap` is any reason why the pictures lack the UMAP panels."""
-    comparison = verdicts.comparison
-    tables = [table for table in _tables(verdicts, effects) if not table.is_empty]
-    omissions = [*_omissions(comparison, tables, pictures, no_umap), *_lacking_evidence(verdicts)]
-    title = comparison.study.sections.get(comparison.name) or _title(comparison)
-    sentences, gaps = (answer(verdicts), findings(verdicts)), commands_for_gaps(comparison)
-    return Chapter(verdicts, title, effects, *sentences, tables, pictures, omissions, gaps, warnings_of(verdicts))
 
 
 def _title(comparison: Comparison) -> str:
@@ -66,9 +46,8 @@ def _title(comparison: Comparison) -> str:
         how = {"none": "on frozen", "all": "fine-tuning"}.get(str(blocks), "fine-tuning part of")
         title += f" {how} {comparison.backbones[comparison.main_backbone]}"
     if comparison.domains:
-        title += (
-            ", trained on one dataset and tested on the rest" if protocol.pools_targets else ", on an unseen dataset"
-        )
+        tested = "trained on one dataset and tested on the rest" if protocol.pools_targets else "on an unseen dataset"
+        title += f", {tested}"
         title += f", over {in_words([*comparison.domains.values()])}" if comparison.has_sibling else ""
     elif protocol.has_validation:
         title += ", cross-validated" if protocol.has_folds else ", with separate validation images"
@@ -89,7 +68,7 @@ def _tables(verdicts: Verdicts, effects: list[Effect]) -> list[Table]:
         effects_table(comparison, effects),
         *verdict_tables(verdicts),
         with_marks(means[0], verdicts),
-        *filter(None, [subgroup_table(comparison)]),
+        *([subgroup_table(comparison, comparison.study.by)] if comparison.study.by else []),
         beside_default(comparison),
         chosen_trials(comparison),
         *([optimism(comparison)] if comparison.has_selection_bias else []),

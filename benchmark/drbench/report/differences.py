@@ -1,18 +1,18 @@
 """The tables of tests between rows, and the words that they share with the findings."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from drbench.core.settings import show
 from drbench.core.wording import count, over_datasets
-from drbench.report.cells import METRICS, SHARED, RowKey
+from drbench.report.cells import METRICS, SHARED
 from drbench.report.grid import Comparison
 from drbench.report.handicaps import handicap_notes
 from drbench.report.means import epoch_note, interval_note, listing
 from drbench.report.ranks import ranks_table
 from drbench.report.statistics import MOST_SEEDS, POWER, UNSURE, Judgement
 from drbench.report.table import DASH, Column, Entry, Row, Section, Table, few_seeds, in_points, number
-from drbench.report.verdicts import ERROR_METRICS, Contrast, Verdicts, cells_in
+from drbench.report.verdicts import ERROR_METRICS, Contrast, Verdicts, averaged_titles, cells_in
 
 MARKS = {"better": "↑", "worse": "↓", "equivalent": "≈", UNSURE: "?"}
 CROSS_FITTING_NOTE = (
@@ -28,22 +28,43 @@ _SETTLING_NOTE = (
 _POOLING_NOTE = "The sources share targets, so each target is resampled once, and they are averaged in each resample."
 _LOST = "not after correction"
 _SHARED_NOTE = "Same decoder: the same test with both rows read by the decoder rescaled."
+_CAPTION = "Paired differences from the baseline."
+_ERRORS_CAPTION = (
+    f"{_CAPTION} A lower MAE is better. A point of it is a hundredth of a grade, as when one image in a hundred is one "
+    "grade further off."
+)
+_UNCERTAINTY_CAPTION = (
+    "How far each 95% interval reaches to each side, and how far it would from the seeds alone and from the images "
+    "alone. The parts add as squares. More seeds shrink the seeds' part towards zero, and the other only a little."
+)
 _BRIEF = ("Difference", "Verdict")
+_UNCERTAINTY = ("Half-width", "Seeds", "Images", "Detects", "Needs")
 
-_Part = tuple[str, str | None, Sequence[tuple[str, Contrast]]]
+_Labelled = Sequence[tuple[str, Contrast]]
+_Part = tuple[str, str | None, _Labelled]
 """A section's heading, its dataset, and its contrasts with their labels."""
 
 
 def verdict_tables(verdicts: Verdicts) -> list[Table]:
     """Every table of tests and ranks, the headline first. Some may be empty."""
-    tables = _headline, _against_rivals, _by_dataset, _errors, _settings, _uncertainty, ranks_table
-    return [table(verdicts) for table in tables]
+    comparison = verdicts.comparison
+    labelled = [(_versus(comparison, each), each) for each in verdicts.contrasts]
+    parts = _parts(comparison.datasets, labelled)
+    by_dataset = [(title, name, own) for title, name, own in parts if name]
+    return [
+        _headline(comparison, labelled),
+        _against_rivals(comparison, verdicts.against_rivals),
+        _table(comparison, "differences-by-dataset", "Differences on each dataset", _CAPTION, by_dataset),
+        _table(comparison, "errors", "Differences in MAE and accuracy", _ERRORS_CAPTION, parts, metrics=ERROR_METRICS),
+        _settings(verdicts),
+        _table(comparison, "uncertainty", "Would more seeds help?", _UNCERTAINTY_CAPTION, parts, _UNCERTAINTY),
+        ranks_table(verdicts),
+    ]
 
 
 def with_marks(table_1: Table, verdicts: Verdicts) -> Table:
     """Table 1 with each mean's verdict against the baseline on its dataset."""
-    comparison, table = verdicts.comparison, table_1.without_placeholders()
-    metrics = {title: metric for metric, title in METRICS.items()}
+    comparison, [table] = verdicts.comparison, table_1.as_shown
     judgements = {
         (comparison.cells[each.row, dataset].spec.cell_id, metric): judgement
         for each in verdicts.contrasts
@@ -51,15 +72,11 @@ def with_marks(table_1: Table, verdicts: Verdicts) -> Table:
         if dataset and judgement.tests
     }
 
-    def marked(entry: Entry, column: Column, section: Section) -> Entry:
-        title = section.heading.removeprefix("Macro ") if comparison.domains else column.name
-        judgement = judgements.get((entry.cell_id, metrics.get(title, "")))
+    def marked(entry: Entry) -> Entry:
+        judgement = judgements.get((entry.cell_id, entry.metric))
         return _marked(entry, judgement) if judgement else entry
 
-    def marked_row(row: Row, section: Section) -> Row:
-        return replace(row, entries=[marked(*each, section) for each in zip(row.entries, table.columns, strict=True)])
-
-    sections = [Section(each.heading, [marked_row(row, each) for row in each.rows]) for each in table.sections]
+    sections = table.with_rows(lambda row: replace(row, entries=[*map(marked, row.entries)])).sections
     notes = [
         f"Against {baseline_title(verdicts)} on that dataset: {marks_in_words(comparison)}.",
         *_family_notes(verdicts.contrasts),
@@ -191,68 +208,42 @@ def _table(
     return Table.of(comparison, kind, title, caption, list(keys), sections, notes, cells_in(comparison, contrasts))
 
 
-def _headline(verdicts: Verdicts) -> Table:
+def _headline(comparison: Comparison, labelled: _Labelled) -> Table:
     """Each row's difference from the baseline, averaged over the datasets, with its verdict."""
-    comparison, names = verdicts.comparison, ("Difference", "p", "Verdict", "Within margin")
-    caption = f"Paired differences from the baseline, {over_datasets(verdicts.averaged_titles)}."
-    parts = [("", None, [(_versus(comparison, each), each) for each in verdicts.contrasts])]
-    table = _table(comparison, "differences", "Is the difference real?", caption, parts, names)
+    contrasts, names = [each for _, each in labelled], ("Difference", "p", "Verdict", "Within margin")
+    caption = f"Paired differences from the baseline, {over_datasets(averaged_titles(comparison, contrasts))}."
+    table = _table(comparison, "differences", "Is the difference real?", caption, [("", None, labelled)], names)
     note = (
         f"Within margin: two one-sided tests, with Holm's correction, put it within {margin_in_words(comparison)}. "
         "That makes it equivalent, unless it is better or worse. Not shown means unproven."
     )
-    rows = [
-        replace(row, entries=[*row.entries, Entry(str(len(each.averaged)))])
-        for row, each in zip(table.rows, verdicts.contrasts, strict=True)
-    ]
+    counts = (Entry(str(len(each.averaged))) for each in contrasts)
+    rows = [Row(row.label, [*row.entries, datasets]) for row, datasets in zip(table.rows, counts, strict=True)]
     columns = [*table.columns, Column("", "Datasets")]
     return replace(table, columns=columns, sections=[Section("", rows)], notes=[*table.notes, note])
 
 
-def _against_rivals(verdicts: Verdicts) -> Table:
+def _against_rivals(comparison: Comparison, contrasts: Sequence[Contrast]) -> Table:
     """The row of `--method` minus each rival, with a section for each metric, so that it fits one column of a paper."""
-    comparison, contrasts = verdicts.comparison, verdicts.against_rivals
-    ours = dict[RowKey, None].fromkeys(each.row for each in contrasts)
+    ours = {each.row for each in contrasts}
+    name = comparison.label(contrasts[0].row) if len(ours) == 1 else "Ours"
+    caption = f"Paired differences, {over_datasets(averaged_titles(comparison, contrasts))}."
+    labelled = [(_versus(comparison, e) if len(ours) > 1 else comparison.label(e.baseline), e) for e in contrasts]
+    table = _table(comparison, "rivals", f"{name} minus each rival", caption, [("", None, labelled)])
+    columns = {"Difference": "", "Same decoder": SHARED} if _SHARED_NOTE in table.notes else {"Difference": ""}
 
-    def label(contrast: Contrast) -> str:
-        return _versus(comparison, contrast) if len(ours) > 1 else comparison.label(contrast.baseline)
+    def entries(contrast: Contrast, metric: str) -> Iterator[Entry]:
+        for prefix in columns.values():
+            if judgement := contrast.judgements.get((None, prefix + metric)):
+                size = _marked(with_interval(contrast, None, judgement), judgement)
+                yield size.remarked(_LOST if judgement.is_lost_to_correction else "")
+            else:
+                yield DASH
 
-    def entry(contrast: Contrast, key: str) -> Entry:
-        if not (judgement := contrast.judgements.get((None, key))):
-            return DASH
-        size = _marked(with_interval(contrast, None, judgement), judgement)
-        return size.remarked(_LOST if judgement.is_lost_to_correction else "")
-
-    name = comparison.label(next(iter(ours))) if len(ours) == 1 else "Ours"
-    titles = [title for key, title in comparison.datasets.items() if any(key in each.averaged for each in contrasts)]
-    caption = f"Paired differences, {over_datasets(titles)}."
-    table = _table(
-        comparison, "rivals", f"{name} minus each rival", caption, [("", None, [("", e) for e in contrasts])]
-    )
-    has_shared = _SHARED_NOTE in table.notes
-    columns = {"Difference": "", "Same decoder": SHARED} if has_shared else {"Difference": ""}
-    sections = [
-        Section(
-            title, [Row(label(each), [entry(each, key + metric) for key in columns.values()]) for each in contrasts]
-        )
-        for metric, title in METRICS.items()
-    ]
+    rows = {metric: [Row(label, [*entries(each, metric)]) for label, each in labelled] for metric in METRICS}
+    sections = [Section(title, rows[metric]) for metric, title in METRICS.items()]
     notes = [f"{name} is: {marks_in_words(comparison)}.", *(note for note in table.notes if note != _SETTLING_NOTE)]
     return replace(table, columns=Column.grid([""], columns), sections=sections, notes=notes)
-
-
-def _by_dataset(verdicts: Verdicts) -> Table:
-    caption, parts = "Paired differences from the baseline.", _dataset_parts(verdicts, with_average=False)
-    return _table(verdicts.comparison, "differences-by-dataset", "Differences on each dataset", caption, parts)
-
-
-def _errors(verdicts: Verdicts) -> Table:
-    caption = (
-        "Paired differences from the baseline. A lower MAE is better. A point of it is a hundredth of a grade, as when "
-        "one image in a hundred is one grade further off."
-    )
-    title, parts = "Differences in MAE and accuracy", _dataset_parts(verdicts, with_average=True)
-    return _table(verdicts.comparison, "errors", title, caption, parts, metrics=ERROR_METRICS)
 
 
 def _settings(verdicts: Verdicts) -> Table:
@@ -265,30 +256,15 @@ def _settings(verdicts: Verdicts) -> Table:
             setting = f"{tests.sweep.key}={value}"
             label = f"{ours} vs {theirs}, {setting}" if value == against else f"{ours}, {setting} vs {against}"
             labelled.append((label, each))
-        datasets: list[tuple[str | None, str]] = [*comparison.datasets_of(tests.sweep.cells).items()]
-        sections = [(None, "Average"), *datasets] if len(datasets) > 1 else datasets
-        parts += [(f"{tests.sweep.key}: {title}", name, labelled) for name, title in sections]
+        parts += _parts(comparison.datasets_of(tests.sweep.cells), labelled, f"{tests.sweep.key}: ")
     caption = "Each value of a swept setting against the default, and the methods within each value."
     return _table(comparison, "settings", "Does the setting matter?", caption, parts)
 
 
-def _uncertainty(verdicts: Verdicts) -> Table:
-    caption = (
-        "How far each 95% interval reaches to each side, and how far it would from the seeds alone and from the images "
-        "alone. The parts add as squares. More seeds shrink the seeds' part towards zero, and the other only a little."
-    )
-    parts = _dataset_parts(verdicts, with_average=True)
-    names = ("Half-width", "Seeds", "Images", "Detects", "Needs")
-    return _table(verdicts.comparison, "uncertainty", "Would more seeds help?", caption, parts, names)
-
-
-def _dataset_parts(verdicts: Verdicts, *, with_average: bool) -> list[_Part]:
-    datasets, labelled = (
-        verdicts.comparison.datasets,
-        [(_versus(verdicts.comparison, e), e) for e in verdicts.contrasts],
-    )
-    average: list[_Part] = [("Average", None, labelled)] if with_average and len(datasets) > 1 else []
-    return [*average, *((title, name, labelled) for name, title in datasets.items())]
+def _parts(datasets: Mapping[str, str], labelled: _Labelled, prefix: str = "") -> list[_Part]:
+    """A part for each dataset, after one for their average if there are several."""
+    average: list[_Part] = [(f"{prefix}Average", None, labelled)] if len(datasets) > 1 else []
+    return [*average, *((prefix + title, name, labelled) for name, title in datasets.items())]
 
 
 def _versus(comparison: Comparison, contrast: Contrast) -> str:

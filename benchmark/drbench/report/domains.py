@@ -73,9 +73,8 @@ def transfer(comparison: Comparison) -> Table:
         if (cell, name) not in scores:
             return DASH
         mean = over_seeds([metrics[metric] for _, metrics in scores[cell, name]])
-        counts = {
-            each.left_out_images for run, _ in scores[cell, name] for each in run.evaluations if each.dataset == name
-        }
+        evaluations = (each for run, _ in scores[cell, name] for each in run.evaluations if each.dataset == name)
+        counts = {each.left_out_images for each in evaluations}
         most = max(filter(None, counts), default=0)
         mean = mean.remarked(NOT_REREAD if None in counts else f"{most:,} left out" if most else "")
         return replace(mean, cell_id=cell.spec.cell_id, tested_on=name)
@@ -134,8 +133,7 @@ def current_evaluations(comparison: Comparison) -> dict[str, Evaluation]:
         spec = own.get(each.dataset)
         return not spec or spec.data_digest == each.data_digest or (spec.description.synthetic and not each.synthetic)
 
-    runs = (run for cell in comparison.cells.values() for run in cell.runs)
-    every = [each for run in runs for each in run.evaluations if each.dataset not in comparison.domains]
+    every = [each for run in comparison.runs for each in run.evaluations if each.dataset not in comparison.domains]
     return {each.dataset: each for each in latest_evaluations(filter(fits, every))}
 
 

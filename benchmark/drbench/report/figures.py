@@ -22,11 +22,10 @@ from drbench.report.differences import MARKS, baseline_title, marks_in_words, sh
 from drbench.report.effects import EFFECTS_CAPTION, Effect
 from drbench.report.grid import Comparison
 from drbench.report.plots import COLOURS, DASHES, DIAGONAL, About, dot, legend_of, pens_of, picture_of
-from drbench.report.ranks import RANKS_NOTE, has_tested_ranks, letter_of, ranking, ranks_caption
-from drbench.report.sheet import LINE, WIDTH, Label, Panel, Pen, limits
+from drbench.report.ranks import RANKS_NOTE, ranking, ranks_caption, tested_pairs
+from drbench.report.sheet import LINE, WIDTH, Label, Panel, Pen, Picture, limits
 from drbench.report.statistics import UNSURE, Judgement
-from drbench.report.table import Picture
-from drbench.report.verdicts import SweepTests, Verdicts, cells_in
+from drbench.report.verdicts import SweepTests, Verdicts, averaged_titles, cells_in
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
 from drbench.results.summary import Evidence
@@ -50,7 +49,7 @@ def draw(verdicts: Verdicts, effects: Sequence[Effect], no_umap: str) -> list[Pi
 
 def intervals(verdicts: Verdicts, methods: Sequence[str]) -> Iterator[Picture]:
     """Each row's difference from the baseline, with its interval and verdict."""
-    comparison, titles, lines = verdicts.comparison, verdicts.averaged_titles, []
+    comparison, titles, lines = verdicts.comparison, averaged_titles(verdicts.comparison, verdicts.contrasts), []
     pens = pens_of(comparison.all_rows, methods)
     for each in sorted(verdicts.contrasts, key=lambda each: -each.judgements[None, "qwk"].difference.estimate):
         label = comparison.label(each.row, among=[RowKey("", comparison.main_backbone)])
@@ -75,7 +74,7 @@ def what_matters(comparison: Comparison, effects: Sequence[Effect]) -> Iterator[
 def ranks(verdicts: Verdicts, methods: Sequence[str]) -> Iterator[Picture]:
     """Each row's rank with its interval, and the groups that cannot be told apart."""
     comparison, rows = verdicts.comparison, [*ranking(verdicts, "qwk")]
-    if len(rows) < _FEWEST_RANKED or not has_tested_ranks(verdicts):
+    if len(rows) < _FEWEST_RANKED or not tested_pairs(verdicts):
         return
     panels, places, height = _row_panels([comparison.label(row, among=rows) for row in rows], "rank")
     pens = pens_of(comparison.all_rows, methods)
@@ -84,7 +83,7 @@ def ranks(verdicts: Verdicts, methods: Sequence[str]) -> Iterator[Picture]:
             colour, y = pens[row].colour, places[rows.index(row)]
             panel.draw(each.interval, [y, y], Pen(colour))
             panel.draw([each.rank], [y], dot(colour))
-            panel.draw([len(rows) + 0.6], [y], Label("".join(map(letter_of, each.groups)), (0, 0.5)))
+            panel.draw([len(rows) + 0.6], [y], Label(each.groups, (0, 0.5)))
         panel.xticks = {rank: str(rank) for rank in range(1, len(rows) + 1, math.ceil(len(rows) / 6))}
         panel.xlim = 0.5, 1.3 * len(rows) + 0.5
     caption = f"{ranks_caption(verdicts)} {RANKS_NOTE} The letters are the groups."
@@ -111,11 +110,10 @@ def sensitivity(verdicts: Verdicts, methods: Sequence[str]) -> Iterator[Picture]
 def representations(verdicts: Verdicts, methods: Sequence[str], no_umap: str) -> Iterator[Picture]:
     """Figure 3: the features and the scores of the baseline, beside D-ODR or a study's plugins or last method."""
     comparison, baseline = verdicts.comparison, verdicts.baseline
-    plugins = dict.fromkeys(cell.row.method for cell in comparison.main_cells if cell.spec.is_plugin)
-    last = [
-        cell.row.method for cell in plots.trained(comparison.cells_of(comparison.rows)) if cell.row.method != baseline
-    ]
-    featured = [baseline, *([name for name in plugins if name != baseline][:_MAX_FEATURED] or last[-1:])]
+    rivals = [cell for cell in comparison.main_cells if cell.row.method != baseline]
+    plugins = [*dict.fromkeys(cell.row.method for cell in rivals if cell.spec.is_plugin)]
+    trained = [cell.row.method for cell in plots.trained(comparison.cells_of(comparison.rows))]
+    featured = [baseline, *(plugins[:_MAX_FEATURED] or [name for name in trained if name != baseline][-1:])]
     if comparison.layout.is_fixed:
         featured = ["mse" if baseline == "dodr" else baseline, "dodr"]
     for dataset, backbone in itertools.product(comparison.datasets, comparison.backbones):
@@ -130,13 +128,9 @@ def confusion_matrices(comparison: Comparison) -> Iterator[Picture]:
         if cells := [cell for cell in comparison.cells_on(dataset) if cell.evidence]:
             panels = [_matrix(comparison.label(c.row), np.mean([e.confusion for e in c.evidence], 0)) for c in cells]
             caption = "Images, as the rounded mean over seeds; the shade is the share of the row."
-            about, columns = (
-                (f"Confusion matrices: {title}", caption, cells),
-                3 if len(cells) in (5, 6, 9) else _MOST_COLUMNS,
-            )
-            yield picture_of(
-                comparison, ["confusion", dataset], about, panels, {}, columns=columns, size=(WIDTH / 2, 85)
-            )
+            name, about = ["confusion", dataset], (f"Confusion matrices: {title}", caption, cells)
+            columns = 3 if len(cells) in (5, 6, 9) else _MOST_COLUMNS
+            yield picture_of(comparison, name, about, panels, {}, columns=columns, size=(WIDTH / 2, 85))
 
 
 def _by_interest(verdicts: Verdicts) -> list[str]:

@@ -120,10 +120,10 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
-    """Print the answers and the headline tables. A note is printed once, and not at all if it is among the warnings."""
+    """Print the answers, means and verdicts. A note is printed once, and not at all if it is among the warnings."""
     said = {warning for chapter in chapters for warning in chapter.warnings}
     for chapter in chapters:
-        tables = [table.without_placeholders() for table in chapter.headline_tables]
+        tables = [*chapter.tables[0].as_shown, *chapter.tables_of("differences", "subgroups", "leaders")]
         console.print(Text(chapter.title, "bold underline"), _plain_text(tables[0].conditions, "dim"), "", sep="\n")
         for table in tables:  # the caption names the datasets, so their number is news only where it varies
             is_plain = table.columns[-1] == Column("", "Datasets") and len({r.entries[-1].text for r in table.rows}) < 2

@@ -94,53 +94,49 @@ def _frame(rows: Iterable[dict[str, object]], *more_columns: str) -> pd.DataFram
     return pd.DataFrame(list(rows), columns=[*_COMPARISON_COLUMNS, *more_columns]).astype(types)
 
 
-def _rows(verdicts: Verdicts, contrast: Contrast) -> Iterator[dict[str, object]]:
-    for dataset, metric in (key for key in contrast.judgements if key[1] in TESTED_METRICS):
-        row, shared = _row(verdicts, contrast, dataset, metric), contrast.judgements.get((dataset, SHARED + metric))
-        yield row | ({SHARED + key: value for key, value in _test(shared).items()} if shared else {})
-
-
 def _test(judgement: Judgement) -> dict[str, object]:
     low, high = judgement.difference.interval or (math.nan, math.nan)
     return {"difference": judgement.difference.estimate, "low": low, "high": high, "verdict": judgement.verdict}
 
 
-def _row(verdicts: Verdicts, contrast: Contrast, dataset: str | None, metric: str) -> dict[str, object]:
-    comparison, judgement = verdicts.comparison, contrast.judgements[dataset, metric]
-    difference = judgement.difference
-    from_seeds, from_images = difference.half_widths() if judgement.tests else (math.nan, math.nan)
-    return {
-        "method": contrast.row.method,
-        "baseline": contrast.baseline.method,
-        "backbone": contrast.row.backbone,
-        "profile": comparison.profile,
-        "protocol": comparison.protocol.name,
-        "dataset": dataset or "all",
-        "metric": metric,
-        **_test(judgement),
-        "p": judgement.p,
-        "within_margin": judgement.within_margin,
-        "margin": comparison.study.margin / 100,
-        "p_equivalence": judgement.p_equivalence,
-        "p_uncorrected": judgement.p_uncorrected,
-        "seeds": contrast.seeds_on(dataset),
-        "half_width_seeds": from_seeds,
-        "half_width_images": from_images,
-        "left_out": "" if dataset else ", ".join(contrast.left_out),
-        "tune": comparison.tune,
-        "overrides": describe(dict(contrast.row.overrides)),
-        "baseline_overrides": describe(dict(contrast.baseline.overrides)),
-        "select": str(comparison.rule),
-        "cross_fitted": comparison.is_cross_fitted,
-        "other_version": contrast.row.version,
-        "domains": ", ".join(comparison.domains),
-        "unequal_settings": contrast.inequality,
-        "baseline_backbone": contrast.baseline.backbone,
-        "family": contrast.family,
-        "family_size": judgement.tests,
-        "detectable": judgement.detectable,
-        "seeds_needed": judgement.seeds_needed(contrast.seeds_on(dataset)),
-        "images_only": difference.covers_images_alone,
-        "decode": comparison.reading.decode,
-        "handicaps": contrast.handicaps_on(dataset),
-    }
+def _rows(verdicts: Verdicts, contrast: Contrast) -> Iterator[dict[str, object]]:
+    comparison = verdicts.comparison
+    for dataset, metric in (key for key in contrast.judgements if key[1] in TESTED_METRICS):
+        judgement, shared = contrast.judgements[dataset, metric], contrast.judgements.get((dataset, SHARED + metric))
+        from_seeds, from_images = judgement.difference.half_widths() if judgement.tests else (math.nan, math.nan)
+        yield {
+            "method": contrast.row.method,
+            "baseline": contrast.baseline.method,
+            "backbone": contrast.row.backbone,
+            "profile": comparison.profile,
+            "protocol": comparison.protocol.name,
+            "dataset": dataset or "all",
+            "metric": metric,
+            **_test(judgement),
+            "p": judgement.p,
+            "within_margin": judgement.within_margin,
+            "margin": comparison.study.margin / 100,
+            "p_equivalence": judgement.p_equivalence,
+            "p_uncorrected": judgement.p_uncorrected,
+            "seeds": contrast.seeds_on(dataset),
+            "half_width_seeds": from_seeds,
+            "half_width_images": from_images,
+            "left_out": "" if dataset else ", ".join(contrast.left_out),
+            "tune": comparison.tune,
+            "overrides": describe(dict(contrast.row.overrides)),
+            "baseline_overrides": describe(dict(contrast.baseline.overrides)),
+            "select": str(comparison.rule),
+            "cross_fitted": comparison.is_cross_fitted,
+            "other_version": contrast.row.version,
+            "domains": ", ".join(comparison.domains),
+            "unequal_settings": contrast.inequality,
+            **({SHARED + key: value for key, value in _test(shared).items()} if shared else {}),
+            "baseline_backbone": contrast.baseline.backbone,
+            "family": contrast.family,
+            "family_size": judgement.tests,
+            "detectable": judgement.detectable,
+            "seeds_needed": judgement.seeds_needed(contrast.seeds_on(dataset)),
+            "images_only": judgement.difference.covers_images_alone,
+            "decode": comparison.reading.decode,
+            "handicaps": contrast.handicaps_on(dataset),
+        }

@@ -28,8 +28,6 @@ class Layout:
     methods: Sequence[str | None] = (None,)
     """The order of the rows. None stands for every method that is not named."""
     datasets: Sequence[str] = ()
-    settings: Sequence[str] = ()
-    """The order of the sweeps."""
     titles: Mapping[str, str] = field(default_factory=dict)
     """Titles for built-in methods, which replace those that the runs have."""
     marks: Mapping[str, str] = field(default_factory=dict)
@@ -90,7 +88,7 @@ class Comparison:
 
     @cached_property
     def marks(self) -> Mapping[str, str]:
-        return self.layout.marks if self.layout.is_fixed or len(self.trained_backbones) > 1 else {}
+        return self.layout.marks if self.layout.is_fixed or self.has_several_backbones else {}
 
     @property
     def name(self) -> str:
@@ -139,10 +137,9 @@ class Comparison:
         return {name: titles[name] for name in sorted(titles, key=self.layout.backbone_order)}
 
     @cached_property
-    def trained_backbones(self) -> dict[str, str]:
-        """Without those that only label imported rows."""
-        trained = {cell.spec.backbone for cell in self.cells.values() if not cell.spec.description.imported}
-        return {name: title for name, title in self.backbones.items() if name in trained}
+    def has_several_backbones(self) -> bool:
+        """Not counting those that only label imported rows."""
+        return len({cell.spec.backbone for cell in self.cells.values() if not cell.spec.description.imported}) > 1
 
     @cached_property
     def main_backbone(self) -> str:
@@ -211,7 +208,7 @@ class Comparison:
         elif key.version:
             parts.append(f"other version, {key.version}")
         marks = self._marks_of[key]
-        tells_apart = key.backbone != UNKNOWN_BACKBONE if IMPORTED in marks else len(self.trained_backbones) > 1
+        tells_apart = key.backbone != UNKNOWN_BACKBONE if IMPORTED in marks else self.has_several_backbones
         if with_backbone and key.backbone not in self.marks and tells_apart:
             parts.insert(0, self.backbones[key.backbone])
         usual = {mark for mark in marks if all(mark in self._marks_of[r] for r in self.all_rows)} - {IMPORTED, LEAKED}

@@ -1,6 +1,6 @@
 """Signs that a row lost to its recipe and not to its idea: its fits ended too early, or a linear model beats it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from drbench.core.fits import Rule
@@ -21,10 +21,18 @@ class Handicap:
     sign: str
 
 
-def handicaps_in(comparison: Comparison) -> list[Handicap]:
+def handicaps_in(comparison: Comparison) -> Iterator[Handicap]:
     cells = list(comparison.cells.values())
     floors = [cell for cell in cells if cell.spec.method in FLOORS and not cell.spec.is_plugin]
-    return [each for cell in cells if cell not in floors for each in _handicaps_of(cell, floors, comparison)]
+    for cell in (cell for cell in cells if cell not in floors):
+        spec, label, epochs = cell.spec, comparison.label(cell.row), cell.spec.recipe.epochs
+        if comparison.rule is not Rule.LAST and epochs > 1 and "epochs" not in spec.description.fixed_settings:
+            late = sum(epoch > (1 - _LAST_SHARE) * epochs for epoch in cell.values("epoch"))
+            if 2 * late > len(cell.runs):
+                yield Handicap(cell.row, spec.dataset, label, "was still improving at its last epochs")
+        gaps = (100 * (floor.mean("qwk") - cell.mean("qwk")) for floor in floors if _is_floor_of(floor, cell))
+        if max(gaps, default=0) > comparison.study.margin:
+            yield Handicap(cell.row, spec.dataset, label, "trails the floor")
 
 
 def handicap_notes(handicaps: Collection[Handicap]) -> list[str]:
@@ -34,17 +42,6 @@ def handicap_notes(handicaps: Collection[Handicap]) -> list[str]:
         "more epochs, or --tune. The column handicaps of comparisons.csv names each case."
     )
     return listing(sentence, (f"It {sign}: {a_few([*own])}" for sign, own in labels.items()), ". ")
-
-
-def _handicaps_of(cell: CellRuns, floors: Iterable[CellRuns], comparison: Comparison) -> Iterator[Handicap]:
-    spec, label, epochs = cell.spec, comparison.label(cell.row), cell.spec.recipe.epochs
-    if comparison.rule is not Rule.LAST and epochs > 1 and "epochs" not in spec.description.fixed_settings:
-        late = sum(epoch > (1 - _LAST_SHARE) * epochs for epoch in cell.values("epoch"))
-        if 2 * late > len(cell.runs):
-            yield Handicap(cell.row, spec.dataset, label, "was still improving at its last epochs")
-    gaps = (100 * (floor.mean("qwk") - cell.mean("qwk")) for floor in floors if _is_floor_of(floor, cell))
-    if max(gaps, default=0) > comparison.study.margin:
-        yield Handicap(cell.row, spec.dataset, label, "trails the floor")
 
 
 def _is_floor_of(floor: CellRuns, cell: CellRuns) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from drbench.core.catalogue import SWEEPS
 from drbench.core.fits import DEFAULT, DESCRIPTIONS, SELECT, Rule
 from drbench.core.settings import Value, describe, show
 from drbench.core.spec import RunSpec
@@ -27,6 +28,8 @@ _MARKS = {
         "images out. Repeat their `bench run` and `bench pack` where the data are."
     ),
 }
+
+_Entries = Mapping[RowKey, Sequence[Entry]]
 
 
 @dataclass(frozen=True)
@@ -59,15 +62,13 @@ def sweep_table(comparison: Comparison) -> Table:
     cells = [cell for sweep in found for cell in sweep.cells]
     datasets = comparison.datasets_of(cells)
     for sweep in found:
-        values, own = (
-            sweep.rows(comparison),
-            replace(comparison, cells={(c.row, c.spec.dataset): c for c in sweep.cells}),
-        )
-        labels = (
-            f"{comparison.label(replace(k, overrides=sweep.held))}, {sweep.key}={show(values[k])}" for k in values
-        )
+        own = replace(comparison, cells={(cell.row, cell.spec.dataset): cell for cell in sweep.cells})
+        values = sweep.rows(comparison)
         rows = mean_rows(own, [*values], datasets, SELECT if has_validation else "")
-        sections.append(Section("", [Row(label, row.entries) for label, row in zip(labels, rows, strict=True)]))
+        for index, (key, value) in enumerate(values.items()):
+            label = f"{comparison.label(replace(key, overrides=sweep.held))}, {sweep.key}={show(value)}"
+            rows[index] = replace(rows[index], label=label)
+        sections.append(Section("", rows))
     best = "Chosen: the best mean on the validation images, whatever the test images show." if has_validation else BOLD
     if comparison.protocol.has_folds:
         best += " One fold's validation images are other folds' test images, so only --tune keeps the two fully apart."
@@ -105,11 +106,9 @@ def chosen_trials(comparison: Comparison) -> Table:
         for cell in comparison.cells_of([key]):
             for trial, drawn in (each for run in cell.runs for each in run.trials):
                 wins[trial, describe(drawn) or "the defaults"][cell.spec.dataset] += 1
-        rows = []
+        rows, run_on = [], comparison.common_datasets([key])
         for (trial, settings), counts in sorted(wins.items()):
-            times = [
-                Entry.of(counts[name], 0) if (key, name) in comparison.cells else DASH for name in comparison.datasets
-            ]
+            times = [Entry.of(counts[name], 0) if name in run_on else DASH for name in comparison.datasets]
             rows.append(Row(f"Trial {trial}", [Entry(settings), *times]))
         sections.append(Section(comparison.label(key), rows))
     caption = "How often each trial was chosen, over all splits and seeds."
@@ -125,7 +124,7 @@ def sweeps(comparison: Comparison) -> list[Sweep]:
     """Find the settings of which some method has run several values, with all else the same."""
     found = []
     varied = {name for row in comparison.all_rows for name, _ in row.overrides}
-    for key in sorted(varied, key=lambda name: ([*comparison.layout.settings, name].index(name), name)):
+    for key in sorted(varied, key=lambda name: ([*SWEEPS, name].index(name), name)):
         lines = defaultdict(list)
         for row in comparison.all_rows:
             held = tuple(pair for pair in row.overrides if pair[0] != key)
@@ -155,11 +154,7 @@ def mean_rows(
     return rows_with_best(comparison, {key: list(entries(key)) for key in keys}, judged)
 
 
-def rows_with_best(
-    comparison: Comparison,
-    grid: Mapping[RowKey, Sequence[Entry]],
-    judged: Mapping[RowKey, Sequence[Entry]] | None = None,
-) -> list[Row]:
+def rows_with_best(comparison: Comparison, grid: _Entries, judged: _Entries | None = None) -> list[Row]:
     """Label the rows, and make each column's best mean on each backbone bold, to one decimal: ties are all bold.
 
     A row that stands alone is the best of nothing. If `judged` has other numbers that decide, the best is

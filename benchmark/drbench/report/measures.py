@@ -13,16 +13,7 @@ from drbench.report.means import SPREAD_NOTE, dataset_sections, epoch_note, inte
 from drbench.report.statistics import ALPHA
 from drbench.report.table import DASH, Column, Entry, Table, few_seeds, over_seeds
 from drbench.results.measures import BINS
-from drbench.results.summary import (
-    LEVEL,
-    REFERRED,
-    SCREENED_GRADES,
-    Calibration,
-    Estimate,
-    Referral,
-    Screening,
-    screening_key,
-)
+from drbench.results.summary import LEVEL, REFERRED, SCREENED_GRADES, Estimate, Screening, screening_key
 
 _MEASURES = {
     "accuracy": Column("Percent", "Accuracy"),
@@ -54,8 +45,10 @@ def ordinal_measures(comparison: Comparison) -> Table:
     retinal = comparison.retinopathy_datasets
     columns = _MEASURES | (_REFERABLE if retinal else {}) | _AUCS
 
-    def entries(cell: CellRuns) -> list[Entry]:
-        return [_measured(cell, key, in_grades=column.group == "Grades") for key, column in columns.items()]
+    def entries(cell: CellRuns) -> Iterator[Entry]:
+        for key, column in columns.items():
+            values = cell.measured(key)
+            yield over_seeds(values, scale=1, digits=2) if column.group == "Grades" else over_seeds(values)
 
     notes = [
         SPREAD_NOTE,
@@ -117,8 +110,8 @@ def screening(comparison: Comparison, *, by_patient: bool) -> Table:
 
 def calibration(comparison: Comparison) -> Table:
     def entries(cell: CellRuns) -> Iterator[Entry]:
-        yield _with_interval([each.ranked_probability_score for each in calibrations(cell)], scale=1, digits=3)
-        yield _with_interval([each.error for each in calibrations(cell)])
+        yield _with_interval([each.ranked_probability_score for each in cell.calibrations], scale=1, digits=3)
+        yield _with_interval([each.error for each in cell.calibrations])
 
     caption = "How far the probabilities can be believed. Lower is better."
     columns = Column.grid([""], ("Ranked probability score", "Calibration error, points"))
@@ -139,7 +132,7 @@ def ranges(comparison: Comparison) -> Table:
     grades = range(max(cell.spec.description.num_grades for cell in comparison.cells.values()))
 
     def entries(cell: CellRuns) -> Iterator[Entry]:
-        found = referrals(cell)
+        found = cell.referrals
         yield over_seeds([each.size for each in found], scale=1, digits=2)
         yield over_seeds([each.coverage for each in found])
         for grade in grades:
@@ -170,7 +163,7 @@ def ranges(comparison: Comparison) -> Table:
 
 def recall(comparison: Comparison) -> Table:
     grades = range(max(cell.spec.description.num_grades for cell in comparison.cells.values()))
-    sections = dataset_sections(comparison, lambda cell: [_measured(cell, f"recall_{grade}") for grade in grades])
+    sections = dataset_sections(comparison, lambda cell: [over_seeds(cell.measured(f"recall_{n}")) for n in grades])
     notes = [SPREAD_NOTE]
     for name, title in comparison.datasets.items():
         if runs := [run for cell in comparison.cells_on(name) for run in cell.evidence]:
@@ -217,14 +210,6 @@ def is_optimistic(found: Iterable[Screening]) -> bool:
     return any(each.points and each.points.is_optimistic for each in found)
 
 
-def calibrations(cell: CellRuns) -> list[Calibration]:
-    return [run.calibration for run in cell.evidence if run.calibration]
-
-
-def referrals(cell: CellRuns) -> list[Referral]:
-    return [run.referral for run in cell.evidence if run.referral]
-
-
 def mean_estimate(estimates: Sequence[Estimate]) -> Estimate:
     """The mean over seeds of a measure from 0 to 1. On each side, the seeds' and the patients' parts add as squares.
 
@@ -235,11 +220,6 @@ def mean_estimate(estimates: Sequence[Estimate]) -> Estimate:
     from_seeds = special.stdtrit(seeds - 1, ALPHA / 2) * values.std(ddof=1) / np.sqrt(seeds) if seeds > 1 else 0
     below, above = np.hypot(from_seeds, np.maximum([mean - low, high - mean], 0))
     return float(mean), max(0.0, float(mean - below)), min(1.0, float(mean + above))
-
-
-def _measured(cell: CellRuns, key: str, *, in_grades: bool = False) -> Entry:
-    values = [run.measures[key] for run in cell.evidence if key in run.measures]
-    return over_seeds(values, scale=1, digits=2) if in_grades else over_seeds(values)
 
 
 def _with_interval(estimates: Sequence[Estimate], *, scale: float = 100, digits: int = 1, remark: str = "") -> Entry:

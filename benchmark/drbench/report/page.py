@@ -49,13 +49,17 @@ def render_page(chapters: Sequence[Chapter], files: Mapping[str, bytes], results
     environment.globals |= {"PHONE": PHONE, "PAPER": PAPER, **{each.__name__: each for each in functions}}
     studies, commands = redo([chapter.verdicts for chapter in chapters])
     downloads = {**files, **{name: text.encode() for name, text in studies.items()}}
-    shown = [replace(each, tables=[part for table in each.tables for part in _as_shown(table)]) for each in chapters]
-    originals = {id(table) for chapter in chapters for table in chapter.tables}
-    for table in (table for chapter in shown for table in chapter.tables if id(table) not in originals):
-        downloads |= table_files(table)
+    shown: dict[Chapter, list[Table]] = defaultdict(list)
+    for chapter in chapters:
+        for table in (part for each in chapter.tables for part in each.as_shown):
+            table = replace(table, title=_TITLES.get(table.title, table.title))
+            shown[chapter].append(table)
+            if table not in chapter.tables:
+                downloads |= table_files(table)
     comparisons = [chapter.comparison for chapter in chapters]
     return environment.get_template("page.html").render(
-        chapters=shown,
+        chapters=chapters,
+        shown=shown,
         results=results,
         downloads=downloads,
         terms=terms(comparisons),
@@ -112,11 +116,6 @@ def terms(comparisons: Sequence[Comparison]) -> dict[str, str]:
 def _data_url(content: bytes, name: str) -> str:
     kind = _MEDIA_TYPES.get(PurePosixPath(name).suffix, "application/octet-stream")
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _as_shown(table: Table) -> Sequence[Table]:
-    titled = replace(table, title=_TITLES[table.title]) if table.title in _TITLES else table
-    return table.on_page or [titled.without_placeholders()]
 
 
 def _datasets(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
@@ -176,10 +175,9 @@ def training(comparisons: Sequence[Comparison]) -> str:
         if recipe.lora:
             trained += ", through low-rank updates"
         parts.append(f"{trained} ({count(recipe.epochs, 'epoch')} at {recipe.image_size} px)")
-    name = comparisons[0].profile
-    remark = (
-        "Its defaults are the D-ODR paper's." if name == "paper" else "It is lighter than the D-ODR paper's recipe."
-    )
+    name, remark = comparisons[0].profile, "It is lighter than the D-ODR paper's recipe."
+    if name == "paper":
+        remark = "Its defaults are the D-ODR paper's."
     if comparisons[0].has_stand_ins:
         remark = "Tiny random networks stand in for the pretrained ones, so it measures nothing."
     return f"The profile {name} trains {in_words(parts)}. {remark}"

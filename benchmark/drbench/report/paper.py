@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib import resources
 
-from drbench.core.catalogue import SUITES, SWEEPS
+from drbench.core.catalogue import SUITES
 from drbench.core.fits import Rule
 from drbench.core.settings import describe
 from drbench.core.spec import RunSpec
@@ -38,7 +38,6 @@ _TABLE_2 = {"mse": "Baseline", **_ABLATIONS, "dodr": "D-ODR"}
 _LAYOUT = Layout(
     methods=[*_BASELINES, None, *_ABLATIONS, "dodr"],
     datasets=PAPER_DATASETS,
-    settings=list(SWEEPS),
     titles={**_BASELINES, "dodr": "D-ODR", **{name: f"D-ODR {title}" for name, title in _ABLATIONS.items()}},
     marks={"vit-b16": "†", "retfound": "‡"},
     ablations=dict.fromkeys(_ABLATIONS, "dodr"),
@@ -113,7 +112,7 @@ def stage_aware(comparison: Comparison) -> Table:
 
     def our_row(cell: CellRuns) -> Row:
         kappa = over_seeds(cell.values("qwk"), scale=1, digits=4)
-        error = over_seeds([run.measures["mse"] for run in cell.evidence], scale=1, digits=4)
+        error = over_seeds(cell.measured("mse"), scale=1, digits=4)
         return Row(f"{comparison.label(cell.row)} on {comparison.datasets[cell.spec.dataset]}", [kappa, error])
 
     cells = [cell for cell in comparison.main_cells if cell.row.method == "stage-aware" and not cell.spec.is_plugin]
@@ -160,9 +159,14 @@ def table_datasets(comparison: Comparison) -> dict[str, str]:
 
 
 def _means(comparison: Comparison, which: int, caption: str, sections: list[Section], keys: list[RowKey]) -> Table:
+    """Table 1 or 2. The page shows it with only what was run, and without the paper's names for the rows."""
     cells, columns = comparison.cells_of(keys), Column.grid(table_datasets(comparison).values(), METRICS.values())
-    about = f"table{which}", f"Table {which}", caption, columns, sections, notes_on_means(comparison, cells), cells
-    return replace(Table.of(comparison, *about), has_placeholders=True)
+    notes = notes_on_means(comparison, cells)
+    table = Table.of(comparison, f"table{which}", f"Table {which}", caption, columns, sections, notes, cells)
+    filled = [n for n in range(len(columns)) if any(row.entries[n] is not DASH for row in table.rows)]
+    run = [Section(each.heading, [row for row in each.rows if not row.is_empty]) for each in table.sections]
+    plain = replace(table, sections=run).with_rows(lambda row: replace(row, name_in_paper=""))
+    return replace(table, on_page=[plain.with_columns(filled)])
 
 
 def _table_1_rows(comparison: Comparison) -> list[RowKey]:

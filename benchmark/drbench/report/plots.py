@@ -10,10 +10,9 @@ import numpy as np
 from drbench.core.wording import count
 from drbench.report.cells import CellRuns, RowKey
 from drbench.report.grid import Comparison
-from drbench.report.measures import calibrations, is_optimistic, mean_estimate, referrals, screenings
-from drbench.report.sheet import Legend, Panel, Pen, paint, slug
+from drbench.report.measures import is_optimistic, mean_estimate, screenings
+from drbench.report.sheet import Legend, Panel, Pen, Picture, paint, slug
 from drbench.report.statistics import UNSURE
-from drbench.report.table import Picture
 from drbench.results.summary import FALSE_POSITIVE_RATES, REFERRED, SCREENED_GRADES
 
 # Okabe and Ito's, which suit colour-blind readers. The first is the baseline's.
@@ -120,9 +119,9 @@ def _roc_curves(comparison: Comparison, cells: Sequence[CellRuns], methods: Sequ
 
 
 def _reliability(comparison: Comparison, cells: Sequence[CellRuns], methods: Sequence[str]) -> Iterator[Picture]:
-    plots = _Plots(comparison, cells := [*filter(calibrations, cells)], methods)
+    plots = _Plots(comparison, cells := [cell for cell in cells if cell.calibrations], methods)
     for cell in cells:
-        images, right, expected = np.mean([each.bins for each in calibrations(cell)], axis=0).T
+        images, right, expected = np.mean([each.bins for each in cell.calibrations], axis=0).T
         full, pen = images >= _FEWEST_IN_A_BIN, plots.pens[cell.row]
         panel = plots.panel(cell, "probability of the likeliest grade, percent", "right, percent", is_square=True)
         xs, ys = (100 * each[full] / images[full] for each in (expected, right))
@@ -135,10 +134,10 @@ def _reliability(comparison: Comparison, cells: Sequence[CellRuns], methods: Seq
 
 
 def _referral(comparison: Comparison, cells: Sequence[CellRuns], methods: Sequence[str]) -> Iterator[Picture]:
-    plots = _Plots(comparison, cells := [*filter(referrals, cells)], methods)
+    plots = _Plots(comparison, cells := [cell for cell in cells if cell.referrals], methods)
     for cell in cells:
         panel = plots.panel(cell, "images referred, percent", "QWK of the rest, percent")
-        panel.draw(REFERRED, 100 * np.mean([each.qwk for each in referrals(cell)], axis=0), plots.pens[cell.row])
+        panel.draw(REFERRED, 100 * np.mean([each.qwk for each in cell.referrals], axis=0), plots.pens[cell.row])
     caption = (
         "QWK once each method has referred its least certain images, as the mean over seeds. Referring at random would "
         "give a flat line. QWK also rises when the middle grades are referred, and each method keeps other images."

@@ -21,8 +21,8 @@ class Rank:
     mean: float
     rank: int
     interval: tuple[int, int]
-    groups: list[int]
-    """The numbers of its groups, from 0 for the highest."""
+    groups: str
+    """The letters of its groups, from a for the highest."""
 
 
 def ranking(verdicts: Verdicts, metric: str) -> dict[RowKey, Rank]:
@@ -30,14 +30,15 @@ def ranking(verdicts: Verdicts, metric: str) -> dict[RowKey, Rank]:
     (rows, datasets), cells = verdicts.grid, verdicts.comparison.cells
     means = {row: statistics.fmean(cells[row, name].mean(metric) for name in datasets) for row in rows}
     rows = sorted(rows, key=lambda row: -means[row])
-    wins = {(each.row, each.baseline) for each in verdicts.grid_pairs if each.verdict(metric) == "better"}
-    wins |= {(each.baseline, each.row) for each in verdicts.grid_pairs if each.verdict(metric) == "worse"}
+    tests = [(each.row, each.baseline, each.judgements[None, metric].verdict) for each in verdicts.grid_pairs]
+    wins = {(row, other) for row, other, verdict in tests if verdict == "better"}
+    wins |= {(other, row) for row, other, verdict in tests if verdict == "worse"}
     groups, found = _groups(rows, wins), {}
     for position, row in enumerate(rows):
         rank = 1 + sum(mean > means[row] for mean in means.values())
         best = 1 + sum((other, row) in wins for other in rows)
         worst = sum((row, other) not in wins for other in rows)
-        own = [number for number, group in enumerate(groups) if position in group]
+        own = "".join(_letter(number) for number, group in enumerate(groups) if position in group)
         # A test may rest on fewer seeds than the mean, and then disagree with it.
         found[row] = Rank(means[row], rank, (min(best, rank), max(worst, rank)), own)
     return found
@@ -45,12 +46,11 @@ def ranking(verdicts: Verdicts, metric: str) -> dict[RowKey, Rank]:
 
 def ranks_table(verdicts: Verdicts) -> Table:
     comparison, rankings = verdicts.comparison, [ranking(verdicts, metric) for metric in METRICS]
-    is_tested = has_tested_ranks(verdicts)
+    is_tested = tested_pairs(verdicts) > 0
 
     def entries(each: Rank) -> list[Entry]:
-        rank = Entry.of(each.rank, 0, each.interval)
-        tested = [rank, Entry("".join(map(letter_of, each.groups)))] if is_tested else [Entry.of(each.rank, 0), DASH]
-        return [Entry.of(100 * each.mean), *tested]
+        rank = Entry.of(each.rank, 0, each.interval if is_tested else ())
+        return [Entry.of(100 * each.mean), rank, Entry(each.groups) if is_tested else DASH]
 
     rows = [Row(comparison.label(row), [e for own in rankings for e in entries(own[row])]) for row in rankings[0]]
     columns = Column.grid(METRICS.values(), ("Mean", "Rank", "Groups"))
@@ -59,21 +59,21 @@ def ranks_table(verdicts: Verdicts) -> Table:
     return Table.of(comparison, "ranks", "Ranks", caption, columns, [Section("", rows)], notes, cells)
 
 
-def has_tested_ranks(verdicts: Verdicts) -> bool:
-    return any(each.judgements[None, "qwk"].tests for each in verdicts.grid_pairs)
+def tested_pairs(verdicts: Verdicts) -> int:
+    return max((each.judgements[None, "qwk"].tests for each in verdicts.grid_pairs), default=0)
 
 
 def ranks_caption(verdicts: Verdicts) -> str:
     comparison, (rows, datasets) = verdicts.comparison, verdicts.grid
     text = f"Ranked by the results {over_datasets([comparison.datasets[name] for name in datasets])}; 1 is the best."
-    if tests := max((each.judgements[None, "qwk"].tests for each in verdicts.grid_pairs), default=0):
+    if tests := tested_pairs(verdicts):
         text += f" Family: {verdicts.grid_pairs[0].family}, {tests:,} for each metric."
     if others := [comparison.label(row) for row in comparison.rows if row not in rows]:
         text += f" Left out, for lack of a dataset: {in_words(others)}."
     return text
 
 
-def letter_of(group: int) -> str:
+def _letter(group: int) -> str:
     primes, index = divmod(group, len(string.ascii_lowercase))
     return string.ascii_lowercase[index] + "'" * primes
 

@@ -36,11 +36,10 @@ def redo(all_verdicts: Sequence[Verdicts]) -> tuple[dict[str, str], list[str]]:
     else:
         texts = [each.to_toml() for comparison in comparisons for each in _studies_of(comparison)]
         words = {key: options.pop(key) for key in WORDS if key in options}
-        flags = {"methods": ",".join(study.named_methods), **options, "study": words and "report.toml"}.items()
-        pairs = (
-            (f"--{key.replace('_', '-')}", str(value))[: 1 if value is True else 2] for key, value in flags if value
-        )
-        report = [word for pair in pairs for word in pair]
+        flags, report = {"methods": ",".join(study.named_methods), **options, "study": words and "report.toml"}, []
+        for key, value in flags.items():
+            if value:
+                report += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
     studies = {"study.toml" if len(texts) == 1 else f"study-{n}.toml": text for n, text in enumerate(texts, 1)}
     commands = [
         *_data_commands(comparisons),
@@ -113,12 +112,10 @@ def _evaluations(comparisons: Sequence[Comparison]) -> Iterator[str]:
 def _studies_of(comparison: Comparison) -> Iterator[Study]:
     """Yield studies that ask for a comparison's runs. A study is a full grid, so other shapes need several."""
     for grid, asked in _grids(comparison).items():
-        studies: list[dict[str, _Settings]] = []
+        studies: dict[int, dict[str, _Settings]] = defaultdict(dict)
         for method, settings in asked:  # a method stands in a study once
-            if not (free := [study for study in studies if method not in study]):
-                studies.append({})
-            (free or studies[-1:])[0][method] = settings
-        yield from (_study(comparison, grid, each) for each in studies)
+            studies[sum(method in study for study in studies.values())][method] = settings
+        yield from (_study(comparison, grid, each) for each in studies.values())
 
 
 def _study(comparison: Comparison, grid: _Grid, methods: Mapping[str, _Settings]) -> Study:

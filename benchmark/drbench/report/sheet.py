@@ -82,6 +82,20 @@ class Panel:
         self.draw([left, right, right, left, left], [low, low, high, high, low], pen)
 
 
+@dataclass(frozen=True)
+class Picture:
+    """A figure as its files."""
+
+    name: str
+    title: str
+    caption: str
+    pdf: bytes
+    png: bytes
+    size: tuple[float, float]
+    tiles: list[tuple[float, float, float, float]]
+    """The left, top, width and height of each part that can be read alone."""
+
+
 class _Outline(Path):
     def get_extents(self, transform: Any = None, **_: Any) -> Bbox:
         """The box of the control points. The exact one, which the PDF does not need, takes half of the drawing."""

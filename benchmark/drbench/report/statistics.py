@@ -137,6 +137,17 @@ def unpaired_difference(ours: Floats, theirs: Floats, resampled: Floats) -> Diff
     return Difference(sides[0].estimate - sides[1].estimate, *_seeds_part(sides), sides[0].image_variance, resampled)
 
 
+def difference_between(first: Sequence[Floats], second: Sequence[Floats], imported: Sequence[bool]) -> Difference:
+    """Each side has an array for each seed. Imported files are paired with nobody's seeds, and one is a fixed model."""
+    ours, theirs = np.array(first), np.array(second)
+    if not any(imported):
+        by_seed = ours - theirs
+        return paired_difference(by_seed[:, 0], by_seed[:, 1:].mean(axis=0))
+    found = unpaired_difference(ours[:, 0], theirs[:, 0], ours[:, 1:].mean(axis=0) - theirs[:, 1:].mean(axis=0))
+    is_one_file = (imported[0] and len(ours) == 1) or (imported[1] and len(theirs) == 1)
+    return replace(found, seed_variance=0, seed_freedom=math.inf) if is_one_file else found
+
+
 def average(differences: Sequence[Difference], *, share_images: bool = False) -> Difference:
     """The mean over datasets. Where they share images, their luck does not cancel, so each resample is averaged."""
     count, (seed_variance, freedom) = len(differences), _seeds_part(differences)

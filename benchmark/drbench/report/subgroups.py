@@ -37,25 +37,23 @@ _NOTE = (
 )
 
 
-def subgroup_table(comparison: Comparison) -> Table | None:
-    """Each row's results on the test images that share a value of the column `study.by`."""
-    study, store = comparison.study, Store(comparison.study.results)
-    if not study.by:
-        return None
+def subgroup_table(comparison: Comparison, column: str) -> Table:
+    """Each row's results on the test images that share a value of the column."""
+    store = Store(comparison.study.results)
     if all(folder.is_unpacked() for folder in store.folders()):
         raise InputError("--by needs each image's name, and a pack holds none. Give it where the runs were trained.")
-    values, sections = _values(comparison, store, study.by), []
+    values, sections = _values(comparison, store, column), []
     for dataset, title in comparison.datasets.items():
         rows: dict[str | None, list[Row]] = {}
         for cell in comparison.cells_on(dataset):
             for value, entries in _entries(cell, store, values):
                 rows.setdefault(value, []).append(Row(comparison.label(cell.row), entries))
         for value in sorted(rows, key=lambda value: (not value, whole_number(value or "") or 0, value or "")):
-            heading = "not split" if value is None else f"{study.by} = {value}" if value else f"no {study.by}"
+            heading = "not split" if value is None else f"{column} = {value}" if value else f"no {column}"
             sections.append(Section(f"{title}: {heading}", rows[value]))
-    caption = f"Results on the test images that share a value of '{study.by}', in points."
+    caption = f"Results on the test images that share a value of '{column}', in points."
     notes = [interval_note(comparison), _NOTE]
-    return Table.of(comparison, "subgroups", f"Results by {study.by}", caption, _COLUMNS, sections, notes)
+    return Table.of(comparison, "subgroups", f"Results by {column}", caption, _COLUMNS, sections, notes)
 
 
 def data_roots(given: Path | None, folders: Sequence[RunFolder]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""A table as plain text and numbers, and a figure as its files."""
+"""A table as plain text and numbers."""
 
 import itertools
 import statistics
@@ -19,6 +19,8 @@ class Entry:
     """The values for CSV, by the suffix that each adds to its column's name."""
     cell_id: str = ""
     """The cell whose runs the page links it to. It is set only if the list of runs shows their numbers."""
+    metric: str = ""
+    """For a cell's mean on its own dataset, what it is the mean of."""
     tested_on: str = ""
     """For a number from `bench eval`, the dataset that the runs were tested on."""
 
@@ -80,12 +82,10 @@ class Table:
     notes: Sequence[str] = ()
     conditions: str = ""
     """The backbones, profile and protocol of its numbers."""
-    has_placeholders: bool = False
-    """Whether it keeps the paper's rows and columns even where nothing was run."""
     corner: str = "Model"
     """The heading of the rows' names."""
     on_page: Sequence["Table"] = ()
-    """What the page shows instead of it, if anything. Its own files keep the layout that programs read."""
+    """What the page and the terminal show instead, if anything. Its own files keep the layout that programs read."""
 
     @classmethod
     def of(
@@ -116,18 +116,22 @@ class Table:
     def is_empty(self) -> bool:
         return all(row.is_empty for row in self.rows)
 
+    @property
+    def as_shown(self) -> Sequence["Table"]:
+        return self.on_page or [self]
+
     def groups(self) -> list[tuple[str, range]]:
         """The heading and the indices of each group of adjacent columns."""
         starts = [n for n, column in enumerate(self.columns) if n == 0 or column.group != self.columns[n - 1].group]
         spans = map(range, starts, [*starts[1:], len(self.columns)])
         return [(self.columns[span.start].group, span) for span in spans]
 
+    def with_rows(self, change: Callable[[Row], Row]) -> "Table":
+        return replace(self, sections=[Section(each.heading, [*map(change, each.rows)]) for each in self.sections])
+
     def with_columns(self, indices: Sequence[int]) -> "Table":
-        sections = [
-            Section(section.heading, [replace(row, entries=[row.entries[n] for n in indices]) for row in section.rows])
-            for section in self.sections
-        ]
-        return replace(self, columns=[self.columns[n] for n in indices], sections=sections)
+        table = self.with_rows(lambda row: replace(row, entries=[row.entries[n] for n in indices]))
+        return replace(table, columns=[self.columns[n] for n in indices])
 
     def split(self, fits: Callable[[list[int]], bool]) -> list["Table"]:
         """In parts whose columns fit. A group with a heading stays together, unless it does not fit alone."""
@@ -138,32 +142,6 @@ class Table:
                     parts.append([])
                 parts[-1].append(index)
         return [self.with_columns(part) for part in parts]
-
-    def without_placeholders(self) -> "Table":
-        """With only what was run, and without a publication's names for the rows."""
-        if not self.has_placeholders:
-            return self
-        filled = [n for n in range(len(self.columns)) if any(row.entries[n] is not DASH for row in self.rows)]
-        sections = [
-            Section(section.heading, [Row(row.label, row.entries) for row in section.rows if not row.is_empty])
-            for section in self.sections
-        ]
-        return replace(self, sections=sections, has_placeholders=False).with_columns(filled)
-
-
-@dataclass(frozen=True)
-class Picture:
-    """A figure as its files."""
-
-    name: str
-    title: str
-    caption: str
-    pdf: bytes
-    png: bytes
-    size: tuple[float, float]
-    """In points."""
-    tiles: list[tuple[float, float, float, float]]
-    """The left, top, width and height of each part that can be read alone."""
 
 
 def number(value: float, digits: int = 1, *, signed: bool = False) -> str:
@@ -184,7 +162,7 @@ def over_seeds(values: Sequence[float], *, scale: float = 100, digits: int = 1, 
 
 def mean_entry(cell: CellRuns, metric: str) -> Entry:
     """A cell's mean QWK or F1, which the page links to its runs."""
-    return replace(over_seeds(cell.values(metric)), cell_id=cell.spec.cell_id)
+    return replace(over_seeds(cell.values(metric)), cell_id=cell.spec.cell_id, metric=metric)
 
 
 def in_points(difference: Difference) -> Entry:

@@ -1,13 +1,10 @@
 """Tests rows against each other, in families of tests. `bench report` and `drbench.api.compare` share this."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-
-import numpy as np
 
 from drbench.core.catalogue import METHODS
 from drbench.core.settings import Value, show, values_of
@@ -19,16 +16,8 @@ from drbench.report.grid import Comparison, comparisons_of
 from drbench.report.handicaps import Handicap, handicaps_in
 from drbench.report.means import Sweep, sweeps
 from drbench.report.paper import layout_for
-from drbench.report.statistics import (
-    Difference,
-    Judgement,
-    average,
-    judge_family,
-    paired_difference,
-    unpaired_difference,
-)
+from drbench.report.statistics import Difference, Judgement, average, difference_between, judge_family
 from drbench.results.reading import Results, read_results
-from drbench.results.resampling import Floats
 from drbench.results.store import Store
 from drbench_datasets.files import fold
 
@@ -71,9 +60,6 @@ class Contrast:
     def seeds_on(self, dataset: str | None) -> int:
         """The number of seeds on a dataset, or for the average the fewest on any."""
         return min(self.seeds[name] for name in ([dataset] if dataset else self.averaged))
-
-    def verdict(self, metric: str) -> str:
-        return self.judgements[None, metric].verdict
 
 
 @dataclass(frozen=True)
@@ -135,7 +121,7 @@ class Verdicts:
 
     @cached_property
     def handicaps(self) -> list[Handicap]:
-        return handicaps_in(self.comparison)
+        return list(handicaps_in(self.comparison))
 
     @cached_property
     def contrasts(self) -> list[Contrast]:
@@ -161,9 +147,8 @@ class Verdicts:
     def grid(self) -> tuple[list[RowKey], list[str]]:
         """The rows and datasets of the largest full grid of two or more rows. Other means would not compare."""
         comparison, grids = self.comparison, []
-        for datasets in sorted(
-            {tuple(comparison.common_datasets(pair)) for pair in every_pair(comparison.rows)} - {()}
-        ):
+        shared = {tuple(comparison.common_datasets(pair)) for pair in every_pair(comparison.rows)}
+        for datasets in sorted(shared - {()}):
             rows = [row for row in comparison.rows if all((row, name) in comparison.cells for name in datasets)]
             grids.append((rows, list(datasets)))
         return max(grids, key=lambda grid: (len(grid[0]) * len(grid[1]), len(grid[1])), default=([], []))
@@ -175,12 +160,6 @@ class Verdicts:
         if len(rows) * len(datasets) == len(self.comparison.main_cells):
             return self.pairs
         return self.family("all pairs of the ranked rows", every_pair(rows), datasets)
-
-    @property
-    def averaged_titles(self) -> list[str]:
-        """The titles of the datasets that any contrast averages over."""
-        averaged = {name for contrast in self.contrasts for name in contrast.averaged}
-        return [title for name, title in self.comparison.datasets.items() if name in averaged]
 
     def family(self, name: str, pairs: Iterable[tuple[RowKey, RowKey]], datasets: Sequence[str] = ()) -> list[Contrast]:
         """Test pairs of rows, with one correction for each dataset and metric. `datasets` limits them to some."""
@@ -201,21 +180,21 @@ class Verdicts:
         return contrasts
 
     def _contrast(self, row: RowKey, other: RowKey, family: str, datasets: Sequence[str]) -> Contrast | None:
-        by_dataset, seeds = {}, {}
+        by_dataset: dict[str, dict[str, Difference]] = {}
+        seeds = {}
         for dataset in datasets or self.comparison.common_datasets([row, other]):
             cells = self.comparison.cells[row, dataset], self.comparison.cells[other, dataset]
             ours, theirs = (cell.estimates for cell in cells)
             imported = [cell.spec.description.imported for cell in cells]
-            used = [list(ours["qwk"]), list(theirs["qwk"])]
+            our_seeds, their_seeds = list(ours["qwk"]), list(theirs["qwk"])
             if not any(imported):
-                used = [[seed for seed in used[0] if seed in used[1]]] * 2
-            if all(used) and cells[0].left_out == cells[1].left_out:  # else they were scored on different images
-                seeds[dataset] = min(map(len, used))
-                by_dataset[dataset] = {
-                    key: _difference([ours[key][n] for n in used[0]], [theirs[key][n] for n in used[1]], imported)
-                    for key in ours
-                    if ours[key].keys() >= {*used[0]} and theirs[key].keys() >= {*used[1]}
-                }
+                our_seeds = their_seeds = [seed for seed in our_seeds if seed in their_seeds]
+            if our_seeds and their_seeds and cells[0].left_out == cells[1].left_out:  # else their images differ
+                seeds[dataset], by_dataset[dataset] = min(len(our_seeds), len(their_seeds)), {}
+                for key in ours:
+                    if ours[key].keys() >= {*our_seeds} and theirs[key].keys() >= {*their_seeds}:
+                        sides = [ours[key][n] for n in our_seeds], [theirs[key][n] for n in their_seeds]
+                        by_dataset[dataset][key] = difference_between(*sides, imported)
         if not seeds:
             return None
         specs = (self.comparison.cells[key, next(iter(seeds))].spec for key in (row, other))
@@ -289,15 +268,9 @@ def cells_in(comparison: Comparison, contrasts: Iterable[Contrast]) -> list[Cell
     return comparison.cells_of(dict.fromkeys(row for each in contrasts for row in (each.row, each.baseline)))
 
 
-def _difference(ours: Sequence[Floats], theirs: Sequence[Floats], imported: Sequence[bool]) -> Difference:
-    """Each side has an array for each seed. Imported files are paired with nobody's seeds, and one is a fixed model."""
-    if not any(imported):
-        by_seed = np.subtract(ours, theirs)
-        return paired_difference(by_seed[:, 0], by_seed[:, 1:].mean(axis=0))
-    first, second = np.array(ours), np.array(theirs)
-    found = unpaired_difference(first[:, 0], second[:, 0], first[:, 1:].mean(axis=0) - second[:, 1:].mean(axis=0))
-    is_one_file = any(len(side) == 1 for side in itertools.compress((ours, theirs), imported))
-    return replace(found, seed_variance=0, seed_freedom=math.inf) if is_one_file else found
+def averaged_titles(comparison: Comparison, contrasts: Sequence[Contrast]) -> list[str]:
+    """The titles of the datasets that any of the contrasts averages over."""
+    return [title for name, title in comparison.datasets.items() if any(name in each.averaged for each in contrasts)]
 
 
 def _closest(row: RowKey, candidates: Sequence[RowKey]) -> RowKey:

@@ -38,11 +38,8 @@ def worst_case_files(comparisons: Sequence[Comparison], warn: Tell) -> dict[str,
     files, store = {}, Store(study.results)
     for comparison in comparisons:
         for dataset, title in comparison.datasets.items():
-            cells = comparison.cells_on(dataset)
-            folders = [[store.folder(run.run_id) for run in cell.runs] for cell in cells]
-            predicted = [
-                [found for each in own if (found := image_columns(each, comparison.reading))] for own in folders
-            ]
+            folders = [[store.folder(run.run_id) for run in cell.runs] for cell in comparison.cells_on(dataset)]
+            predicted = [[found for each in own if (found := image_columns(each, study.reading))] for own in folders]
             used, wanted = sum(map(len, predicted)), sum(map(len, folders))
             if used < wanted:
                 warn(
