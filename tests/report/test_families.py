@@ -9,7 +9,7 @@ import pytest
 from drbench.errors import InputError
 from drbench.plan.study import read_study
 from drbench.report.differences import verdict_tables, with_marks
-from drbench.report.effects import effects_of
+from drbench.report.effects import effects_of, effects_table
 from drbench.report.findings import answer, leaders, warnings_of
 from drbench.report.formats import latex_table, markdown
 from drbench.report.frames import comparisons_frame, pairs_frame, settings_frame
@@ -178,3 +178,4 @@ def test_the_effects_are_ranked_by_size_and_each_has_its_own_cause(store):
     assert sizes["Decoder"] == pytest.approx(np.mean(gains))
     words = [found[name].judgements["qwk"].verdict for name in ("batch_size", "Backbone")]
     assert words == ["worse", "equivalent"] and found["Loss"].judgements["qwk"].tests == 5
+    assert "\nChange & " in latex_table(effects_table(verdicts.comparison, list(found.values())))

@@ -180,7 +180,7 @@ def _float(table: Table, body: list[str], continued: bool) -> list[str]:
     header = [_line(table.corner, *names)]
     if any(name for name, _ in groups):
         header = [
-            _line("Model", *(rf"\multicolumn{{{len(span)}}}{{c}}{{{_latex_escape(name)}}}" for name, span in groups)),
+            _line(table.corner, *(rf"\multicolumn{{{len(span)}}}{{c}}{{{_latex_escape(n)}}}" for n, span in groups)),
             " ".join(rf"\cmidrule(lr){{{span.start + 2}-{span.stop + 1}}}" for name, span in groups if name),
             _line("", *names),
         ]
