@@ -7,13 +7,20 @@ from support import command, predictions, train_here
 
 
 def run(*grades):
-    return {"image": np.array([*"abcd"]), "truth": np.array([0, 4, 2, 1]), "grade": np.array(grades), "score": grades}
+    columns = {"image": [*"abcd"], "truth": [0, 4, 2, 1], "grade": grades, "score": grades}
+    return {name: np.array(column) for name, column in columns.items()}
 
 
 def test_methods_count_alike_however_many_seeds_they_have():
     cases = rank_cases([[run(2, 4, 2, 0)] * 3, [run(0, 1, 2, 0)]])
     assert list(cases.image) == ["b", "a", "d"] and list(cases.error) == [1.5, 1, 1]
     assert list(cases.grade) == [4, 2, 0] and list(cases.wrong_runs) == [1, 3, 4]
+
+
+def test_an_image_that_one_run_leaves_out_is_left_out_for_all():
+    without_a = {name: column[1:] for name, column in run(0, 4, 2, 3).items()}
+    cases = rank_cases([[run(4, 3, 2, 1)], [without_a]])
+    assert list(cases.image) == ["d", "b"] and list(cases.error) == [1, 0.5]
 
 
 def test_the_sheet_is_made_only_on_request_and_stays_out_of_the_page(places, store, tmp_path):

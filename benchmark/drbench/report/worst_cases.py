@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,8 @@ def worst_case_files(comparisons: Sequence[Comparison], warn: Tell) -> dict[str,
 def rank_cases(by_method: Sequence[Sequence[dict[str, np.ndarray]]]) -> pd.DataFrame:
     """List the images that any run gets wrong, the worst first. A run gives `image`, `truth`, `grade` and `score`."""
     runs = [run for own in by_method for run in own]
+    scored = reduce(np.intersect1d, (run["image"] for run in runs))  # an older run may not know which to leave out
+    runs = [{name: column[np.isin(run["image"], scored)] for name, column in run.items()} for run in runs]
     truth, grades = runs[0]["truth"], np.stack([run["grade"] for run in runs])
     shares = [1 / len(own) for own in by_method for _ in own]  # a method with more seeds has no more say
     scores = np.average([run["score"] for run in runs], 0, shares)
