@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from drbench.tools import speed, speed_cases
-from drbench.tools.speed import Timings, summarise
-from drbench.tools.speed_cases import CASES, PlainLoop, Setup, bare_fit, make_trial, our_side
-from drbench.training import augmentation
+from drbench.tools.speed import summarise
+from drbench.tools.speed_cases import CASES, Measures, bare_fit, make_trial, our_side, plain_side
+from drbench.training import draws
 from drbench.training.optimiser import Optimiser
 from drbench_datasets.protocols import make_splits
 from support import command
 
 
 def test_one_off_costs_are_spread_over_the_epochs_of_a_run():
-    ours = Timings(Setup("CPU", "float32", 1, caching_seconds=70, compiled=True), 31, [1, 1, 3], 0)
-    theirs = Timings(Setup("CPU", "float32", 1), 500, [10, 12, 12], 0)
+    ours = Measures(1, caching_seconds=70, compiled=True, seconds=[31, 1, 1, 3])
+    theirs = Measures(1, seconds=[500, 10, 12, 12])
     expected = {"speedup": 5, "speedup_min": 3, "speedup_max": 6, "speedup_per_epoch": 10, "compiling_seconds": 30}
     assert summarise(ours, theirs, images=8, epochs=100).items() >= {**expected, "images_per_second": 8}.items()
 
@@ -31,19 +31,17 @@ def test_both_sides_compute_the_same_gradients(tmp_path, monkeypatch, case):
     trial = replace(trial, assembly=trial.assembly.for_trial({"dropout": 0.0}))
     monkeypatch.setattr(speed_cases.transforms, "RandomHorizontalFlip", torch.nn.Identity)
     monkeypatch.setattr(speed_cases, "_MAX_WORKERS", 1)
-    monkeypatch.setattr(
-        augmentation, "epoch_order", lambda seed, epoch, count: (np.arange(count), np.zeros(count, bool))
-    )
+    monkeypatch.setattr(draws, "epoch_order", lambda seed, epoch, count: (np.arange(count), np.zeros(count, bool)))
     torch.manual_seed(0)
     train_epoch, _ = our_side(trial)
     torch.manual_seed(0)
-    loop = PlainLoop(trial)
+    plain_epoch, _ = plain_side(trial)
     gradients = []
     monkeypatch.setattr(
         Optimiser, "step", lambda self, loss: gradients.append(torch.autograd.grad(loss, self._parameters))
     )
     train_epoch(1)
-    loop.train_epoch(1)
+    plain_epoch(1)
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
@@ -76,7 +74,7 @@ def test_a_case_that_does_not_fit_is_halved_and_one_that_dies_costs_no_other(tmp
         trial.cache.mkdir(parents=True)
         if trial.assembly.recipe.batch_size > {"mse": 32, "dodr": 4}[trial.assembly.kind.name]:
             raise MemoryError
-        return [Timings(Setup("CPU", "float32", 1), 1, [1], 0)] * 2
+        return [Measures(1, seconds=[1, 1])] * 2
 
     monkeypatch.setenv("DRBENCH_CACHE", str(tmp_path))
     monkeypatch.setattr(speed, "_take_turns", take_turns)
@@ -101,8 +99,8 @@ def test_a_side_readies_its_device_frees_it_for_the_others_turn_and_reports_a_fu
     for epoch in (1, 2):
         here.send(epoch)
     trial = make_trial(CASES["frozen"][0], "cpu", tmp_path, stand_ins=True)
-    speed_cases.serve(lambda _: (train_epoch, "setup"), trial, there)
+    speed_cases.serve(lambda _: (train_epoch, Measures(7)), trial, there)
     assert events == ["cpu", "free", "train", "free", "train"]
-    assert speed._answer(here) == "setup" and speed._answer(here)[0] > 0
+    assert speed._answer(here).trained_parameters == 7 and speed._answer(here).seconds[0] > 0
     with pytest.raises(MemoryError):
         speed._answer(here)

@@ -5,8 +5,8 @@ from drbench.core.backbones import BACKBONES
 from drbench.core.spec import Recipe
 from drbench.training.assembly import build_backbone
 from drbench.training.backbones import draw_updates
-from drbench.training.device import Compute, recompute_activations
-from drbench.training.speedups import quicken_backward
+from drbench.training.device import Compute
+from drbench.training.speedups import quicken_backward, recompute_activations
 
 BFLOAT16 = Compute(torch.device("cpu"), torch.bfloat16)
 

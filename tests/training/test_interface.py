@@ -15,9 +15,9 @@ from drbench import api
 from drbench.core.spec import Recipe
 from drbench.errors import InputError
 from drbench.training.assembly import Assembly
-from drbench.training.augmentation import draw_epoch
 from drbench.training.backbones import CachedFeatures
 from drbench.training.device import Compute
+from drbench.training.draws import draw_epoch
 from drbench.training.grader import Grader
 from drbench.training.neck import Neck, dropped
 from drbench.training.optimiser import Optimiser, scheduled_lr

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from drbench.metrics import qwk
 from drbench.results.summarising import note_corrections, stored_predictions
-from drbench.training.labels import noisy_grades, with_fraction
+from drbench.training.draws import noisy_grades, with_fraction
 from drbench_datasets.dataset import load_dataset
 from drbench_datasets.protocols import Split
 from support import FROZEN, dataset_of, plan, predictions, train_here

@@ -8,7 +8,8 @@ from drbench.core.backbones import BACKBONES, BackboneCard
 from drbench.core.spec import Recipe
 from drbench.training import caches
 from drbench.training.assembly import build_backbone
-from drbench.training.device import Shortage, is_out_of_memory, recompute_activations
+from drbench.training.device import Shortage, is_out_of_memory
+from drbench.training.speedups import recompute_activations
 from drbench.training.trainer import Trainer
 from drbench.training.worker import work
 from support import plan, predictions, train_here

@@ -21,10 +21,10 @@ from drbench.errors import InputError, unknown
 from drbench.metrics import qwk
 from drbench.plan.checks import warnings_for
 from drbench.training.assembly import Assembly, build_backbone
-from drbench.training.augmentation import RANGES, augmented, draw_epoch, draws_by_image
 from drbench.training.backbones import LowRankUpdate
 from drbench.training.caches import ImageFeed, Rows
 from drbench.training.device import Compute
+from drbench.training.draws import RANGES, augmented, draw_epoch, draws_by_image
 from drbench.training.grader import Decoder
 from drbench.training.pretrained import backbone_files
 from drbench.training.worker import work
@@ -243,7 +243,7 @@ def test_a_timm_model_gets_its_own_normalisation_and_an_old_run_keeps_imagenets(
     [run] = plan(places)
     before, now = (Assembly.of(spec, Mse, {}).caches(run.dataset, "", torch.float32, places.cache) for spec in frozen)
     assert (before.normalisation, now.normalisation) == (IMAGENET, card.normalisation)
-    assert before.prefix.folder != now.prefix.folder
+    assert before.prefixes[0].folder != now.prefixes[0].folder
 
 
 def test_enlarging_and_uncached_layers_are_warned_of(places):

@@ -14,22 +14,23 @@ from drbench.core.fits import chosen_epoch
 from drbench.core.spec import Recipe
 from drbench.results.folder import State
 from drbench.training import saving, trainer
-from drbench.training.assembly import build_backbone, outline_backbone
-from drbench.training.augmentation import epoch_order
-from drbench.training.caches import Caches
+from drbench.training.assembly import Assembly, build_backbone
 from drbench.training.device import Compute, seed_generators
+from drbench.training.draws import epoch_order
 from drbench.training.worker import work
 from drbench_datasets.dataset import load_dataset
 from drbench_methods.aordr import AorDr
 from drbench_methods.dodr import odr_loss
+from drbench_methods.mse import Mse
+from drbench_methods.ord2seq import Ord2Seq
 from support import interrupt_after, plain_image, plan, predictions, train_here
 
 TINY = BACKBONES["tiny"]
 
 
-def caches_for(places, recipe, dtype=torch.float32, card=TINY, weights="", name="aptos", **options):
-    dataset = load_dataset(places.root, name, places.cache)
-    return Caches.plan(dataset, card, weights, recipe, outline_backbone(card, recipe, **options), dtype, places.cache)
+def caches_for(places, recipe, dtype=torch.float32, card=TINY, weights="", name="aptos", needs_tokens=False):
+    assembly = Assembly(Ord2Seq if needs_tokens else Mse, None, card, recipe, num_grades=5)
+    return assembly.caches(load_dataset(places.root, name, places.cache), weights, dtype, places.cache)
 
 
 @pytest.mark.parametrize("blocks", [0, 1, 2, "all"])
@@ -73,7 +74,7 @@ def test_the_caches_give_both_views_of_the_files(places, blocks):
     caches, backbone = caches_for(places, recipe), build_backbone(TINY, recipe, None)
     images, flips = np.array([3, 3, 39, 54]), np.array([False, True, True, False])
     [hidden] = caches.open(backbone, Compute.on("cpu", "float32")).batches(images, flips, 4)
-    samples = caches.images.dataset.samples
+    samples = caches.images[0].dataset.samples
     plain = torch.stack([plain_image(samples[i], flip) for i, flip in zip(images, flips, strict=True)])
     torch.testing.assert_close(hidden, backbone.run_frozen(plain), rtol=1e-4, atol=1e-4)
 
@@ -90,8 +91,8 @@ def test_a_cache_is_shared_exactly_where_its_content_is_the_same(places):
         caches_for(places, replace(recipe, trainable_blocks=0)),
         caches_for(places, replace(recipe, trainable_blocks=0), needs_tokens=True),
     ]
-    assert same[0].prefix == same[1].prefix
-    assert len({caches.prefix.folder for caches in same + others}) == 1 + len(others)
+    assert same[0].prefixes == same[1].prefixes
+    assert len({caches.prefixes[0].folder for caches in same + others}) == 1 + len(others)
 
 
 def test_data_order_changes_with_seed_and_epoch_and_half_the_images_flip():

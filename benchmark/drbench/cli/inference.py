@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from drbench.api import load_run
 from drbench.cli import output
 from drbench.cli.options import Data, Device, Json, Plugins, Results, path_option
 from drbench.core.system import DATA, RESULTS, cache_folder, no_breakpoints
@@ -20,9 +21,10 @@ from drbench.results.store import Store
 from drbench_datasets.errors import DataError
 
 if TYPE_CHECKING:
-    from drbench.inference.model import Graded, Predictor
+    from drbench.inference.model import Graded, Predictor, TrainedModel
 
-RunId = Annotated[str, typer.Argument(metavar="RUN_ID", help="From `bench status`. A unique prefix is enough.")]
+_WHICH_RUN = "From `bench status`. A unique prefix is enough."
+RunId = Annotated[str, typer.Argument(metavar="RUN_ID", help=_WHICH_RUN)]
 Photographs = Annotated[list[Path], typer.Argument(metavar="PATH...", readable=False, help="Photographs or folders.")]
 NoCrop = Annotated[bool, typer.Option("--no-crop", help="The images are cropped already.")]
 CheckFundus = Annotated[bool, typer.Option(help="A fundus model gives other pictures no grade.")]
@@ -33,12 +35,7 @@ Weights = Annotated[
 
 @no_breakpoints()
 def predict(
-    run_id: Annotated[
-        str,
-        typer.Argument(
-            metavar="RUN_ID[,RUN_ID...]", help="From `bench status`; a unique prefix is enough. Several are averaged."
-        ),
-    ],
+    run_id: Annotated[str, typer.Argument(metavar="RUN_ID[,RUN_ID...]", help=f"{_WHICH_RUN} Several are averaged.")],
     paths: Photographs,
     results: Results = RESULTS,
     no_crop: NoCrop = False,
@@ -54,17 +51,9 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Grade photographs with finished runs, and print CSV. This is a research tool, and not for diagnosis."""
-    from drbench.api import load_run
     from drbench.inference.sets import least_coverage
 
-    model = load_run(
-        run_id.split(","),
-        results,
-        device=_device(device),
-        plugins=plugins or (),
-        weights=weights or (),
-        float32=float32,
-    )
+    model = _load(run_id, results, _device(device), plugins, weights, float32)
     columns = model.columns(probabilities, sets)
     graded = model.stream(paths, crop=not no_crop, check_fundus=check_fundus, sets=sets, warn=output.warn)
     _warn_if_meaningless(model)
@@ -89,16 +78,12 @@ def explain(
     device: Device = "auto",
 ) -> None:
     """Draw a saliency map for each photograph. A map does not outline lesions, and is not for diagnosis."""
-    from drbench.api import load_run
     from drbench.inference import explanation
     from drbench.inference.model import Reader
 
     folder = _one_run(run_id, results)
     photographs, where = explanation.photographs_to_explain(paths, out, output.warn), _device(device)
-    float32 = explanation.needs_float32(where)
-    model = load_run(
-        folder.run_id, results, device=where, plugins=plugins or (), weights=weights or (), float32=float32
-    )
+    model = _load(folder.run_id, results, where, plugins, weights, explanation.needs_float32(where))
     explanation.require_explainable(model)
     _warn_if_meaningless(model)
     reader = Reader.of_photographs(folder, not no_crop, check_fundus)
@@ -114,14 +99,13 @@ def export(
     weights: Weights = None,
 ) -> None:
     """Write a finished run as one ONNX file, which grades cropped photographs without drbench or torch."""
-    from drbench.api import load_run
     from drbench.inference.export import export, require_exportable
 
     if out.is_dir() or out.suffix.lower() != ".onnx":
         raise InputError(f"--out takes a file whose name ends in .onnx, and {out} is none.")
     spec = _one_run(run_id, results).spec
     require_exportable(spec)
-    model = load_run(spec.run_id, results, plugins=plugins or (), weights=weights or (), float32=True)
+    model = _load(spec.run_id, results, "cpu", plugins, weights, float32=True)
     _warn_if_meaningless(model)
     outputs, size = export(model, out), spec.recipe.image_size
     output.say(
@@ -149,7 +133,6 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score finished runs on other datasets. The report then has a table of these scores."""
-    from drbench.api import load_run
     from drbench.inference.evaluation import SeenImages, evaluate, require_same_scale
     from drbench.plan.cells import require_datasets
     from drbench.results.facts import Known
@@ -176,7 +159,7 @@ def evaluate(
         where = _device(device)
         for run_id, folder in folders.items():
             with problems.collect():
-                model = load_run(run_id, results, device=where, plugins=plugins or (), weights=weights or ())
+                model = _load(run_id, results, where, plugins, weights, float32=False)
                 known = Known.recorded_in(folder)
                 if not (known and known.fingerprints) and (trained_on := data_of(folder, data) or data_of(folder)):
                     known = Known.of_splits(trained_on, make_splits(trained_on, folder.spec.protocol, folder.spec.seed))
@@ -208,6 +191,10 @@ def evaluate(
         rows = ([f"{value:.3f}" if isinstance(value, float) else value for value in row] for row in shown)
         output.print_grid(["run", "", "tested on", "images", "left out", "QWK", "F1"], rows)
     problems.raise_any()
+
+
+def _load(run: str, results: Path, device: str, plugins: Plugins, weights: Weights, float32: bool) -> "TrainedModel":
+    return load_run(run, results, device=device, plugins=plugins or (), weights=weights or (), float32=float32)
 
 
 def _device(asked: str) -> str:

@@ -9,7 +9,10 @@ from rich.filesize import decimal
 
 from drbench.cli import output
 from drbench.cli.options import Data, Device, Devices, Json, Plugins, Results
+from drbench.core.backbones import BACKBONES, TIMM_PREFIX
+from drbench.core.catalogue import PROFILES, SUITES
 from drbench.core.settings import describe, split_list, values_of
+from drbench.core.spec import Recipe
 from drbench.core.system import DATA, RESULTS, cache_folder
 from drbench.core.wording import count
 from drbench.errors import unknown
@@ -23,35 +26,26 @@ if TYPE_CHECKING:
 
 def list_choices(data: Data = DATA, plugins: Plugins = None) -> None:
     """Show the methods, backbones, datasets, profiles and suites."""
-    from drbench.core.backbones import BACKBONES, TIMM_PREFIX
-    from drbench.core.catalogue import PROFILES, SUITES
-    from drbench.core.spec import Recipe
     from drbench.training.plugins import all_methods, name_notes
 
     methods = all_methods(plugins or ())
-    output.print_grid(
-        ["Methods", "", "settings"],
-        (
-            [name, each.preset.summary, describe(each.preset.settings or values_of(each.method.Config()))]
-            for name, each in methods.items()
-        ),
+    rows = (
+        [name, each.preset.summary, describe(each.preset.settings or values_of(each.method.Config()))]
+        for name, each in methods.items()
     )
+    output.print_grid(["Methods", "", "settings"], rows)
     for note in name_notes(methods.values()):
         output.say(note)
     backbones = [[card.name, card.summary, card.repository or "random"] for card in BACKBONES.values()]
-    output.print_grid(
-        ["Backbones", "", "weights"], [*backbones, [f"{TIMM_PREFIX}NAME", "Any model of timm.", "timm's"]]
-    )
+    backbones.append([f"{TIMM_PREFIX}NAME", "Any model of timm.", "timm's"])
+    output.print_grid(["Backbones", "", "weights"], backbones)
     root = Root(data)
     cards = [root.card(name) for name in dict.fromkeys([*CARDS, *root.names()])]
-    output.print_grid(
-        ["Datasets", "", f"in {data}"], ([card.name, card.title, _readiness(root, card)] for card in cards)
-    )
+    rows = ([card.name, card.title, _readiness(root, card)] for card in cards)
+    output.print_grid(["Datasets", "", f"in {data}"], rows)
     output.say("`bench data card NAME` shows a dataset's licence, citation and counts.")
-    output.print_grid(
-        ["Profiles", "", "settings"],
-        ([each.name, each.summary, describe(each.settings or values_of(Recipe()))] for each in PROFILES.values()),
-    )
+    rows = ([each.name, each.summary, describe(each.settings or values_of(Recipe()))] for each in PROFILES.values())
+    output.print_grid(["Profiles", "", "settings"], rows)
     output.print_grid(["Suites", ""], ([suite.name, suite.summary] for suite in SUITES.values()))
 
 
@@ -71,23 +65,17 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Show what this machine has, and try every method on each device. Needs no data, network or MLflow."""
-    from drbench.launch.devices import driver_report, make_slots
-    from drbench.tools import doctor as facts
+    from drbench.launch.devices import make_slots
+    from drbench.tools.doctor import examine, machine_facts
     from drbench.training.plugins import all_methods
 
-    known: dict[str, Any] = {
-        "versions": facts.versions(),
-        "driver": driver_report(),
-        "disks": facts.disks({"data": data, "results": results, "caches": cache_folder()}),
-        "weights": facts.weights_at_hand(),
-        "datasets": facts.datasets_at_hand(Root(data)),
-    }
+    known = machine_facts(data, results)
     if not json:
         _show_facts(known)
     all_methods(plugins or ())
     slots = make_slots(devices, warn=output.warn)
     output.note(f"Trying every method on {', '.join(slot.name for slot in slots)}. That takes a minute or a few.")
-    diagnoses = facts.examine(slots, plugins or ())
+    diagnoses = examine(slots, plugins or ())
     if json:
         output.print_json({**known, "devices": [asdict(each) for each in diagnoses]})
     else:

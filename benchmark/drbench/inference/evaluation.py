@@ -79,7 +79,8 @@ def unseen_images(spec: RunSpec, dataset: Dataset, known: Known | None, warn: Wa
             )
         return tested, None
     is_copy = known.copies_among(samples)
-    patients = _known_patients(spec, dataset, known, is_copy)
+    by_source = _patients_by_source(spec, known)
+    patients = _known_patients(dataset, by_source, is_copy)
     new = [n for n in tested if not is_copy[n] and samples[n].patient not in patients]
     if not new:
         raise SeenImages(
@@ -91,7 +92,7 @@ def unseen_images(spec: RunSpec, dataset: Dataset, known: Known | None, warn: Wa
             f"{who} trained or validated on a copy or the patient of {count(left_out, 'test image')} of {title}, "
             "which the score leaves out."
         )
-    if namesakes := {samples[n].patient for n in new} & set().union(*_patients_by_source(spec, known).values()):
+    if namesakes := {samples[n].patient for n in new} & set().union(*by_source.values()):
         warn(
             f"{title} and the training data of the run {spec.run_id} have {count(len(namesakes), 'patient id')} in "
             "common. No shared image shows that they are the same people, so they are scored."
@@ -99,27 +100,23 @@ def unseen_images(spec: RunSpec, dataset: Dataset, known: Known | None, warn: Wa
     return new, left_out
 
 
-def _known_patients(spec: RunSpec, dataset: Dataset, known: Known, is_copy: list[bool]) -> set[str]:
+def _known_patients(dataset: Dataset, by_source: dict[str, set[str]], is_copy: list[bool]) -> set[str]:
     """Find the dataset's ids of the patients that the run knows. Two hospitals may both have a patient 17.
 
     The patient of a copy is known, whatever the id. Equal ids count only in a dataset of the source's name, or where
     a copy has kept an id of the source's, which shows that they number their patients alike.
     """
     of_copies = {each.patient for each in compress(dataset.samples, is_copy) if each.patient and not each.blank}
-    alike = (
-        ids for name, ids in _patients_by_source(spec, known).items() if name == dataset.card.name or ids & of_copies
-    )
+    alike = (ids for name, ids in by_source.items() if name == dataset.card.name or ids & of_copies)
     return of_copies.union(*alike)
 
 
 def _patients_by_source(spec: RunSpec, known: Known) -> dict[str, set[str]]:
-    prefixes = {
-        name: f"{name}/" if spec.others else "" for name in sources_of(spec.protocol, spec.dataset, spec.others)
-    }
-    return {
-        name: {each.removeprefix(prefix) for each in known.patients if each and each.startswith(prefix)}
-        for name, prefix in prefixes.items()
-    }
+    patients = {}
+    for name in sources_of(spec.protocol, spec.dataset, spec.others):
+        prefix = f"{name}/" if spec.others else ""
+        patients[name] = {each.removeprefix(prefix) for each in known.patients if each and each.startswith(prefix)}
+    return patients
 
 
 @torch.no_grad()

@@ -55,18 +55,15 @@ def export(model: TrainedModel, file: Path) -> list[str]:
         raise _refusal(spec, "it predicts outside PyTorch, which ONNX cannot hold")
     if (size := sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers()))) > _MOST_BYTES:
         raise _refusal(spec, f"its weights take {size / 1e9:.1f} GB, and one ONNX file holds 2.1 GB")
-    rng = np.random.default_rng(0)
-    images = torch.from_numpy(
-        np.stack([resize(draw_fundus(grade, rng), spec.recipe.image_size) for grade in (0, 2, 4)])
-    )
+    rng, side = np.random.default_rng(0), spec.recipe.image_size
+    images = torch.from_numpy(np.stack([resize(draw_fundus(grade, rng), side) for grade in (0, 2, 4)]))
     try:
         with torch.no_grad():
             model.network(images[:1], torch.zeros(1, dtype=torch.int64).as_subclass(_Unreadable))
             expected = dict(zip(("grade", "score", "probabilities"), graph(images), strict=False))
     except _KeysRead:
-        raise _refusal(
-            spec, "it draws noise from each file's checksum, and an exported model sees only pixels"
-        ) from None
+        reason = "it draws noise from each file's checksum, and an exported model sees only pixels"
+        raise _refusal(spec, reason) from None
     try:
         with _quiet():
             content = _labelled(_translated(graph, images[:2], list(expected)), spec).SerializeToString()
@@ -111,14 +108,13 @@ class _Unreadable(Tensor):
 
 
 def _translated(graph: _Graph, images: Tensor, outputs: list[str]) -> "onnx.ModelProto":
-    shapes = {"image": {0: torch.export.Dim("N")}}
     with torch.no_grad():
         program = torch.onnx.export(
             graph,
             (images,),
             input_names=["image"],
             output_names=outputs,
-            dynamic_shapes=shapes,
+            dynamic_shapes={"image": {0: torch.export.Dim("N")}},
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from drbench.core.backbones import backbone_card
 from drbench.core.fits import chosen_fits
-from drbench.core.spec import PIPELINE_VERSION, WEIGHTS, RunSpec
+from drbench.core.spec import PIPELINE_VERSION, WEIGHTS
 from drbench.core.system import cache_folder, expand_home
 from drbench.errors import InputError, Problems
 from drbench.inference.sets import Calibrated, Ranges, calibrate, vote
@@ -137,26 +137,24 @@ class Network(nn.Module):
 class Predictor:
     """Grades photographs with its runs, each of which counts once, however many models it has.
 
-    It is a research tool, and not for diagnosis.
+    Each run sees a photograph with its own crop, preprocessing and size. It is a research tool, and not for diagnosis.
     """
+
+    def __init__(self, runs: Sequence["TrainedModel"]) -> None:
+        self._runs = runs
 
     @property
     def runs(self) -> Sequence["TrainedModel"]:
-        raise NotImplementedError
+        return self._runs
 
     def columns(self, probabilities: bool = False, sets: float | None = None) -> list[str]:
         """The columns of `predict`. Raises `InputError` if probabilities are asked of a method that has none."""
         columns = ["path", "grade", "score", *(() if sets is None else ("lowest_grade", "highest_grade"))]
         if not probabilities:
             return [*columns, "problem"]
+        refusal = "which gives no probabilities. Ask for none, or use a method that has them, such as corn or ce."
         if lacking := [run.spec for run in self.runs if not run.has_probabilities]:
-            raise InputError(
-                *(
-                    f"The run {spec.run_id} is of {spec.method}, which gives no probabilities. Ask for none, or use "
-                    "a method that has them, such as corn or ce."
-                    for spec in lacking
-                )
-            )
+            raise InputError(*(f"The run {spec.run_id} is of {spec.method}, {refusal}" for spec in lacking))
         grades = range(self.runs[0].spec.description.num_grades)
         return [*columns, *(f"probability_{grade}" for grade in grades), "problem"]
 
@@ -183,9 +181,8 @@ class Predictor:
         rows = [(str(each.path), *row_of(each, columns)) for each in results if isinstance(each, Graded | Ungraded)]
         if ungraded := [str(each) for each in results if isinstance(each, Ungraded)]:
             warnings.warn("\n".join(abridged(ungraded, "such pictures")), stacklevel=2)
-        return pd.DataFrame(rows, columns=columns).astype(
-            {"grade": "Int64", "score": float} if ungraded else {"problem": float}
-        )
+        types: dict[str, Any] = {"grade": "Int64", "score": float} if ungraded else {"problem": float}
+        return pd.DataFrame(rows, columns=columns).astype(types)
 
     def stream(
         self,
@@ -203,13 +200,10 @@ class Predictor:
         calibrated = [] if sets is None else [calibrate(run.folder, sets) for run in self.runs]
         found = find_photographs(map(expand_home, paths), warn)
         readers = [Reader.of_photographs(run.folder, crop, check_fundus) for run in self.runs]
-        return self.grade_files(found, readers, calibrated=calibrated)
+        return self.grade_files(found, readers, calibrated)
 
     def grade_files(
-        self,
-        found: Iterator[Path | DataError],
-        readers: Sequence[Reader],
-        calibrated: Sequence[Calibrated] = (),
+        self, found: Iterator[Path | DataError], readers: Sequence[Reader], calibrated: Sequence[Calibrated] = ()
     ) -> Iterator[Graded | DataError]:
         """Grade files in batches, with one reader for each run. If each run is calibrated, they get ranges too."""
         read, size = partial(read_photograph, readers=readers), CHUNK_ROWS[self.runs[0].network.compute.device.type]
@@ -255,17 +249,6 @@ class TrainedModel(Predictor):
         return self.network.by_split(self.network.hidden(pixels), keys)
 
 
-class Ensemble(Predictor):
-    """Several runs of one scale. Each sees the photograph with its own crop, preprocessing and size."""
-
-    def __init__(self, runs: Sequence[TrainedModel]) -> None:
-        self._runs = list(runs)
-
-    @property
-    def runs(self) -> Sequence[TrainedModel]:
-        return self._runs
-
-
 def load_models(
     store: Store,
     prefixes: Sequence[str],
@@ -273,7 +256,7 @@ def load_models(
     plugins: Sequence[Path],
     weights: Sequence[Path],
     float32: bool = False,
-) -> TrainedModel | Ensemble:
+) -> Predictor:
     """Load runs by prefixes of their ids, as one model. A run that is named twice counts once."""
     problems, folders, models = Problems(), {}, []
     for prefix in prefixes:
@@ -281,13 +264,16 @@ def load_models(
             folder = store.find(prefix)
             folders[folder.run_id] = folder
     problems.raise_any()
-    _require_one_scale([folder.spec for folder in folders.values()])
+    scales = {run_id: folder.spec.description.num_grades for run_id, folder in folders.items()}
+    if len(set(scales.values())) > 1:
+        listed = ", ".join(f"{run_id} has {grades}" for run_id, grades in scales.items())
+        raise InputError(f"These runs have different numbers of grades: {listed}. Average only those of one scale.")
     require_device(device)
     for folder in folders.values():
         with problems.collect():
             models.append(load_model(folder, device, plugins, weights, float32))
     problems.raise_any()
-    return models[0] if len(models) == 1 else Ensemble(models)
+    return models[0] if len(models) == 1 else Predictor(models)
 
 
 def load_model(
@@ -325,11 +311,9 @@ def load_model(
     with generators_restored():  # building a model seeds them, and they are the caller's
         backbone = assembly.backbone(pretrained=not is_all_trained)
         compute = Compute.on(device, "float32" if float32 else spec.recipe.precision)
-        backbones = [backbone, *(backbone.twin() for _ in trained[1:])]
+        parts = zip(trials, [backbone, *(backbone.twin() for _ in trained[1:])], trained, strict=True)
         try:
-            graders = [
-                trial.grader(own, compute, kept) for trial, own, kept in zip(trials, backbones, trained, strict=True)
-            ]
+            graders = [trial.grader(own, compute, kept) for trial, own, kept in parts]
         except (RuntimeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
@@ -375,12 +359,6 @@ def graded_rows(paths: Sequence[Path], prediction: Prediction, ranges: Ranges | 
 
 def _mean(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([each.double() for each in tensors]).mean(dim=0)  # a plugin's may be whole numbers
-
-
-def _require_one_scale(specs: Sequence[RunSpec]) -> None:
-    if len({spec.description.num_grades for spec in specs}) > 1:
-        scales = ", ".join(f"{spec.run_id} has {spec.description.num_grades}" for spec in specs)
-        raise InputError(f"These runs have different numbers of grades: {scales}. Average only those of one scale.")
 
 
 def _read_weights(file: Path) -> dict[str, Tensor]:

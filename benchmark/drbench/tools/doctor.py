@@ -15,29 +15,26 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, try_to_load_from_cache
 from torch import Tensor
 
 from drbench.core.backbones import BACKBONES
-from drbench.core.system import exit_with_parent, module_command, no_breakpoints, run_child
-from drbench.errors import InputError
+from drbench.core.system import cache_folder, exit_with_parent, module_command, no_breakpoints, run_child
 from drbench.inference.model import load_model
-from drbench.launch.devices import Finding, Slot, try_gpus
+from drbench.launch.devices import Finding, Slot, driver_report, try_gpus
 from drbench.plan.checks import Places, ReadyRun, check
 from drbench.plan.runs import plan_runs
 from drbench.plan.study import Assignment, Study
 from drbench.results.folder import TRAINING
 from drbench.results.store import Store
 from drbench.training.caches import run_frozen
-from drbench.training.device import Compute, git_commit, seed_generators
+from drbench.training.device import Compute, git_commit, seed_generators, versions_of
 from drbench.training.plugins import all_methods
-from drbench.training.pretrained import backbone_files, cached_only
 from drbench.training.run import train
 from drbench.training.speedups import Compiler, quicken_backward
 from drbench_datasets.errors import DataError
@@ -87,30 +84,25 @@ class _Interrupted(BaseException):
     pass
 
 
-def versions() -> dict[str, str]:
-    found = {"system": platform.platform(), "python": platform.python_version()}
-    found |= {package: _version_of(package) for package in _PACKAGES}
+def machine_facts(data: Path, results: Path) -> dict[str, Any]:
+    """What this machine has. Finding that out downloads nothing."""
     toolkits = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
     built_for = next((f"{name} {version}" for name, version in toolkits.items() if version), "the CPU alone")
-    return {**found, "torch built for": built_for, "commit": git_commit()}
-
-
-def disks(folders: Mapping[str, Path]) -> list[dict[str, str | int]]:
-    """The free bytes where each folder is or would be, and where the weights go."""
-    rows: list[dict[str, str | int]] = []
-    for name, folder in {**folders, "weights": Path(constants.HF_HUB_CACHE)}.items():
-        nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
-        rows.append({"for": name, "folder": str(folder), "free": shutil.disk_usage(nearest).free})
-    return rows
-
-
-def weights_at_hand() -> dict[str, bool]:
-    """Whether each pretrained backbone is on this machine. Finding that out downloads nothing."""
-    return {name: _is_downloaded(name) for name, card in BACKBONES.items() if card.repository}
-
-
-def datasets_at_hand(root: Root) -> dict[str, str]:
-    return {name: _state_of(root, name) for name in root.names()}
+    versions = {"system": platform.platform(), "python": platform.python_version()}
+    versions |= dict.fromkeys(_PACKAGES, "not installed") | versions_of(_PACKAGES)
+    folders = {"data": data, "results": results, "caches": cache_folder(), "weights": Path(constants.HF_HUB_CACHE)}
+    root = Root(data)
+    return {
+        "versions": {**versions, "torch built for": built_for, "commit": git_commit()},
+        "driver": driver_report(),
+        "disks": [{"for": name, "folder": str(path), "free": _free_bytes(path)} for name, path in folders.items()],
+        "weights": {
+            name: isinstance(try_to_load_from_cache(card.repository, card.file), str)
+            for name, card in BACKBONES.items()
+            if card.repository
+        },
+        "datasets": {name: _state_of(root, name) for name in root.names()},
+    }
 
 
 def examine(slots: Sequence[Slot], plugins: Sequence[Path] = ()) -> list[Diagnosis]:
@@ -131,26 +123,25 @@ def draw_images(folder: Path) -> None:
     generate(Root(folder / "data"), DATASET, train=20, crossval=10)
 
 
+@dataclass
 class Examination:
     """Trains every method for a few steps on one device, as real runs on the images that `draw_images` drew."""
 
-    def __init__(self, device: str, folder: Path, scratch: Path, plugins: Sequence[Path] = ()) -> None:
-        self._device = device
-        self._root = Root(folder / "data")
-        self._scratch = scratch
-        self._plugins = tuple(plugins)
-        self._runs = 0
+    device: str
+    folder: Path
+    scratch: Path
+    plugins: Sequence[Path] = ()
 
     def checks(self) -> Iterator[Check]:
-        for name, registered in all_methods(self._plugins).items():
+        for name, registered in all_methods(self.plugins).items():
             if registered.preset.name == registered.method.name or registered.preset.backbone:
                 yield from self.checks_of(name)
-        if self._device != "cpu":
+        if self.device != "cpu":
             yield _outcome("mse", "compiles", self._compiles)
 
     def checks_of(self, method: str) -> Iterator[Check]:
         run = self._planned(method)
-        yield (trained := _outcome(method, "trains", partial(train, run.folder, self._device, silent)))
+        yield (trained := _outcome(method, "trains", partial(train, run.folder, self.device, silent)))
         if not trained.fault:
             yield _outcome(method, "saves and resumes", partial(self._resumes, run))
             yield _outcome(method, "agrees with the CPU", partial(self._agrees, run))
@@ -163,9 +154,9 @@ class Examination:
 
         folder = self._planned(whole.spec.method).folder
         with suppress(_Interrupted):
-            train(folder, self._device, stop_in_last_epoch)
+            train(folder, self.device, stop_in_last_epoch)
         saved = folder.history()
-        train(folder, self._device, silent)
+        train(folder, self.device, silent)
         if not saved or folder.history()[0] != saved[0]:
             raise Fault("the run did not go on from a saved epoch")
         if gap := np.abs(_scores(whole) - np.load(folder.predictions_file)["score"]).max():
@@ -174,11 +165,11 @@ class Examination:
     def _agrees(self, run: ReadyRun) -> None:
         """Compare with the CPU what the saved weights predict and, if no random number is drawn, the losses."""
         images = [sample.path for sample in run.dataset.samples if sample.split == "crossval"]
-        there = load_model(run.folder, "cpu", self._plugins, ()).predict(images, crop=False)["score"]
+        there = load_model(run.folder, "cpu", self.plugins, ()).predict(images, crop=False)["score"]
         # The median, since a score that comes from neighbours or from a decision may jump for single images.
         if not (gap := np.median(np.abs(_scores(run)[run.folder.chosen().epochs[0] - 1] - there))) < _TOLERANCE:
             raise Fault(f"the same weights give scores that differ from the CPU's by {gap:.2g}")
-        if self._device == "cpu":
+        if self.device == "cpu":
             return
         twin = self._planned(run.spec.method)
         train(twin.folder, "cpu", silent)
@@ -190,13 +181,13 @@ class Examination:
 
     def _mixes(self, method: str) -> None:
         run = self._planned(method, "precision=mixed", deterministic=False)
-        train(run.folder, self._device, silent)
-        if not issubclass(all_methods(self._plugins)[method].method, Estimator):  # which has no loss
+        train(run.folder, self.device, silent)
+        if not issubclass(all_methods(self.plugins)[method].method, Estimator):  # which has no loss
             _compare(self._step(run, "mixed"), self._step(run, "float32"), "float32")
 
     def _compiles(self) -> None:
         run, compiler = self._planned("mse", "precision=mixed", deterministic=False, compile="on"), Compiler()
-        train(run.folder, self._device, silent)
+        train(run.folder, self.device, silent)
         step, facts = self._step(run, "mixed", compiler), run.folder.environment()
         if not (facts["compiled"] and compiler.was_used):
             raise Fault(f"long runs will go on uncompiled: {facts.get('compile_failure', 'PyTorch declined')}")
@@ -204,14 +195,14 @@ class Examination:
 
     def _step(self, run: ReadyRun, precision: str, compiler: Compiler | None = None) -> dict[str, Tensor]:
         """Compute the loss of one batch at the run's trained weights, and the gradient of each part of the model."""
-        model, compute = load_model(run.folder, "cpu", self._plugins, ()), Compute.on(self._device, precision)
+        model, compute = load_model(run.folder, "cpu", self.plugins, ()), Compute.on(self.device, precision)
         grader = model.assembly.grader(model.assembly.backbone(), compute, model.grader.trained_state()).train()
         grader.method.train(not grader.method.mixed_precision)  # on a GPU, dropout's masks depend on the number type
         grader.method.start_epoch(_EPOCHS)
         quicken_backward(grader.backbone, compute)
         if compiler:
             compiler.attach(grader.backbone, _BATCH)
-        feed = model.assembly.caches(run.dataset, "", compute.dtype, self._scratch / "cache").open_images(compute)
+        feed = model.assembly.caches(run.dataset, "", compute.dtype, self.scratch / "cache").open_images(compute)
         chosen = np.linspace(0, len(run.dataset.samples) - 1, _BATCH, dtype=np.int64)
         rows = chosen.repeat(grader.method.training_views)
         [(images,)] = feed.batches(rows, np.arange(len(rows)) % 2, len(rows))
@@ -228,40 +219,21 @@ class Examination:
     def _planned(
         self, method: str, *settings: str, deterministic: bool = True, compile: Literal["on", "off"] = "off"
     ) -> ReadyRun:
-        self._runs += 1
-        places = Places(self._root, Store(self._scratch / f"results-{self._runs}"), self._scratch / "cache")
-        assignments = tuple(map(Assignment.parse, (*_SETTINGS, *settings)))
-        study = Study((method,), (DATASET,), seeds=(0,), profile="smoke", settings=assignments, plugins=self._plugins)
+        results = Path(tempfile.mkdtemp(prefix="results-", dir=self.folder))  # of its own, since ids repeat
+        places = Places(Root(self.folder / "data"), Store(results), self.scratch / "cache")
+        assignments, plugins = tuple(map(Assignment.parse, (*_SETTINGS, *settings))), tuple(self.plugins)
+        study = Study((method,), (DATASET,), seeds=(0,), profile="smoke", settings=assignments, plugins=plugins)
         study = replace(study, compile=compile, deterministic=deterministic)
-        [run] = check(plan_runs(study, self._root), places, study, builds_models=False).values()
+        [run] = check(plan_runs(study, places.root), places, study, builds_models=False).values()
         run.enqueue()
         run.folder.work.mkdir()
         return run
 
 
-def main() -> None:
-    device, folder, scratch, *plugins = sys.argv[1:]
-    exit_with_parent()
-    logging.disable()
-    answers = sys.stdout
-    with redirect_stdout(sys.stderr), no_breakpoints():  # a plugin may print
-        for each in Examination(device, Path(folder), Path(scratch), [*map(Path, plugins)]).checks():
-            print(json.dumps(asdict(each)), file=answers, flush=True)
-
-
-def _version_of(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def _is_downloaded(backbone: str) -> bool:
-    try:
-        with cached_only():
-            return bool(backbone_files(BACKBONES[backbone], None))
-    except InputError:
-        return False
+def _free_bytes(folder: Path) -> int:
+    """The room where a folder is, or would be."""
+    nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+    return shutil.disk_usage(nearest).free
 
 
 def _state_of(root: Root, name: str) -> str:
@@ -305,6 +277,16 @@ def _outcome(method: str, name: str, attempt: Callable[[], None]) -> Check:
         said = str(error).strip().partition("\n")[0]
         return Check(method, name, said if isinstance(error, Fault) else f"{type(error).__name__}: {said}")
     return Check(method, name)
+
+
+def main() -> None:
+    device, folder, scratch, *plugins = sys.argv[1:]
+    exit_with_parent()
+    logging.disable()
+    answers = sys.stdout
+    with redirect_stdout(sys.stderr), no_breakpoints():  # a plugin may print
+        for each in Examination(device, Path(folder), Path(scratch), [*map(Path, plugins)]).checks():
+            print(json.dumps(asdict(each)), file=answers, flush=True)
 
 
 if __name__ == "__main__":

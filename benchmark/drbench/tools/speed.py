@@ -7,26 +7,15 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from drbench.errors import InputError
 from drbench.launch.devices import Slot
-from drbench.tools.speed_cases import CASES, SIDES, SMALLEST_BATCH, Setup, Side, Trial, make_trial, serve
+from drbench.tools.speed_cases import CASES, SIDES, SMALLEST_BATCH, Measures, Side, Trial, make_trial, serve
 from drbench_datasets.protocols import make_splits
-
-
-@dataclass(frozen=True)
-class Timings:
-    """What one side of a comparison took."""
-
-    setup: Setup
-    warm_up: float
-    epochs: Sequence[float]
-    """The seconds of each round after the warm-up."""
-    peak_memory: int
 
 
 def compare_cases(
@@ -66,12 +55,13 @@ def _compare(trial: Trial, rounds: int, profile: str) -> dict[str, Any]:
     return {**about, **summarise(ours, plain, images, recipe.epochs)}
 
 
-def summarise(ours: Timings, plain: Timings, images: int, epochs: int) -> dict[str, Any]:
+def summarise(ours: Measures, plain: Measures, images: int, epochs: int) -> dict[str, Any]:
     """Compare two sides. Our one-off costs are spread over a run's `epochs`; the plain loop's start is not counted."""
-    our_epoch, plain_epoch = statistics.median(ours.epochs), statistics.median(plain.epochs)
-    compiling = max(0.0, ours.warm_up - our_epoch) if ours.setup.compiled else 0.0
-    share = (ours.setup.caching_seconds + compiling) / epochs
-    rounds = list(zip(ours.epochs, plain.epochs, strict=True))
+    (warm_up, *our_rounds), (_, *plain_rounds) = ours.seconds, plain.seconds
+    our_epoch, plain_epoch = statistics.median(our_rounds), statistics.median(plain_rounds)
+    compiling = max(0.0, warm_up - our_epoch) if ours.compiled else 0.0
+    share = (ours.caching_seconds + compiling) / epochs
+    rounds = list(zip(our_rounds, plain_rounds, strict=True))
     ratios = [theirs / (own + share) for own, theirs in rounds]
     return {
         "speedup": statistics.median(ratios),
@@ -80,39 +70,33 @@ def summarise(ours: Timings, plain: Timings, images: int, epochs: int) -> dict[s
         "speedup_max": max(ratios),
         "speedup_per_epoch": statistics.median(theirs / own for own, theirs in rounds),
         "rounds": len(rounds),
-        "seconds": sum(ours.epochs),
+        "seconds": sum(our_rounds),
         "epochs": epochs,
-        "caching_seconds": ours.setup.caching_seconds,
+        "caching_seconds": ours.caching_seconds,
         "compiling_seconds": compiling,
         "images_per_second": images / our_epoch,
         "plain_images_per_second": images / plain_epoch,
         "peak_memory": ours.peak_memory,
         "plain_peak_memory": plain.peak_memory,
-        "trained_parameters": ours.setup.trained_parameters,
-        "plain_trained_parameters": plain.setup.trained_parameters,
-        "device": ours.setup.device,
-        "number_type": ours.setup.number_type,
+        "trained_parameters": ours.trained_parameters,
+        "plain_trained_parameters": plain.trained_parameters,
+        "device": ours.device,
+        "number_type": ours.number_type,
     }
 
 
-def _take_turns(makers: Sequence[Callable[[Trial], Side]], trial: Trial, rounds: int) -> tuple[Timings, Timings]:
+def _take_turns(makers: Sequence[Callable[[Trial], Side]], trial: Trial, rounds: int) -> list[Measures]:
     with ExitStack() as stack:
-        sides = [stack.enter_context(_process(make, trial)) for make in makers]
-        answers: list[list[tuple[float, int]]] = [[], []]
+        sides, latest = [stack.enter_context(_process(make, trial)) for make in makers], {}
         for epoch in range(1, rounds + 2):  # the first is a warm-up
-            for side in (0, 1) if epoch % 2 else (1, 0):
-                connection, _ = sides[side]
-                connection.send(epoch)
-                answers[side].append(_answer(connection))
-    ours, plain = (
-        Timings(setup, rows[0][0], [seconds for seconds, _ in rows[1:]], rows[-1][1])
-        for (_, setup), rows in zip(sides, answers, strict=True)
-    )
-    return ours, plain
+            for side in sides if epoch % 2 else reversed(sides):
+                side.send(epoch)
+                latest[side] = _answer(side)
+    return [latest[side] for side in sides]
 
 
 @contextmanager
-def _process(make: Callable[[Trial], Side], trial: Trial) -> Iterator[tuple[Connection, Setup]]:
+def _process(make: Callable[[Trial], Side], trial: Trial) -> Iterator[Connection]:
     """Start one side in a process of its own, so that its peak of memory is its own."""
     context = multiprocessing.get_context("spawn")
     here, there = context.Pipe()
@@ -120,7 +104,8 @@ def _process(make: Callable[[Trial], Side], trial: Trial) -> Iterator[tuple[Conn
     process.start()
     there.close()
     try:
-        yield here, _answer(here)
+        _answer(here)  # it is ready, and leaves the machine to the other side
+        yield here
         here.send(0)
         process.join()
     finally:
@@ -128,7 +113,7 @@ def _process(make: Callable[[Trial], Side], trial: Trial) -> Iterator[tuple[Conn
         process.join()  # only then is its memory free
 
 
-def _answer(connection: Connection) -> Any:
+def _answer(connection: Connection) -> Measures:
     if isinstance(answer := connection.recv(), MemoryError):
         raise answer
     return answer

@@ -6,7 +6,7 @@ import math
 import multiprocessing
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -86,16 +86,21 @@ class Trial:
         return Compute.on(self.device, self.assembly.recipe.precision)
 
 
-@dataclass(frozen=True)
-class Setup:
-    device: str
-    number_type: str
+@dataclass
+class Measures:
+    """What one side of a comparison has taken so far."""
+
     trained_parameters: int
     caching_seconds: float = 0.0
     compiled: bool = False
+    seconds: list[float] = field(default_factory=list)
+    """Of each round. The first is a warm-up."""
+    peak_memory: int = 0
+    device: str = ""
+    number_type: str = ""
 
 
-Side = tuple[Callable[[int], object], Setup]
+Side = tuple[Callable[[int], object], Measures]
 """What is timed in a round: an epoch or, in the case `frozen`, the five fits of a run with a seed of its own."""
 
 
@@ -118,21 +123,24 @@ def make_trial(case: Case, device: str, folder: Path, *, stand_ins: bool = False
 
 
 def serve(make: Callable[[Trial], Side], trial: Trial, connection: Connection) -> None:
-    """Send the side's `Setup`. Then answer each round's number with its seconds and the peak of memory so far."""
+    """Send the side's `Measures` when it is ready, and again after each round whose number comes in."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
     if parent := multiprocessing.parent_process():
         exit_with_parent(parent.sentinel)
     try:
         require_device(trial.device)
-        compute, (train_epoch, setup) = trial.compute, make(trial)
-        torch.cuda.empty_cache()
-        connection.send(setup)
-        while epoch := connection.recv():
+        compute, (train_epoch, measures) = trial.compute, make(trial)
+        measures.device, measures.number_type = compute.device_name, compute.dtype_name
+        while True:
+            torch.cuda.empty_cache()  # a card need not hold both sides' activations
+            connection.send(measures)
+            if not (epoch := connection.recv()):
+                return
             started = clock(compute)
             train_epoch(epoch)
-            seconds, peaks = clock(compute) - started, peak_memory(compute)
-            torch.cuda.empty_cache()  # a card need not hold both sides' activations
-            connection.send((seconds, peaks.get("peak_gpu_memory", peaks["peak_memory"])))
+            measures.seconds.append(clock(compute) - started)
+            peaks = peak_memory(compute)
+            measures.peak_memory = peaks.get("peak_gpu_memory", peaks["peak_memory"])
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -149,48 +157,39 @@ def our_side(trial: Trial) -> Side:
     caches = assembly.caches(trial.dataset, "", compute.dtype, trial.cache)
     started = clock(compute)
     feed = caches.open(grader.backbone, compute)
-    setup = Setup(compute.device_name, compute.dtype_name, count_trained(grader), clock(compute) - started, compiled)
-    return Trainer(grader, feed, trial.dataset, train, recipe, seed=0).train_epoch, setup
+    measures = Measures(count_trained(grader), clock(compute) - started, compiled)
+    return Trainer(grader, feed, trial.dataset, train, recipe, seed=0).train_epoch, measures
 
 
 def plain_side(trial: Trial) -> Side:
-    loop = PlainLoop(trial)
-    return loop.train_epoch, Setup(loop.compute.device_name, loop.compute.dtype_name, count_trained(loop.model))
-
-
-class PlainLoop:
-    """The recipe as it is usually written, with nothing cached and the whole network run at every step.
+    """Train an epoch as that is usually written, with nothing cached and the whole network run at every step.
 
     It is no straw man. It has our trained parameters, batch size, precision, loss and fused optimiser, and its loader
     keeps its workers and pins its memory.
     """
+    recipe, compute = trial.assembly.recipe, trial.compute
+    built = trial.assembly.grader(trial.assembly.backbone(), compute).train()
+    network, method = built.backbone.model, built.method  # timm's own model, with the same parts frozen
+    model, dropout = nn.ModuleList([network, method]), nn.Dropout(recipe.dropout)
+    loader = DataLoader(
+        _Files([sample for sample in trial.dataset.samples if sample.split == "train"], recipe),
+        recipe.batch_size,
+        shuffle=True,
+        num_workers=min(cpu_count(), _MAX_WORKERS),
+        persistent_workers=True,
+        pin_memory=compute.is_gpu,
+    )
+    optimiser = Optimiser(model, recipe, recipe.epochs * len(loader), compute)
 
-    def __init__(self, trial: Trial) -> None:
-        recipe = trial.assembly.recipe
-        self.compute = trial.compute
-        built = trial.assembly.grader(trial.assembly.backbone(), self.compute).train()
-        self._network = built.backbone.model  # timm's own model, with the same parts frozen
-        self._method = built.method
-        self.model = nn.ModuleList([self._network, self._method])
-        self._dropout = nn.Dropout(recipe.dropout)
-        self._loader = DataLoader(
-            _Files([sample for sample in trial.dataset.samples if sample.split == "train"], recipe),
-            recipe.batch_size,
-            shuffle=True,
-            num_workers=min(cpu_count(), _MAX_WORKERS),
-            persistent_workers=True,
-            pin_memory=self.compute.is_gpu,
-        )
-        self._optimiser = Optimiser(self.model, recipe, recipe.epochs * len(self._loader), self.compute)
+    def train_epoch(epoch: int) -> None:
+        for images, grades in loader:
+            with compute.autocast():
+                pooled = network(images.to(compute.device, non_blocking=True))
+            features = Features(dropout(pooled.float()), torch.arange(len(grades)))
+            terms = method.loss(features, grades.to(compute.device, non_blocking=True))
+            optimiser.step(torch.stack(list(terms.values())).sum())
 
-    def train_epoch(self, epoch: int) -> None:
-        device = self.compute.device
-        for images, grades in self._loader:
-            with self.compute.autocast():
-                pooled = self._network(images.to(device, non_blocking=True))
-            features = Features(self._dropout(pooled.float()), torch.arange(len(grades)))
-            terms = self._method.loss(features, grades.to(device, non_blocking=True))
-            self._optimiser.step(torch.stack(list(terms.values())).sum())
+    return train_epoch, Measures(count_trained(model))
 
 
 def our_fits(trial: Trial) -> Side:
@@ -209,10 +208,10 @@ def our_fits(trial: Trial) -> Side:
         folder.enqueue(spec, Job("", "", {}, keep_weights=True))
         folder.work.mkdir()
         feed, progress = PrefixFeed(rows, len(dataset.samples)), activity_writer(folder)
-        fitter = Fitter(folder, replace(assembly, seed=seed), compute, backbone, dataset, feed, progress=progress)
+        fitter = Fitter(folder, replace(assembly, seed=seed), compute, backbone, dataset, feed, progress)
         fitter.finish_run(make_splits(dataset, "cv", seed))
 
-    return run, Setup(compute.device_name, compute.dtype_name, count_trained(assembly.grader(backbone, compute)))
+    return run, Measures(count_trained(assembly.grader(backbone, compute)))
 
 
 def bare_fits(trial: Trial) -> Side:
@@ -225,7 +224,7 @@ def bare_fits(trial: Trial) -> Side:
         for split in make_splits(trial.dataset, "cv", seed):
             bare_fit(trial, views, grades, split)
 
-    return run, Setup(compute.device_name, compute.dtype_name, count_trained(_BareModel(trial, views)))
+    return run, Measures(count_trained(_BareModel(trial, views)))
 
 
 SIDES = {"paper": (our_side, plain_side), "frozen": (our_fits, bare_fits)}  # by a case's profile

@@ -17,19 +17,20 @@ from drbench.core.backbones import IMAGENET, BackboneCard, backbone_card, networ
 from drbench.core.catalogue import PROFILES
 from drbench.core.settings import Value, build, changed, field_names
 from drbench.core.sources import source_digest
-from drbench.core.spec import WEIGHTS, Recipe, RunSpec
+from drbench.core.spec import PIPELINE_VERSION, WEIGHTS, Recipe, RunSpec
 from drbench.errors import InputError
 from drbench.results import migrate
-from drbench.training.backbones import Backbone, FrozenBackbone, StagedBackbone, VitBackbone, adapt, draw_updates
-from drbench.training.caches import Caches
+from drbench.training.backbones import Backbone, FrozenBackbone, StagedBackbone, VitBackbone, adapted, draw_updates
+from drbench.training.caches import Caches, cached_views, hidden_columns
 from drbench.training.checkpoints import open_checkpoint
 from drbench.training.device import Compute, seed_generators
 from drbench.training.given_features import GivenFeatures, GivenOutline
 from drbench.training.grader import Grader, feature_shapes, task_for
 from drbench.training.neck import Neck
 from drbench.training.plugins import all_methods
-from drbench_datasets.dataset import Dataset
-from drbench_datasets.files import fold
+from drbench_datasets.caches import ArrayCache
+from drbench_datasets.dataset import Dataset, ImageCache
+from drbench_datasets.files import digest_of, fold
 from drbench_datasets.protocols import parts_of
 from drbench_methods import Method
 from drbench_methods.registry import registry
@@ -117,13 +118,20 @@ class Assembly:
         return grader
 
     def caches(self, dataset: Dataset, weights_digest: str, dtype: torch.dtype, folder: Path) -> Caches:
-        first, *further = (
-            Caches.plan(part, self.card, weights_digest, self.recipe, self.outline, dtype, folder)
-            for part in parts_of(dataset)
-        )
-        if self.card.features:
-            return GivenFeatures(first.images, None, file=self.card.features, dataset=dataset)
-        return replace(first, further=tuple(further))
+        card, recipe, outline = self.card, self.recipe, self.outline
+        if card.features:
+            return GivenFeatures(images=(), file=card.features, dataset=dataset)
+        size, views = recipe.image_size, cached_views(recipe)
+        images = [ImageCache(part, size, recipe.preprocess, PIPELINE_VERSION, folder) for part in parts_of(dataset)]
+        network = [card.architecture, card.options, card.layout, card.norm_epsilon, weights_digest]
+
+        def prefix_of(own: ImageCache) -> ArrayCache:
+            key = digest_of([own.key, network + card.own_normalisation, outline.hidden_kind, str(dtype), views])[:16]
+            title, rows = f"the frozen layers of {card.name} on {own.dataset.card.title}", len(own.dataset.samples)
+            return ArrayCache(folder / "prefixes" / key, title, views * rows, hidden_columns(outline, size, dtype))
+
+        prefixes = [*map(prefix_of, images)] if outline.has_frozen_part else []
+        return Caches(images, prefixes, card.normalisation, keeps_images=recipe.augment == "strong")
 
 
 def method_class(spec: RunSpec, plugins: Iterable[Path]) -> type[Method] | None:
@@ -147,7 +155,7 @@ def build_backbone(card: BackboneCard, recipe: Recipe, weights: Path | None, *, 
         backbone.model.load_state_dict(open_checkpoint(card, weights, backbone.model).tensors)
     else:
         _randomise(backbone.model)
-    return _adapted(backbone, card, recipe)
+    return adapted(backbone, card.name, recipe.lora)
 
 
 def outline_backbone(card: BackboneCard, recipe: Recipe, *, needs_tokens: bool = False) -> Backbone:
@@ -155,7 +163,7 @@ def outline_backbone(card: BackboneCard, recipe: Recipe, *, needs_tokens: bool =
     if card.features:
         return GivenOutline(card.features)
     with torch.device("meta"):
-        return _adapted(_assemble(card, recipe, needs_tokens), card, recipe)
+        return adapted(_assemble(card, recipe, needs_tokens), card.name, recipe.lora)
 
 
 _shared_outline = cache(outline_backbone)
@@ -164,20 +172,14 @@ _shared_outline = cache(outline_backbone)
 def _assemble(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
     if recipe.trainable_blocks == "none":
         return FrozenBackbone(_assemble(card, replace(recipe, trainable_blocks=0), needs_tokens))
-    backbone = _split_model(card, recipe, needs_tokens)
-    backbone.token_grid = recipe.token_grid
-    return backbone
-
-
-def _split_model(card: BackboneCard, recipe: Recipe, needs_tokens: bool) -> Backbone:
     size = recipe.image_size
     try:
         model = _create_model(card, size)
         if type(model) is not VisionTransformer:
-            return StagedBackbone(model, recipe.trainable_blocks, needs_tokens, torch.zeros(1, 3, size, size))
+            return StagedBackbone(model, recipe, needs_tokens)
         if size % (multiple := card.patch_grid or model.patch_embed.patch_size[0]):
             raise ValueError(f"image_size must be a multiple of {multiple}, not {size}")
-        return VitBackbone(model, recipe.trainable_blocks, needs_tokens)
+        return VitBackbone(model, recipe, needs_tokens)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:  # timm reports a bad size with any of these
         raise InputError(f"The backbone {card.name} cannot be built: {error}. Change that with --set.") from None
 
@@ -206,14 +208,3 @@ def _randomise(model: nn.Module) -> None:
             parameter.copy_(torch.from_numpy(values))
         else:
             parameter.fill_(0 if name.endswith("bias") else 1)
-
-
-def _adapted(backbone: Backbone, card: BackboneCard, recipe: Recipe) -> Backbone:
-    try:
-        if recipe.lora:
-            adapt(backbone, recipe.lora)
-    except ValueError as error:
-        raise InputError(
-            f"lora={recipe.lora} cannot go with {card.name} at trainable_blocks={recipe.trainable_blocks}: {error}."
-        ) from None
-    return backbone

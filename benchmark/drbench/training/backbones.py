@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
-from drbench.core.spec import TrainableBlocks
+from drbench.core.spec import Recipe, TrainableBlocks
+from drbench.errors import InputError
 
 Hidden = tuple[Tensor, ...]
 """What the frozen part hands to the trained part; just the normalised images if nothing is frozen."""
@@ -28,12 +29,12 @@ _LIST_OF_STAGES = re.compile(r"stages|blocks|layers")
 class Backbone(nn.Module):
     """A timm model whose last `trainable_blocks` blocks, and all that follows them, are trained."""
 
-    def __init__(self, model: nn.Module, trainable_blocks: TrainableBlocks, needs_tokens: bool) -> None:
+    def __init__(self, model: nn.Module, trainable_blocks: TrainableBlocks, needs_tokens: bool, grid: int = 0) -> None:
         super().__init__()
         self.model: Any = model
         self.trainable_blocks = trainable_blocks
         self.needs_tokens = needs_tokens
-        self.token_grid = 0
+        self.token_grid = grid
         """If it is above 0, the patch tokens are averaged down to at most this many on a side."""
         self._frozen: Sequence[nn.Module] = ()
 
@@ -142,13 +143,13 @@ class FrozenBackbone(CachedFeatures):
 class VitBackbone(Backbone):
     """timm's VisionTransformer as a backbone."""
 
-    def __init__(self, model: VisionTransformer, trainable_blocks: TrainableBlocks, needs_tokens: bool) -> None:
-        super().__init__(model, trainable_blocks, needs_tokens)
+    def __init__(self, model: VisionTransformer, recipe: Recipe, needs_tokens: bool) -> None:
+        super().__init__(model, recipe.trainable_blocks, needs_tokens, recipe.token_grid)
         self._split = self._first_trained(len(model.blocks))
         foldable = model.global_pool == "token" and model.attn_pool is None and can_fold(model.blocks[-1])
         self._class_token_only = foldable and not needs_tokens
         # Where only the last block trains, its tokens' statistics are constant: the cache holds them standardised.
-        self._cached_standardised = foldable and trainable_blocks == 1
+        self._cached_standardised = foldable and recipe.trainable_blocks == 1
         if self.has_frozen_part:
             self._freeze([model.patch_embed, model.pos_drop, model.norm_pre, *model.blocks[: self._split]])
             for embedding in model.parameters(recurse=False):
@@ -205,13 +206,13 @@ class VitBackbone(Backbone):
 class StagedBackbone(Backbone):
     """Any other timm model as a backbone. Its blocks are its stages, such as a ResNet's `layer1` to `layer4`."""
 
-    def __init__(self, model: Any, trainable_blocks: TrainableBlocks, needs_tokens: bool, example: Tensor) -> None:
-        super().__init__(model, trainable_blocks, needs_tokens)
-        called, is_chain = _trace(model, example)
+    def __init__(self, model: Any, recipe: Recipe, needs_tokens: bool) -> None:
+        super().__init__(model, recipe.trainable_blocks, needs_tokens, recipe.token_grid)
+        called, is_chain = _trace(model, torch.zeros(1, 3, recipe.image_size, recipe.image_size))
         self._is_channels_first = getattr(model, "output_fmt", "NCHW") == "NCHW"
         self._before: list[Callable[[Tensor], Tensor]] = []
         self._after: list[Callable[[Tensor], Tensor]] = [model.forward_features]
-        if trainable_blocks == "all":
+        if not self.has_frozen_part:
             return
         steps, stages = _flatten(called) if is_chain else ([], [])
         first = self._first_trained(len(stages))
@@ -269,22 +270,22 @@ class LowRankUpdate(nn.Module):
         return weight + self.up @ self.down
 
 
-def adapt(backbone: Backbone, rank: int) -> None:
-    """Add LoRA's updates. Afterwards nothing trains but those. Raises `ValueError` if there is nothing to adapt."""
+def adapted(backbone: Backbone, name: str, rank: int) -> Backbone:
+    """Add LoRA's updates, unless `rank` is 0. Afterwards nothing trains but those."""
+    if not rank:
+        return backbone
     attentions = (each for each in backbone.modules() if _ATTENTION.search(type(each).__name__))
-    layers = [
-        layer
-        for each in attentions
-        for layer in each.children()
-        if type(layer) is nn.Linear and layer.weight.requires_grad
-    ]
+    children = (child for each in attentions for child in each.children())
+    layers = [child for child in children if type(child) is nn.Linear and child.weight.requires_grad]
+    refusal = f"lora={rank} cannot go with {name} at trainable_blocks={backbone.trainable_blocks}"
     if not layers:
-        raise ValueError("lora adapts the attention of trainable blocks, and it has none")
+        raise InputError(f"{refusal}: lora adapts the attention of trainable blocks, and it has none.")
     if rank > (width := max(min(layer.weight.shape) for layer in layers)):
-        raise ValueError(f"lora must be at most the attention's width, {width}, not {rank}")
+        raise InputError(f"{refusal}: lora must be at most the attention's width, {width}, not {rank}.")
     backbone.requires_grad_(False)
     for layer in layers:
         parametrize.register_parametrization(layer, "weight", LowRankUpdate(layer.weight, rank))
+    return backbone
 
 
 def draw_updates(backbone: Backbone, seed: int) -> None:

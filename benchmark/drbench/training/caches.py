@@ -5,20 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from itertools import zip_longest
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from drbench.core.backbones import IMAGENET, BackboneCard
-from drbench.core.spec import PIPELINE_VERSION, Recipe
+from drbench.core.backbones import IMAGENET
+from drbench.core.spec import Recipe
 from drbench.training.backbones import Backbone, Hidden
 from drbench.training.device import Compute, is_out_of_memory
 from drbench_datasets.caches import Array, ArrayCache, Column
-from drbench_datasets.dataset import Dataset, ImageCache
-from drbench_datasets.files import digest_of
+from drbench_datasets.dataset import ImageCache
 from drbench_datasets.parallel import Progress, silent
 
 Indices = NDArray[np.int64]
@@ -137,84 +136,51 @@ Feed = ImageFeed | PrefixFeed
 class Caches:
     """Where a run's decoded images and its frozen layers' output are cached. Nothing is written before `open`."""
 
-    images: ImageCache
-    prefix: ArrayCache | None
+    images: Sequence[ImageCache]
+    """One for each of the run's datasets, which every protocol shares."""
+    prefixes: Sequence[ArrayCache] = ()
+    """The frozen layers' output for each of those, if any layer is frozen."""
     normalisation: tuple[float, ...] = IMAGENET
     keeps_images: bool = False
     """Whether training reads the images even where the frozen part's output is cached."""
-    further: tuple["Caches", ...] = ()
-    """The caches of the run's other datasets. Each dataset has its own, which every protocol shares."""
-
-    @classmethod
-    def plan(
-        cls,
-        dataset: Dataset,
-        card: BackboneCard,
-        weights_digest: str,
-        recipe: Recipe,
-        outline: Backbone,
-        dtype: torch.dtype,
-        folder: Path,
-    ) -> "Caches":
-        images = ImageCache(dataset, recipe.image_size, recipe.preprocess, PIPELINE_VERSION, folder)
-        if not outline.has_frozen_part:
-            return cls(images, None, card.normalisation)
-        network = [
-            card.architecture,
-            card.options,
-            card.layout,
-            card.norm_epsilon,
-            weights_digest,
-            *card.own_normalisation,
-        ]
-        key = digest_of([images.key, network, outline.hidden_kind, str(dtype), cached_views(recipe)])[:16]
-        prefix = ArrayCache(
-            folder / "prefixes" / key,
-            f"the frozen layers of {card.name} on {dataset.card.title}",
-            cached_views(recipe) * len(dataset.samples),
-            hidden_columns(outline, recipe.image_size, dtype),
-        )
-        return cls(images, prefix, card.normalisation, recipe.augment == "strong")
 
     def to_write(self) -> list[ArrayCache]:
         """The caches that the run needs, and that are not whole yet."""
-        return [cache for part in self._parts for cache in part._own_to_write()]
+        pairs = zip_longest((each.array for each in self.images), self.prefixes)
+        needed = (cache for images, prefix in pairs if self._reads_images(prefix) for cache in (images, prefix))
+        return [cache for cache in needed if cache and not cache.is_whole()]
 
     def open(self, backbone: Backbone, compute: Compute, progress: Progress = silent, *, resident: bool = True) -> Feed:
         """Build whatever is missing, with `backbone` on the device. If `resident`, a GPU keeps what fits."""
-        if self.prefix is None:
+        if not self.prefixes:
             return self.open_images(compute, progress, resident=resident)
-        columns = zip(*(part._open_prefix(backbone, compute, progress) for part in self._parts), strict=True)
+        pairs = zip(self.images, self.prefixes, strict=True)
+        columns = zip(*(self._open_prefix(*pair, backbone, compute, progress) for pair in pairs), strict=True)
         return PrefixFeed(place_rows([*map(self._joined, columns)], compute, resident), sum(self._image_counts))
 
     def open_images(self, compute: Compute, progress: Progress = silent, *, resident: bool = True) -> ImageFeed:
-        images = self._joined([part.images.open(progress) for part in self._parts])
+        images = self._joined([each.open(progress) for each in self.images])
         return ImageFeed(place_rows([images], compute, resident), self.normalisation)
 
     @property
-    def _parts(self) -> tuple["Caches", ...]:
-        return self, *self.further
-
-    @property
     def _image_counts(self) -> list[int]:
-        return [len(part.images.dataset.samples) for part in self._parts]
+        return [len(each.dataset.samples) for each in self.images]
 
     def _joined(self, arrays: Sequence[Array]) -> Array | Stacked:
-        return Stacked(arrays, self._image_counts) if self.further else arrays[0]
+        return Stacked(arrays, self._image_counts) if len(arrays) > 1 else arrays[0]
 
-    def _own_to_write(self) -> list[ArrayCache]:
-        if self.prefix and self.prefix.is_whole() and not self.keeps_images:
-            return []
-        return [cache for cache in (self.images.array, self.prefix) if cache and not cache.is_whole()]
+    def _reads_images(self, prefix: ArrayCache | None) -> bool:
+        return self.keeps_images or not (prefix and prefix.is_whole())
 
-    def _open_prefix(self, backbone: Backbone, compute: Compute, progress: Progress) -> Sequence[Array]:
-        assert self.prefix is not None
-        num_images = len(self.images.dataset.samples)
+    def _open_prefix(
+        self, pixels: ImageCache, prefix: ArrayCache, backbone: Backbone, compute: Compute, progress: Progress
+    ) -> Sequence[Array]:
+        num_images = len(pixels.dataset.samples)
         # A batch's size can change how it is rounded. One must end here, or the results of known ids change.
-        border = num_images + len(self.images.dataset.indices("train"))
+        border = num_images + len(pixels.dataset.indices("train"))
         source, size = None, CHUNK_ROWS[compute.device.type]
-        if self._own_to_write():
-            source = ImageFeed(Rows([self.images.open(progress)], compute.device), self.normalisation)
+        if self._reads_images(prefix):
+            source = ImageFeed(Rows([pixels.open(progress)], compute.device), self.normalisation)
 
         def fill(rows: range) -> list[Array]:
             nonlocal size
@@ -232,7 +198,7 @@ class Caches:
             torch.cuda.empty_cache()  # outside the handler, whose traceback holds the tensors
             return fill(rows)
 
-        return self.prefix.open(fill, size, progress)
+        return prefix.open(fill, size, progress)
 
 
 def cached_views(recipe: Recipe) -> int:

@@ -59,10 +59,6 @@ class Checkpoint:
     dropped: list[str]
     faults: dict[str, list[str]]
 
-    @property
-    def fault_count(self) -> int:
-        return sum(map(len, self.faults.values()))
-
     def describe(self, path: Path) -> str | None:
         """Say what was loaded and dropped, or give None if the file is the backbone and nothing else."""
         if not (self.prefix or self.dropped):
@@ -143,12 +139,8 @@ def _under(prefix: str, flat: Tensors, card: BackboneCard, model: Any) -> Checkp
         if key in expected or not _is_spare(key, card.layout, model)
     }
     used = set(map(id, tensors.values()))
-    dropped = [
-        key
-        for key, tensor in flat.items()
-        if id(tensor) not in used
-        and (not key.startswith(prefix) or _is_spare(key.removeprefix(prefix), card.layout, model))
-    ]
+    spare = {prefix + key for key in own if _is_spare(key, card.layout, model)}
+    dropped = [key for key in flat if id(flat[key]) not in used and (key in spare or not key.startswith(prefix))]
     faults = {
         "missing": [key for key in expected if key not in tensors and not key.endswith("num_batches_tracked")],
         "unexpected": [key for key in tensors if key not in expected],
@@ -160,7 +152,7 @@ def _under(prefix: str, flat: Tensors, card: BackboneCard, model: Any) -> Checkp
 def _choose(copies: list[Checkpoint], stored: Any, card: BackboneCard, path: Path, model: Any) -> Checkpoint:
     """Choose among copies such as a model and its moving average, by convention and never because one is incomplete."""
     distinct: list[Checkpoint] = []
-    for copy in sorted(copies, key=lambda each: (each.fault_count, -len(each.prefix), each.prefix)):
+    for copy in sorted(copies, key=lambda each: (sum(map(len, each.faults.values())), -len(each.prefix), each.prefix)):
         # timm strips some prefixes itself, so one copy can show under two.
         if not any(copy.prefix.startswith(each.prefix) or each.prefix.startswith(copy.prefix) for each in distinct):
             distinct.append(copy)

@@ -10,25 +10,20 @@ import random
 import re
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from drbench.core.system import commit_of, exit_with_parent
 from drbench.errors import DeviceError, InputError
-
-if TYPE_CHECKING:
-    from drbench.training.backbones import Backbone
 
 # Only PyTorch's own allocator has a class for it. The driver, cuBLAS, cuDNN and their ROCm twins have only words.
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|alloc(ation)?_failed|can't allocate memory", re.IGNORECASE)
@@ -104,20 +99,6 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return bool(isinstance(error, MemoryError | torch.OutOfMemoryError) or is_said or is_out_of_memory(error.__cause__))
 
 
-def recompute_activations(backbone: "Backbone") -> None:
-    """Keep only each trained block's input, and run the block again in the backward pass.
-
-    This is what a run does when memory runs out, since a smaller batch would be another method.
-    """
-    for block in backbone.trained_blocks():
-        block.forward = partial(
-            checkpoint,
-            block.forward,
-            use_reentrant=False,
-            context_fn=lambda block=block: (nullcontext(), _fixed_statistics(block)),
-        )
-
-
 def seed_generators(seed: int, epoch: int) -> None:
     """Each epoch starts from its own seed, so a resumed run draws what an undisturbed one would."""
     state = int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1)[0])
@@ -157,14 +138,19 @@ def describe_environment(compute: Compute) -> dict[str, str]:
     facts = {"device": compute.device_name, "number_type": compute.dtype_name, "git_commit": git_commit()}
     if job := os.environ.get("SLURM_JOB_ID"):
         facts |= {"slurm_job_id": job, "slurm_restarts": os.environ.get("SLURM_RESTART_COUNT", "0")}
-    facts["version.python"] = platform.python_version()
-    for package in ("drbench", "torch", "timm", "numpy", "pillow"):
+    versions = {"python": platform.python_version(), **versions_of(["drbench", "torch", "timm", "numpy", "pillow"])}
+    return facts | {f"version.{name}": version for name, version in versions.items()}
+
+
+def versions_of(packages: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for package in packages:
         with suppress(metadata.PackageNotFoundError):  # drbench may run from a checkout that is not installed
-            facts[f"version.{package}"] = metadata.version(package)
-    return facts
+            found[package] = metadata.version(package)
+    return found
 
 
-def peak_memory(compute: Compute) -> dict[str, float]:
+def peak_memory(compute: Compute) -> dict[str, int]:
     """The peaks of memory in bytes. The host's includes the pages of the caches that the system keeps mapped."""
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     gpu = {"peak_gpu_memory": torch.cuda.max_memory_allocated(compute.device)} if compute.is_gpu else {}
@@ -182,19 +168,15 @@ def git_commit() -> str:
 
 
 def require_device(name: str) -> None:
-    """Raises `InputError` unless this process can train and predict on the device of that name."""
+    """Ready a device for use. Raises `DeviceError` if a small computation fails, unless that is for lack of memory."""
     if not re.fullmatch(r"(cpu|cuda)(:[0-9]+)?", name := str(name)):
         raise InputError(f"The device must be cpu, cuda or one such as cuda:1, not '{name}'.")
-    if name.startswith("cuda"):
-        try_gpu(torch.device(name))
-
-
-def try_gpu(device: torch.device) -> None:
-    """Ready a GPU for use. Raises `DeviceError` if a small computation fails, unless that is for lack of memory."""
+    if name.startswith("cpu"):
+        return
     # PyTorch sends some shapes, such as a batch of one image, to kernels that it builds with a C compiler.
     with suppress(AttributeError):  # torch 2.9 has neither those nor this switch
         torch.backends.python_native.disable_dispatch_keys("CUDA")  # type: ignore[attr-defined]
-    generator = torch.Generator().manual_seed(0)
+    device, generator = torch.device(name), torch.Generator().manual_seed(0)
     images, filters = torch.randn(2, 4, 8, 16, 16, generator=generator)
     try:
         found = _compute(images.to(device), filters.to(device)).cpu()
@@ -208,10 +190,9 @@ def try_gpu(device: torch.device) -> None:
 
 def describe_gpu() -> dict[str, Any]:
     """Try the first GPU, and give the fields of `launch.devices.Finding`."""
-    compute_on = torch.device("cuda")
     try:
-        try_gpu(compute_on)
-        compute, (free, total) = Compute.on("cuda"), torch.cuda.mem_get_info(compute_on)
+        require_device("cuda")
+        compute, (free, total) = Compute.on("cuda"), torch.cuda.mem_get_info(torch.device("cuda"))
     except Exception as error:
         full = "Its memory is full. See in nvidia-smi which program holds it."
         return {"problem": full if is_out_of_memory(error) else str(error)}
@@ -227,20 +208,6 @@ def _mixed_dtype(device: torch.device) -> torch.dtype:
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
     # Without these instructions bfloat16 is emulated, and slower than float32.
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
-
-
-@contextmanager
-def _fixed_statistics(block: nn.Module) -> Iterator[None]:
-    """Hold the batch norms' statistics still, so that they do not count a batch twice."""
-    norms = [each for each in block.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
-    momenta = [norm.momentum for norm in norms]
-    for norm in norms:
-        norm.momentum = 0.0
-    try:
-        yield
-    finally:
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.momentum = momentum
 
 
 def _compute(images: Tensor, filters: Tensor) -> Tensor:

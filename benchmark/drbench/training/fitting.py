@@ -8,28 +8,19 @@ from functools import cached_property
 
 import numpy as np
 
-from drbench.core.fits import (
-    Epoch,
-    Fit,
-    chosen_epoch,
-    chosen_fits,
-    merit,
-    public_name,
-    selection_curves,
-)
+from drbench.core.fits import Epoch, Fit, chosen_epoch, chosen_fits, merit, public_name, selection_curves
 from drbench.core.settings import Value, describe
 from drbench.results import migrate
 from drbench.results.folder import TRAINING, RunFolder
 from drbench.training.assembly import Assembly
-from drbench.training.augmentation import StrongAugmentation
 from drbench.training.backbones import Backbone
 from drbench.training.caches import Feed, Indices
-from drbench.training.device import Compute, Shortage, is_out_of_memory, peak_memory, recompute_activations
+from drbench.training.device import Compute, Shortage, is_out_of_memory, peak_memory
+from drbench.training.draws import StrongAugmentation, noisy_grades, with_fraction
 from drbench.training.grader import count_trained
-from drbench.training.joining import predicted_images, write_result
-from drbench.training.labels import noisy_grades, with_fraction
+from drbench.training.joining import JoinedSplits, predicted_images
 from drbench.training.saving import CompletedFits, FitSaver
-from drbench.training.speedups import Compiler, is_worthwhile, quicken_backward
+from drbench.training.speedups import Compiler, is_worthwhile, quicken_backward, recompute_activations
 from drbench.training.trainer import Diverged, Trainer
 from drbench.training.tuning import draw_trials
 from drbench_datasets.dataset import Dataset
@@ -51,7 +42,6 @@ class Fitter:
     """The backbone as it is before any training."""
     dataset: Dataset
     feed: Feed
-    keep_weights: bool = True
     progress: Progress = silent
     shortage: Shortage | None = None
     augmentation: StrongAugmentation | None = None
@@ -62,7 +52,7 @@ class Fitter:
         folder, spec = self.folder, self.folder.spec
         migrate.take_back_final_files(folder.path, folder.history)
         remove_scratch_files(folder.path)
-        completed, trials = CompletedFits(folder, self.keep_weights), draw_trials(spec.search_space, spec.tune)
+        completed, trials = CompletedFits(folder, folder.job().keep_weights), draw_trials(spec.search_space, spec.tune)
         used = [with_fraction(split, self.dataset, spec.recipe.train_fraction, spec.seed) for split in splits]
         for number, split in enumerate(used):
             for trial, drawn in trials.items():
@@ -72,7 +62,7 @@ class Fitter:
                 cause = next(fit.divergence for fit in completed.fits if fit.split == number)
                 completed.forget(number)  # so that the next command tries again
                 raise Diverged(f"all {len(trials)} trials diverged on split {number}; in trial 0, {cause}")
-        write_result(folder, completed, self.dataset, splits, used, self._grades)
+        JoinedSplits(self.dataset, splits, used, self._grades).write(folder, completed)
         costs = {
             "seconds": sum(fit.seconds for fit in completed.fits),
             "trained_parameters": chosen_fits(completed.fits)[0].trained_parameters,
@@ -90,7 +80,7 @@ class Fitter:
         if name:
             logger.info("%s: %s", name, describe(drawn) or "nothing drawn")
         trainer = self._trainer(split, drawn)
-        saver = FitSaver(self.folder, trainer, self.keep_weights, name)
+        saver = FitSaver(self.folder, trainer, completed.keep_weights, name)
         saver.resume()
         score, divergence = None, ""
         try:
@@ -151,14 +141,10 @@ class Fitter:
             seconds = time.perf_counter() - started
             row = Epoch(epoch, losses, validation.metrics, seconds, time.time(), trainer.take_logged())
             if epoch == first:
-                self._note_compiling()
+                self.folder.note_environment(self.compiler.outcome())
             saver.record(row, validation)
             values = {**row.logged, **losses, **{public_name(key): value for key, value in row.metrics.items()}}
             logger.info("Epoch %d: %s", epoch, ", ".join(f"{name} {value:.4f}" for name, value in values.items()))
             if self.shortage and self.shortage.is_over():
                 saver.save()
                 raise Shortage.Over
-
-    def _note_compiling(self) -> None:
-        failure = {"compile_failure": self.compiler.failure} if self.compiler.failure else {}
-        self.folder.note_environment({"compiled": self.compiler.was_used and not failure, **failure})

@@ -11,7 +11,7 @@ from drbench.errors import InputError
 from drbench.training.backbones import Backbone, CachedFeatures, Hidden
 from drbench.training.caches import Caches, Feed, PrefixFeed, place_rows
 from drbench.training.device import Compute
-from drbench_datasets.caches import Array, ArrayCache
+from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.errors import abridged
 from drbench_datasets.files import fold
@@ -36,9 +36,6 @@ class GivenFeatures(Caches):
 
     file: Path
     dataset: Dataset
-
-    def to_write(self) -> list[ArrayCache]:
-        return []
 
     def open(self, backbone: Backbone, compute: Compute, progress: Progress = silent, *, resident: bool = True) -> Feed:
         return PrefixFeed(place_rows([features_of(self.file, self.dataset)], compute, resident), num_images=0)

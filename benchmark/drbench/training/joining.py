@@ -6,19 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from drbench.core.fits import (
-    DEFAULT,
-    SELECT,
-    Chosen,
-    Epoch,
-    Rule,
-    chosen_epoch,
-    chosen_fits,
-)
-from drbench.metrics import confusion_matrix, macro_f1_of, qwk_of
+from drbench.core.fits import DEFAULT, SELECT, Chosen, Epoch, Rule, chosen_epoch, chosen_fits
 from drbench.results.facts import Known, facts_of, facts_of_tested
 from drbench.results.folder import RunFolder, save_arrays
 from drbench.training.saving import CompletedFits, FitOutput
+from drbench.training.trainer import agreement
 from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.protocols import Split
@@ -29,35 +21,7 @@ def predicted_images(split: Split) -> dict[str, Array]:
     return {prefix: np.array(images) for prefix, images in {"": split.test, SELECT: split.validation}.items() if images}
 
 
-def write_result(
-    folder: RunFolder,
-    completed: CompletedFits,
-    dataset: Dataset,
-    splits: Sequence[Split],
-    used: Sequence[Split],
-    labels: Array,
-) -> None:
-    """Write all of a finished run's files but `result.json`. The other arguments are those of `_JoinedSplits`."""
-    joined = _JoinedSplits(dataset, splits, used, labels)
-    chosen = [completed.output(fit) for fit in chosen_fits(completed.fits).values()]
-    defaults = [fit for fit in sorted(completed.fits, key=lambda fit: fit.split) if fit.trial == 0]
-    versions = {"": chosen}
-    if folder.spec.tune and not any(fit.divergence for fit in defaults):
-        versions[DEFAULT] = [completed.output(fit) for fit in defaults]
-
-    arrays = joined.facts() | Known.of_splits(dataset, splits).arrays()
-    for version, fits in versions.items():
-        arrays |= {version + name: array for name, array in joined.predictions(fits).items()}
-    save_arrays(folder.predictions_file, arrays)
-    save_arrays(folder.features_file, np.concatenate([fit.features for fit in chosen])[joined.orders[""]])
-    folder.write_history(joined.history(chosen))
-    folder.write_chosen({rule: joined.chosen(versions, rule) for rule in Rule})
-    completed.move_weights()
-
-
-class _JoinedSplits:
-    """Joins one fit of each split into the predictions, the history and the metrics of a whole run."""
-
+class JoinedSplits:
     def __init__(self, dataset: Dataset, splits: Sequence[Split], used: Sequence[Split], labels: Array) -> None:
         """The fits `used` a part of each split, and validated against `labels`.
 
@@ -68,12 +32,29 @@ class _JoinedSplits:
         self._parts = [predicted_images(split) for split in used]
         self._images = {prefix: np.concatenate([each[prefix] for each in self._parts]) for prefix in self._parts[0]}
         # The dataset's own order, so that a row is the same image in the runs of all seeds.
-        self.orders = {prefix: images.argsort(kind="stable") for prefix, images in self._images.items()}
+        self._orders = {prefix: images.argsort(kind="stable") for prefix, images in self._images.items()}
 
-    def facts(self) -> dict[str, Array]:
+    def write(self, folder: RunFolder, completed: CompletedFits) -> None:
+        """Write all of a finished run's files but `result.json`."""
+        chosen = [completed.output(fit) for fit in chosen_fits(completed.fits).values()]
+        defaults = [fit for fit in sorted(completed.fits, key=lambda fit: fit.split) if fit.trial == 0]
+        versions = {"": chosen}
+        if folder.spec.tune and not any(fit.divergence for fit in defaults):
+            versions[DEFAULT] = [completed.output(fit) for fit in defaults]
+
+        arrays = self._facts() | Known.of_splits(self._dataset, self._splits).arrays()
+        for version, fits in versions.items():
+            arrays |= {version + name: array for name, array in self._predictions(fits).items()}
+        save_arrays(folder.predictions_file, arrays)
+        save_arrays(folder.features_file, np.concatenate([fit.features for fit in chosen])[self._orders[""]])
+        folder.write_history(self._history(chosen))
+        folder.write_chosen({rule: self._chosen(versions, rule) for rule in Rule})
+        completed.move_weights()
+
+    def _facts(self) -> dict[str, Array]:
         """A column for each fact about the predicted images."""
         columns = facts_of_tested(self._dataset, self._splits)
-        for prefix, order in self.orders.items():
+        for prefix, order in self._orders.items():
             images = self._images[prefix][order]
             facts = {**facts_of(self._dataset, images), "truth": self._grades[prefix][images]}
             columns |= {prefix + name: values for name, values in facts.items()}
@@ -82,14 +63,14 @@ class _JoinedSplits:
                 columns[f"{prefix}split"] = np.arange(len(sizes), dtype=np.int16).repeat(sizes)[order]
         return columns
 
-    def predictions(self, fits: Sequence[FitOutput]) -> dict[str, Array]:
+    def _predictions(self, fits: Sequence[FitOutput]) -> dict[str, Array]:
         names = [name for name in fits[0].predictions if all(name in fit.predictions for fit in fits)]
         arrays = {name: np.concatenate([fit.predictions[name] for fit in fits], axis=1) for name in names}
         return {
-            name: array[:, self.orders[SELECT if name.startswith(SELECT) else ""]] for name, array in arrays.items()
+            name: array[:, self._orders[SELECT if name.startswith(SELECT) else ""]] for name, array in arrays.items()
         }
 
-    def history(self, fits: Sequence[FitOutput]) -> list[Epoch]:
+    def _history(self, fits: Sequence[FitOutput]) -> list[Epoch]:
         """The metrics and losses of each epoch, as if all splits had stopped at it."""
         if len(fits) == 1:
             return fits[0].history
@@ -105,7 +86,7 @@ class _JoinedSplits:
             )
         return pooled
 
-    def chosen(self, versions: Mapping[str, Sequence[FitOutput]], rule: Rule) -> Chosen:
+    def _chosen(self, versions: Mapping[str, Sequence[FitOutput]], rule: Rule) -> Chosen:
         """The run's metrics, with each split at the epoch that its own validation images choose."""
         epochs = {key: [chosen_epoch(fit.history, rule).epoch for fit in fits] for key, fits in versions.items()}
         metrics = {
@@ -119,10 +100,8 @@ class _JoinedSplits:
         metrics: dict[str, float] = {}
         for prefix, images in self._images.items():
             grades = [fit.predictions[f"{prefix}grade"][epoch - 1] for fit, epoch in zip(fits, epochs, strict=True)]
-            confusion = confusion_matrix(
-                self._grades[prefix][images], np.concatenate(grades), self._dataset.card.num_grades
-            )
-            metrics |= {f"{prefix}qwk": float(qwk_of(confusion)), f"{prefix}f1": float(macro_f1_of(confusion))}
+            found = agreement(self._grades[prefix][images], np.concatenate(grades), self._dataset.card.num_grades)
+            metrics |= {prefix + name: value for name, value in found.items()}
         return metrics
 
 

@@ -6,13 +6,11 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from drbench.core.backbones import BACKBONES
 from drbench.core.catalogue import METHODS
@@ -33,13 +31,10 @@ _helper_modules: list[str] = []
 def all_methods(plugins: Iterable[Path] = ()) -> dict[str, Registered]:
     """The built-in, the installed and the given methods, by lower-case name. A plugin hides a built-in namesake."""
     known, problems = registry(), Problems()
-    loaders: list[Callable[[], tuple[ModuleType, Source]]] = [
-        *(partial(_import_entry_point, point) for point in entry_points(group=ENTRY_POINT_GROUP)),
-        *(partial(_import_file, path) for path in dict.fromkeys(expand_home(path).resolve() for path in plugins)),
-    ]
-    for load in loaders:
+    files = dict.fromkeys(expand_home(path).resolve() for path in plugins)
+    for origin in (*entry_points(group=ENTRY_POINT_GROUP), *files):
         with problems.collect(), redirect_stdout(sys.stderr):  # a plugin's prints must not spoil --json
-            module, source = load()
+            module, source = _import_file(origin) if isinstance(origin, Path) else _import_entry_point(origin)
             try:
                 found = defined_in(module, source)
             except TypeError as error:
@@ -152,12 +147,14 @@ def _line_in(path: Path, error: BaseException) -> int | None:
 
 
 def _check_declaration(registered: Registered, known: dict[str, Registered]) -> None:
-    name: Any = registered.preset.name
+    def refusal(cause: object, error: Exception | None = None, part: str = "") -> InputError:
+        return InputError(f"{place_of(registered, error, part)}: {cause}")
+
+    name, method, config = registered.preset.name, registered.method, registered.method.Config
     if not isinstance(name, str) or not name or name != name.strip() or "," in name or not name.isprintable():
-        raise InputError(f"{place_of(registered)}: a name must be text, without commas or outer spaces.")
+        raise refusal("a name must be text, without commas or outer spaces.")
     if fold(name) == "all" or (fold(name) in known and known[fold(name)].source):
-        raise InputError(f"{place_of(registered)}: that name is taken. Choose another.")
-    config = registered.method.Config
+        raise refusal("that name is taken. Choose another.")
     try:
         if "__dataclass_fields__" not in vars(config):
             raise TypeError("it is no dataclass")
@@ -165,24 +162,15 @@ def _check_declaration(registered: Registered, known: dict[str, Registered]) -> 
             raise TypeError("a field has no plain default")
         build(config, values_of(config()))
     except Exception as error:
-        raise InputError(
-            f"{place_of(registered, error, 'Config')}: Config must be a @dataclass(frozen=True) whose fields are bool, "
-            f"int, float or str, each with a default, but {error}."
-        ) from None
+        rule = "Config must be a @dataclass(frozen=True) whose fields are bool, int, float or str, each with a default"
+        raise refusal(f"{rule}, but {error}.", error, "Config") from None
     if WEIGHTS in field_names(config):
-        raise InputError(
-            f"{place_of(registered, part='Config')}: {WEIGHTS} names the backbone's file. Rename the field."
-        )
-    method, keys = registered.method, [*SHARED_KEYS, *field_names(config)]
-    tables = [registered.preset.settings, method.pretrained, method.profiles]
-    if isinstance(method.profiles, Mapping):
-        tables += method.profiles.values()
-    if not all(isinstance(table, Mapping) for table in tables):
-        raise InputError(
-            f"{place_of(registered)}: a preset's settings, pretrained, profiles and each profile must be dicts."
-        )
+        raise refusal(f"{WEIGHTS} names the backbone's file. Rename the field.", part="Config")
+    profiles = method.profiles.values() if isinstance(method.profiles, Mapping) else [method.profiles]
+    tables, keys = [registered.preset.settings, *profiles], [*SHARED_KEYS, *field_names(config)]
+    if not all(isinstance(table, Mapping) for table in (*tables, method.pretrained)):
+        raise refusal("a preset's settings, pretrained, profiles and each profile must be dicts.")
     if method.identified_by not in ("text", "version"):
-        raise InputError(f'{place_of(registered)}: identified_by must be "text" or "version".')
-    for settings in (registered.preset.settings, *registered.method.profiles.values()):
-        if strays := [key for key in settings if key not in keys]:
-            raise InputError(f"{place_of(registered)}: {unknown('setting of a preset or profile', strays[0], keys)}")
+        raise refusal('identified_by must be "text" or "version".')
+    if strays := [key for table in tables for key in table if key not in keys]:
+        raise refusal(unknown("setting of a preset or profile", strays[0], keys))

@@ -84,11 +84,9 @@ def _from_hub(repository: str, names: Sequence[str], owner: str, instead: str, *
                 "Make room there, or point HF_HOME at another folder."
             ) from None
         refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
-        cause = (
-            f"the hub answered {refusal.response.status_code}"
-            if isinstance(refusal, HfHubHTTPError)
-            else "no connection"
-        )
+        cause = "no connection"
+        if isinstance(refusal, HfHubHTTPError):
+            cause = f"the hub answered {refusal.response.status_code}"
         remedy = f"Check that you can open {page}"
         if gated or isinstance(refusal, GatedRepoError):
             remedy = f"They are gated: ask for access at {page} and log in with `hf auth login`"

@@ -4,8 +4,7 @@ import gc
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from drbench.core.system import CACHING_THREADS
 from drbench.errors import InputError
 from drbench.results.folder import Activity, RunFolder
 from drbench.training.assembly import Assembly, method_class
-from drbench.training.augmentation import StrongAugmentation
 from drbench.training.backbones import CachedFeatures
 from drbench.training.caches import Caches, ImageFeed
 from drbench.training.device import (
@@ -28,6 +26,7 @@ from drbench.training.device import (
     is_out_of_memory,
     require_device,
 )
+from drbench.training.draws import StrongAugmentation
 from drbench.training.fitting import Fitter
 from drbench_datasets.caches import remembered_sha256
 from drbench_datasets.dataset import Dataset, load_dataset
@@ -101,13 +100,16 @@ def _train(folder: RunFolder, device: str, shortage: Shortage | None, progress: 
     is_strong = spec.recipe.augment == "strong"
     is_idle = spec.recipe.trainable_blocks == "none" and not (is_strong or caches.to_write())
     backbone = CachedFeatures(assembly.kind.needs_tokens) if is_idle else assembly.backbone().to(compute.device)
-    with _threads(os.environ.get(CACHING_THREADS) if caches.to_write() else None):
+    with ExitStack() as stack:
+        if caches.to_write() and (lent := os.environ.get(CACHING_THREADS)):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(int(lent))
         feed = caches.open(backbone, compute, progress, resident=shortage is None)
     strong = None
     if is_strong:
         images = feed if isinstance(feed, ImageFeed) else caches.open_images(compute, resident=shortage is None)
         strong = StrongAugmentation(images, backbone, compute)
-    fitter = Fitter(folder, assembly, compute, backbone, dataset, feed, job.keep_weights, progress, shortage, strong)
+    fitter = Fitter(folder, assembly, compute, backbone, dataset, feed, progress, shortage, strong)
     fitter.finish_run(make_splits(dataset, spec.protocol, spec.seed))
 
 
@@ -129,18 +131,6 @@ def _inputs(folder: RunFolder, device: str, progress: Progress) -> tuple[Assembl
     assembly, compute = Assembly.of(spec, kind, files), Compute.on(device, spec.recipe.precision)
     caches = assembly.caches(dataset, spec.weights.get(WEIGHTS, ""), compute.dtype, Path(job.cache))
     return assembly, compute, dataset, caches
-
-
-@contextmanager
-def _threads(count: str | None) -> Iterator[None]:
-    usual = torch.get_num_threads()
-    if count:
-        torch.set_num_threads(int(count))
-    try:
-        yield
-    finally:
-        if count:
-            torch.set_num_threads(usual)
 
 
 def _changed(what: str) -> InputError:

@@ -107,13 +107,13 @@ class FitSaver:
         self._start_saving()
         self._wait_for_writer()
 
-    def predictions(self) -> dict[str, Array]:
-        """The fit's predictions, with a row for each epoch."""
+    def arrays(self) -> dict[str, Array]:
+        """The fit's `FitOutput`, as the arrays of an npz file."""
         epochs = [self._read("predictions", row.epoch, lambda path: dict(np.load(path))) for row in self.history]
-        return {name: np.stack([epoch[name] for epoch in epochs]) for name in epochs[0]}
-
-    def chosen_features(self) -> Array:
-        return self._read("features", chosen_epoch(self.history).epoch, np.load)
+        predictions = {name: np.stack([epoch[name] for epoch in epochs]) for name in epochs[0]}
+        history = np.array(json.dumps([vars(epoch) for epoch in self.history]))
+        features = self._read("features", chosen_epoch(self.history).epoch, np.load)
+        return {**predictions, "history": history, "features": features}
 
     def chosen_weights(self) -> bytes:
         """The chosen epoch's weights, as the content of a safetensors file."""
@@ -209,7 +209,7 @@ class CompletedFits:
 
     def __init__(self, folder: RunFolder, keep_weights: bool) -> None:
         self._folder = folder
-        self._keep_weights = keep_weights
+        self.keep_weights = keep_weights
         self._place = folder.work / "fits"
         for place in (folder.work, self._place):
             remove_scratch_files(place)
@@ -230,10 +230,8 @@ class CompletedFits:
         self.fits.append(fit)
         wins = chosen_fits(self.fits).get(fit.split) is fit
         if fit in self._worth_keeping(fit.split):
-            history = np.array(json.dumps([vars(epoch) for epoch in saver.history]))
-            arrays = {**saver.predictions(), "history": history, "features": saver.chosen_features()}
-            save_arrays(self._file(fit, "npz"), arrays)
-        if wins and self._keep_weights:
+            save_arrays(self._file(fit, "npz"), saver.arrays())
+        if wins and self.keep_weights:
             write_bytes(self._file(fit, "safetensors"), saver.chosen_weights())
         self._folder.write_fits(self.fits)
         saver.clear()
@@ -257,7 +255,7 @@ class CompletedFits:
         """Move each split's chosen weights to where a finished run has them."""
         for split, fit in chosen_fits(self.fits).items():
             weights = self._file(fit, "safetensors")
-            if not self._keep_weights:
+            if not self.keep_weights:
                 self._folder.weights_files[split].unlink(missing_ok=True)
             elif weights.exists():  # absent if an interrupted finish has moved it already
                 weights.replace(self._folder.weights_files[split])
@@ -271,7 +269,7 @@ class CompletedFits:
         try:
             for fit in self._worth_keeping(split):
                 self.output(fit)
-            if self._keep_weights and (chosen := chosen_fits(self.fits).get(split)):
+            if self.keep_weights and (chosen := chosen_fits(self.fits).get(split)):
                 weights = self._file(chosen, "safetensors")
                 safe_open(weights if weights.exists() else self._folder.weights_files[split], "numpy")
         except Exception as error:  # damage surfaces as any of a dozen errors

@@ -1,17 +1,18 @@
-"""Two ways to quicken a ViT's trained blocks: `torch.compile` for long runs, and a faster backward pass on a CPU."""
+"""Three other ways to run the trained blocks: compiled, with a faster backward pass on a CPU, or in less memory."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch._functorch.config
 from timm.models.vision_transformer import Block
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from drbench.core.spec import Recipe
@@ -68,6 +69,10 @@ class Compiler:
             block.forward = partial(self._forward, block, batch_size)  # type: ignore[method-assign]
         return bool(blocks)
 
+    def outcome(self) -> dict[str, object]:
+        """What a run's environment records."""
+        return {"compiled": False, "compile_failure": self.failure} if self.failure else {"compiled": self.was_used}
+
     def _forward(self, block: Block, batch_size: int, tokens: Tensor) -> Tensor:
         # The last short batch and validation would each cost another compilation, and gain little.
         if torch.is_grad_enabled() and len(tokens) == batch_size and not self.failure:
@@ -107,6 +112,30 @@ def quicken_backward(backbone: Backbone, compute: Compute) -> None:
     if not compute.is_gpu and compute.dtype == torch.bfloat16:
         for block in (each for each in backbone.trained_blocks() if type(each) is Block):
             block.forward = partial(_forward, block)  # type: ignore[method-assign]
+
+
+def recompute_activations(backbone: Backbone) -> None:
+    """Keep only each trained block's input, and run the block again in the backward pass.
+
+    This is what a run does when memory runs out, since a smaller batch would be another method.
+    """
+    for block in backbone.trained_blocks():
+        block.forward = partial(
+            checkpoint,
+            block.forward,
+            use_reentrant=False,
+            context_fn=lambda block=block: (nullcontext(), _fixed_statistics(block)),
+        )
+
+
+@contextmanager
+def _fixed_statistics(block: nn.Module) -> Iterator[None]:
+    """Hold the batch norms' statistics still, so that they do not count a batch twice."""
+    with ExitStack() as stack:
+        for norm in (each for each in block.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)):
+            stack.callback(setattr, norm, "momentum", norm.momentum)
+            norm.momentum = 0.0
+        yield
 
 
 def _traced_forward(block: Block, tokens: Tensor) -> tuple[Tensor, bool]:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +13,10 @@ from torch import Tensor
 from drbench.core.fits import SELECT
 from drbench.core.spec import Recipe
 from drbench.metrics import confusion_matrix, macro_f1_of, qwk_of
-from drbench.training.augmentation import StrongAugmentation, draw_epoch
 from drbench.training.backbones import Hidden
 from drbench.training.caches import Feed, Indices, to_device
 from drbench.training.device import seed_generators
+from drbench.training.draws import StrongAugmentation, draw_epoch
 from drbench.training.grader import Grader
 from drbench.training.optimiser import Optimiser
 from drbench_datasets.caches import Array
@@ -40,21 +39,21 @@ class Validation:
     metrics: dict[str, float]
 
 
+@dataclass(eq=False)
 class Trainer:
-    def __init__(
-        self,
-        grader: Grader,
-        feed: Feed,
-        dataset: Dataset,
-        train: Indices,
-        recipe: Recipe,
-        seed: int,
-        augmentation: StrongAugmentation | None = None,
-        grades: Indices | None = None,
-    ) -> None:
-        """`grades` are those that training and validation go by, if they are not the dataset's."""
-        self.grader = grader
-        steps = math.ceil(len(train) / recipe.batch_size)
+    grader: Grader
+    feed: Feed
+    dataset: Dataset
+    train: Indices
+    recipe: Recipe
+    seed: int
+    augmentation: StrongAugmentation | None = None
+    labels: Indices | None = None
+    """The grades that training and validation go by, if they are not the dataset's."""
+
+    def __post_init__(self) -> None:
+        grader, recipe = self.grader, self.recipe
+        steps = math.ceil(len(self.train) / recipe.batch_size)
         self._passes = max(1, math.ceil(recipe.min_epoch_steps / steps))
         self.epochs, self.steps_per_epoch = recipe.epochs, self._passes * steps
         if isinstance(grader.method, Estimator):
@@ -62,24 +61,19 @@ class Trainer:
             if len(grader.method.candidates()) != recipe.epochs:
                 raise ValueError("the number of an estimator's candidates must not depend on its task or its trial")
         self.optimiser = Optimiser(grader, recipe, self.epochs * self.steps_per_epoch, grader.compute)
-        self._true_grades = np.array([sample.grade for sample in dataset.samples])
-        self.grades = self._true_grades if grades is None else grades
-        self._keys = image_keys(sample.sha256 for sample in dataset.samples)
-        self._feed = feed
-        self._train = train
-        self._recipe = recipe
-        self._augmentation = augmentation
+        self._true_grades = np.array([sample.grade for sample in self.dataset.samples])
+        self.grades = self._true_grades if self.labels is None else self.labels
+        self._keys = image_keys(sample.sha256 for sample in self.dataset.samples)
         is_light = recipe.trainable_blocks == "none" and not grader.method.needs_tokens
         self._predicting_batch_size = _POOLED_BATCH_SIZE if is_light else recipe.batch_size
-        self._seed = seed
         if grader.neck and recipe.trainable_blocks == "none" and grader.compute.device.type == "cpu":
             grader.neck.uses_onednn = torch.backends.cpu.get_cpu_capability() == "AVX512"
-        grader.standardise_on(lambda: self._as_they_are(train))
+        grader.standardise_on(lambda: self._as_they_are(self.train))
 
     def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Train for an epoch, and return the mean of each loss term over its images."""
         grader, optimiser = self.grader.train(), self.optimiser
-        seed_generators(self._seed, epoch)
+        seed_generators(self.seed, epoch)
         grader.method.training_progress = optimiser.progress
         grader.method.start_epoch(epoch)
         if isinstance(grader.method, Estimator):
@@ -96,28 +90,28 @@ class Trainer:
             for name, term in terms.items():
                 steps[name].append((term.detach(), len(grades)))
             on_step()
-        losses = {name: _weighted_sum(own) / (self._passes * len(self._train)) for name, own in steps.items()}
+        losses = {name: _weighted_sum(own) / (self._passes * len(self.train)) for name, own in steps.items()}
         for name, value in losses.items():
             if not math.isfinite(value):
                 raise Diverged(f"the loss '{name}' became {value} in epoch {epoch}; try a lower lr")
         return losses
 
     def _training_batches(self, epoch: int) -> Iterator[tuple[Features, Tensor]]:
-        grader, size, count = self.grader, self._recipe.batch_size, self.grader.method.training_views
+        grader, size, count = self.grader, self.recipe.batch_size, self.grader.method.training_views
         for turn in range((epoch - 1) * self._passes + 1, epoch * self._passes + 1):
-            images, views = draw_epoch(self._recipe, self._seed, turn, self._train, self.grades, count)
-            if self._augmentation:
-                batches = self._augmentation.batches(images, self._seed, turn, size * count, count)
+            images, views = draw_epoch(self.recipe, self.seed, turn, self.train, self.grades, count)
+            if self.augmentation:
+                batches = self.augmentation.batches(images, self.seed, turn, size * count, count)
             else:
-                batches = self._feed.batches(images.repeat(count), views.ravel(), size * count)
+                batches = self.feed.batches(images.repeat(count), views.ravel(), size * count)
             keys = torch.from_numpy(self._keys[images].repeat(count)).split(size * count)
             grades = to_device(self.grades[images], grader.compute.device).split(size)
             yield from zip(map(grader.features_in_views, batches, keys), grades, strict=True)
 
     @torch.no_grad()
     def _training_features(self) -> tuple[Tensor, Tensor]:
-        pooled = torch.cat([features.pooled for features in self._plain_features(self._train)])
-        return pooled, to_device(self.grades[self._train], pooled.device)
+        pooled = torch.cat([features.pooled for features in self._plain_features(self.train)])
+        return pooled, to_device(self.grades[self.train], pooled.device)
 
     def take_logged(self) -> dict[str, float]:
         """The mean of each value that the method has logged since the last call."""
@@ -132,23 +126,19 @@ class Trainer:
         grader = self.grader.eval()
         if grader.method.needs_training_features:
             grader.method.set_training_features(*self._training_features())
-        predictions: dict[str, Array] = {}
-        metrics: dict[str, float] = {}
-        features = []
         predicted = {prefix: self._predict(images) for prefix, images in parts.items()}
         if grader.decoder.cuts is not None:
-            grader.decoder.refit({key: arrays for key, (arrays, _) in predicted.items()}, self.grades[parts[SELECT]])
-        for prefix, images in parts.items():
-            arrays, counts = predicted[prefix]
-            features.append(arrays.pop("features"))
-            truth = self.grades if prefix == SELECT else self._true_grades
-            confusion = confusion_matrix(truth[images], arrays["grade"], grader.method.task.num_grades)
-            values = {**counts, "qwk": qwk_of(confusion), "f1": macro_f1_of(confusion)}
-            predictions |= {prefix + name: array for name, array in arrays.items()}
-            metrics |= {prefix + name: float(value) for name, value in values.items()}
-        return Validation(predictions, features[0], metrics)
+            grader.decoder.refit({key: part.predictions for key, part in predicted.items()}, self.grades[parts[SELECT]])
+        joined = Validation({}, next(iter(predicted.values())).features, {})
+        for prefix, part in predicted.items():
+            truth = (self.grades if prefix == SELECT else self._true_grades)[parts[prefix]]
+            metrics = part.metrics | agreement(truth, part.predictions["grade"], grader.method.task.num_grades)
+            joined.predictions.update({prefix + name: array for name, array in part.predictions.items()})
+            joined.metrics.update({prefix + name: value for name, value in metrics.items()})
+        return joined
 
-    def _predict(self, images: Indices) -> tuple[dict[str, Array], dict[str, Any]]:
+    def _predict(self, images: Indices) -> Validation:
+        """Predict the images. The only metrics so far are the method's own counts."""
         columns: dict[str, list[Tensor]] = defaultdict(list)
         counts: dict[str, Tensor] = {}
         for features in self._for_predicting(self._plain_features(images)):
@@ -162,7 +152,8 @@ class Trainer:
         arrays = {name: torch.cat(tensors).cpu().numpy() for name, tensors in columns.items()}
         if not np.isfinite(arrays["score"]).all():
             raise Diverged("a predicted score is not a finite number; try a lower lr")
-        return arrays, counts
+        pooled = arrays.pop("features")
+        return Validation(arrays, pooled, {name: float(count) for name, count in counts.items()})
 
     def _for_predicting(self, batches: Iterator[Features]) -> Iterator[Features]:
         method = self.grader.method
@@ -172,11 +163,16 @@ class Trainer:
         return map(Features, torch.cat(pooled).split(_SAMPLING_BATCH_SIZE), torch.cat(keys).split(_SAMPLING_BATCH_SIZE))
 
     def _as_they_are(self, images: Indices) -> Iterator[Hidden]:
-        return self._feed.batches(images, np.zeros(len(images), bool), self._predicting_batch_size)
+        return self.feed.batches(images, np.zeros(len(images), bool), self._predicting_batch_size)
 
     def _plain_features(self, images: Indices) -> Iterator[Features]:
         keys = torch.from_numpy(self._keys[images]).split(self._predicting_batch_size)
         return map(self.grader.features, self._as_they_are(images), keys)
+
+
+def agreement(truth: Array, predicted: Array, num_grades: int) -> dict[str, float]:
+    confusion = confusion_matrix(truth, predicted, num_grades)
+    return {"qwk": float(qwk_of(confusion)), "f1": float(macro_f1_of(confusion))}
 
 
 def _weighted_sum(steps: Iterable[tuple[Tensor, int]]) -> float:
