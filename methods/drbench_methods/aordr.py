@@ -7,15 +7,15 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Task
-from drbench_methods.numerics import full_precision, require_at_least
+from drbench_methods.base import Features, Method, Prediction, Range, Task
+from drbench_methods.parts import Bounded, NonNegative, PositiveCount, full_precision
 
 _EPSILON = 1e-6
 
@@ -35,22 +35,14 @@ class AorDr(Method):
     }
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        sampling_steps: int = 100
+    class Config(Bounded):
+        sampling_steps: Annotated[int, Range(2, TRAINING_TIMES)] = 100
         clip_variance: bool = True
-        denoiser_width: int = 1024
-        denoiser_blocks: int = 3
-        repeats: int = 4
-        vb_weight: float = 1.0
+        denoiser_width: PositiveCount = 1024
+        denoiser_blocks: PositiveCount = 3
+        repeats: PositiveCount = 4
+        vb_weight: NonNegative = 1.0
         isolate_variance: bool = False
-
-        def __post_init__(self) -> None:
-            require_at_least(
-                1, denoiser_width=self.denoiser_width, denoiser_blocks=self.denoiser_blocks, repeats=self.repeats
-            )
-            require_at_least(0, vb_weight=self.vb_weight)
-            if not 2 <= self.sampling_steps <= TRAINING_TIMES:
-                raise ValueError(f"sampling_steps must be between 2 and {TRAINING_TIMES}, not {self.sampling_steps}")
 
     config: Config
 
@@ -145,9 +137,8 @@ class Denoiser(nn.Module):
         state = full_precision(self.input.forward)(noisy[:, None].to(dtype))
         for block in self.blocks:
             state = block(state, guide)
-        state = F.layer_norm(state, state.shape[1:], eps=_EPSILON) * (1 + self.final_scale(guide)) + self.final_shift(
-            guide
-        )
+        normed = F.layer_norm(state, state.shape[1:], eps=_EPSILON)
+        state = normed * (1 + self.final_scale(guide)) + self.final_shift(guide)
         output = full_precision(self.output.forward)
         if isolate_variance:  # early times ask for a huge v, and the shared layers would grow to give it
             return torch.stack([output(state)[:, 0], output(state.detach())[:, 1]], dim=1)
@@ -169,10 +160,8 @@ class Diffusion(nn.Module):
 
     def __init__(self, steps: int = TRAINING_TIMES) -> None:
         super().__init__()
-        level = (
-            torch.cos((torch.linspace(0, 1, TRAINING_TIMES + 1, dtype=torch.float64) + 0.008) / 1.008 * math.pi / 2)
-            ** 2
-        )
+        progress = torch.linspace(0, 1, TRAINING_TIMES + 1, dtype=torch.float64)
+        level = torch.cos((progress + 0.008) / 1.008 * math.pi / 2) ** 2
         times = torch.tensor([round(step * (TRAINING_TIMES - 1) / (steps - 1)) for step in range(steps)])
         alpha_bar = (level[1:] / level[:-1]).clamp(min=0.001).cumprod(dim=0)[times]
         before = F.pad(alpha_bar[:-1], (1, 0), value=1)
@@ -213,9 +202,8 @@ class Diffusion(nn.Module):
             estimate, v = denoise(values, self.times[step, None]).double().unbind(dim=1)
             values = self._posterior_mean(estimate, values, step)
             if step:
-                values = (
-                    values + (self._log_variance(v.clamp(-1, 1) if clip_variance else v, step) / 2).exp() * noise[step]
-                )
+                log_variance = self._log_variance(v.clamp(-1, 1) if clip_variance else v, step)
+                values = values + (log_variance / 2).exp() * noise[step]
         return values
 
     def _posterior_mean(self, clean: Tensor, noisy: Tensor, step: Tensor | int) -> Tensor:

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from drbench_methods.base import Features
-from drbench_methods.numerics import full_precision
-from drbench_methods.softmax import SoftmaxMethod
+from drbench_methods.parts import LinearMethod, full_precision
 
 
 @full_precision
@@ -20,11 +18,9 @@ def binomial_loss(logits: Tensor, grades: Tensor) -> Tensor:
     return F.cross_entropy(logits, log_labels.softmax(dim=1))
 
 
-class Binomial(SoftmaxMethod):
+class Binomial(LinearMethod):
     """Cross-entropy against a binomial distribution around the true grade."""
 
     name = "binomial"
     title = "Binomial"
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"binomial": binomial_loss(self.head(features.pooled), grades)}
+    logit_loss = staticmethod(binomial_loss)

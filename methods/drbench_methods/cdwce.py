@@ -5,9 +5,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from drbench_methods.base import Features, Method, Range, SearchSpace
-from drbench_methods.numerics import full_precision, require_at_least
-from drbench_methods.softmax import SoftmaxMethod, log_complement, offsets_from_truth
+from drbench_methods.base import Range, SearchSpace
+from drbench_methods.parts import Bounded, LinearMethod, NonNegative, full_precision, log_complement, offsets_from_truth
 
 
 @full_precision
@@ -18,21 +17,14 @@ def cdwce_loss(logits: Tensor, grades: Tensor, *, distance_power: float = 2.0) -
     return -(weights * log_complement(logits)).sum(dim=1).mean()
 
 
-class CdwCe(SoftmaxMethod):
+class CdwCe(LinearMethod):
     """Penalises the probability of each wrong grade, by a power of its distance from the true one."""
 
     name = "cdwce"
     title = "CDW-CE"
+    logit_loss = staticmethod(cdwce_loss)
     search_space: ClassVar[SearchSpace] = {"distance_power": Range(1, 6)}
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        distance_power: float = 2.0
-
-        def __post_init__(self) -> None:
-            require_at_least(0, **vars(self))
-
-    config: Config
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"cdwce": cdwce_loss(self.head(features.pooled), grades, distance_power=self.config.distance_power)}
+    class Config(Bounded):
+        distance_power: NonNegative = 2.0

@@ -3,9 +3,7 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from drbench_methods.base import Features
-from drbench_methods.numerics import full_precision
-from drbench_methods.softmax import SoftmaxMethod
+from drbench_methods.parts import LinearMethod, full_precision
 
 
 @full_precision
@@ -14,11 +12,9 @@ def ce_loss(logits: Tensor, grades: Tensor) -> Tensor:
     return F.cross_entropy(logits, grades)
 
 
-class CrossEntropy(SoftmaxMethod):
+class CrossEntropy(LinearMethod):
     """Plain cross-entropy, which ignores the order of the grades."""
 
     name = "ce"
     title = "CE"
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"ce": ce_loss(self.head(features.pooled), grades)}
+    logit_loss = staticmethod(ce_loss)

@@ -63,17 +63,14 @@ def load_clip(weights: Path, config: Path) -> tuple[TextTower, Tensor, int]:
     """CLIP's text encoder, and its image encoder's projection [joint size, width] and patch size, if that is a ViT."""
     try:
         settings = json.loads(config.read_bytes())
-        stored = (
-            load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, "cpu", weights_only=True)
-        )
+        is_pickle = weights.suffix != ".safetensors"
+        stored = torch.load(weights, "cpu", weights_only=True) if is_pickle else load_file(weights)
         if "model_cfg" in settings:
             text = settings["model_cfg"]["text_cfg"]
             if unknown := text.keys() - {"width", "heads", "layers", "context_length", "vocab_size"}:
                 raise ValueError(f"its text encoder has {min(unknown)}, and CLIP's has not")
-            heads, activation = (
-                text.get("heads", 8),
-                "quick_gelu" if settings["model_cfg"].get("quick_gelu") else "gelu",
-            )
+            heads = text.get("heads", 8)
+            activation = "quick_gelu" if settings["model_cfg"].get("quick_gelu") else "gelu"
         else:
             stored, text = _from_transformers(stored), settings["text_config"]
             heads, activation = text.get("num_attention_heads", 8), text.get("hidden_act", "quick_gelu")

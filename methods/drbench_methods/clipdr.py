@@ -14,8 +14,7 @@ from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, SearchSpace, Task
 from drbench_methods.clip_text import TextTower, load_clip
-from drbench_methods.numerics import full_precision, masked_mean
-from drbench_methods.softmax import softmax_decode
+from drbench_methods.parts import full_precision, masked_mean, softmax_decode
 
 _TARGET_SHARPNESS = 10
 _RANK_OFFSETS = 3
@@ -102,9 +101,8 @@ class Smoothing(nn.Module):
 
     def __init__(self, num_grades: int) -> None:
         super().__init__()
-        self.register_buffer(
-            "running", torch.stack([torch.zeros(num_grades, num_grades), torch.ones(num_grades, num_grades)])
-        )
+        means = torch.zeros(num_grades, num_grades)
+        self.register_buffer("running", torch.stack([means, torch.ones_like(means)]))
         self.register_buffer("snapshot", self.running.clone(), persistent=False)
         reflected = np.pad(np.eye(num_grades), ((2, 2), (0, 0)), mode="reflect")
         blend = sum(weight * reflected[shift : shift + num_grades] for shift, weight in enumerate(KERNEL))
@@ -134,9 +132,8 @@ class Smoothing(nn.Module):
         mean = members @ similarities / count.clamp(min=1)
         variance = members @ (similarities - mean[grades]) ** 2 / (count - 1).clamp(min=1)
         kept = 0 if self._first_epoch else _MOMENTUM
-        self.running = torch.where(
-            count > 0, kept * self.running + (1 - kept) * torch.stack([mean, variance]), self.running
-        )
+        updated = kept * self.running + (1 - kept) * torch.stack([mean, variance])
+        self.running = torch.where(count > 0, updated, self.running)
 
 
 def _rank_loss(similarities: Tensor, grades: Tensor) -> Tensor:

@@ -7,9 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Prediction, Task
-from drbench_methods.cumulative import ThresholdMethod, starting_cuts
-from drbench_methods.numerics import full_precision
-from drbench_methods.softmax import softmax_decode
+from drbench_methods.parts import ThresholdMethod, full_precision, softmax_decode, starting_cuts
 
 _SMALLEST_GAP = 1e-12  # two cuts that meet leave their grade no mass, and its logarithm must stay finite
 
@@ -38,6 +36,8 @@ class Clm(ThresholdMethod):
 
     name = "clm"
     title = "CLM"
+    logit_loss = staticmethod(clm_loss)
+    logit_decoder = staticmethod(clm_decode)
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
@@ -48,9 +48,3 @@ class Clm(ThresholdMethod):
     def logits(self, features: Features) -> Tensor:
         cuts = torch.cat([self.bias[:1], self.bias[1:] ** 2]).cumsum(dim=0)
         return cuts - self.head(features.pooled)
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"clm": clm_loss(self.logits(features), grades)}
-
-    def predict(self, features: Features) -> Prediction:
-        return clm_decode(self.logits(features))

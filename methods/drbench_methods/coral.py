@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from drbench_methods.base import Features, Prediction, Task
-from drbench_methods.cumulative import ThresholdMethod, starting_cuts
+from drbench_methods.base import Features, Task
 from drbench_methods.orcnn import orcnn_decode, orcnn_loss
+from drbench_methods.parts import ThresholdMethod, starting_cuts
 
 
 def coral_loss(logits: Tensor, grades: Tensor) -> Tensor:
@@ -19,6 +19,8 @@ class Coral(ThresholdMethod):
 
     name = "coral"
     title = "CORAL"
+    logit_loss = staticmethod(coral_loss)
+    logit_decoder = staticmethod(orcnn_decode)
 
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
@@ -26,9 +28,3 @@ class Coral(ThresholdMethod):
 
     def logits(self, features: Features) -> Tensor:
         return self.head(features.pooled) + self.bias
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"coral": coral_loss(self.logits(features), grades)}
-
-    def predict(self, features: Features) -> Prediction:
-        return orcnn_decode(self.logits(features))

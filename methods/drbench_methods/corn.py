@@ -1,14 +1,11 @@
 """CORN. Shi, Cao and Raschka, Pattern Analysis and Applications, 2023 (arXiv 2111.08851)."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Task
-from drbench_methods.cumulative import cumulative_decode
-from drbench_methods.numerics import full_precision
+from drbench_methods.base import Prediction, Task
+from drbench_methods.parts import LinearMethod, cumulative_decode, full_precision
 
 
 @full_precision
@@ -26,19 +23,14 @@ def corn_decode(logits: Tensor) -> Prediction:
     return cumulative_decode(logits.sigmoid().cumprod(dim=1))
 
 
-class Corn(Method):
+class Corn(LinearMethod):
     """A chain of conditional questions: given at least grade k, is it above k?"""
 
     name = "corn"
     title = "CORN"
+    logit_loss = staticmethod(corn_loss)
+    logit_decoder = staticmethod(corn_decode)
 
-    def __init__(self, task: Task, config: Any = None) -> None:
-        super().__init__(task, config)
+    def new_head(self, task: Task) -> nn.Linear:
         at_least = task.shares.flip(0).cumsum(dim=0).flip(0)
-        self.head = task.linear_head((at_least[1:] / at_least[:-1]).logit())
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"corn": corn_loss(self.head(features.pooled), grades)}
-
-    def predict(self, features: Features) -> Prediction:
-        return corn_decode(self.head(features.pooled))
+        return task.linear_head((at_least[1:] / at_least[:-1]).logit())

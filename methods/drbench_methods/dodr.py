@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Preset, Range, SearchSpace
+from drbench_methods.base import Features, Preset, Range, SearchSpace
 from drbench_methods.mse import Mse
-from drbench_methods.numerics import full_precision, require_at_least
+from drbench_methods.parts import Bounded, NonNegative, PositiveCount, full_precision
 
 _EPSILON = 1e-8
 
@@ -94,16 +94,12 @@ class Dodr(Mse):
     search_space: ClassVar[SearchSpace] = {"lambda": Range(0.1, 10, log=True), "k": Range(10, 40)}
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        lambda_: float = 1.0
-        k: int = 25
-        hops: int = 3
+    class Config(Bounded):
+        lambda_: NonNegative = 1.0
+        k: PositiveCount = 25
+        hops: PositiveCount = 3
         directed: bool = True
         reverse_penalty: bool = False
-
-        def __post_init__(self) -> None:
-            require_at_least(0, lambda_=self.lambda_)
-            require_at_least(1, k=self.k, hops=self.hops)
 
     config: Config
 

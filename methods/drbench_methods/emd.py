@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from drbench_methods.base import Features
-from drbench_methods.numerics import full_precision
-from drbench_methods.softmax import SoftmaxMethod, offsets_from_truth
+from drbench_methods.parts import LinearMethod, full_precision, offsets_from_truth
 
 
 @full_precision
@@ -14,11 +12,9 @@ def emd_loss(logits: Tensor, grades: Tensor) -> Tensor:
     return ((logits.softmax(dim=1).cumsum(dim=1) - reached) ** 2).sum(dim=1).mean()
 
 
-class Emd(SoftmaxMethod):
+class Emd(LinearMethod):
     """Trains on the squared distance between the predicted and the true cumulative distribution."""
 
     name = "emd"
     title = "EMD"
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"emd": emd_loss(self.head(features.pooled), grades)}
+    logit_loss = staticmethod(emd_loss)

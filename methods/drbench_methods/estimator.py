@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drbench_methods.base import Features, Method, Prediction, Task
-from drbench_methods.numerics import expected_grade
+from drbench_methods.parts import expected_grade
 
 
 class Estimator(Method):

@@ -6,9 +6,8 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Range, SearchSpace
-from drbench_methods.numerics import full_precision, require_at_least
-from drbench_methods.softmax import SoftmaxMethod, log_complement
+from drbench_methods.base import Range, SearchSpace
+from drbench_methods.parts import Bounded, LinearMethod, NonNegative, full_precision, log_complement
 
 
 @full_precision
@@ -19,21 +18,14 @@ def focal_loss(logits: Tensor, grades: Tensor, *, gamma: float = 2.0) -> Tensor:
     return (weights * F.cross_entropy(logits, grades, reduction="none")).mean()
 
 
-class Focal(SoftmaxMethod):
+class Focal(LinearMethod):
     """Cross-entropy in which the images that are already graded well count for less."""
 
     name = "focal"
     title = "Focal"
+    logit_loss = staticmethod(focal_loss)
     search_space: ClassVar[SearchSpace] = {"gamma": Range(0.5, 5, log=True)}
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        gamma: float = 2.0
-
-        def __post_init__(self) -> None:
-            require_at_least(0, **vars(self))
-
-    config: Config
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"focal": focal_loss(self.head(features.pooled), grades, gamma=self.config.gamma)}
+    class Config(Bounded):
+        gamma: NonNegative = 2.0

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, Range, SearchSpace, Task
-from drbench_methods.numerics import full_precision, masked_mean, require_at_least
+from drbench_methods.parts import Bounded, Count, NonNegative, PositiveCount, full_precision, masked_mean
 
 LOGIT_SCALE = 20
 
@@ -96,15 +96,11 @@ class Gol(Method):
     search_space: ClassVar[SearchSpace] = {"neighbours": Range(4, 64, log=True), "metric_margin": Range(0.05, 0.45)}
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        neighbours: int = 16
-        tolerance: int = 1
-        metric_margin: float = 0.25
-        pairs_per_group: int = 32
-
-        def __post_init__(self) -> None:
-            require_at_least(1, neighbours=self.neighbours, pairs_per_group=self.pairs_per_group)
-            require_at_least(0, tolerance=self.tolerance, metric_margin=self.metric_margin)
+    class Config(Bounded):
+        neighbours: PositiveCount = 16
+        tolerance: Count = 1
+        metric_margin: NonNegative = 0.25
+        pairs_per_group: PositiveCount = 32
 
     config: Config
     bank: Tensor

@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from drbench_methods.base import Features
-from drbench_methods.numerics import full_precision
-from drbench_methods.softmax import SoftmaxMethod, offsets_from_truth
+from drbench_methods.parts import LinearMethod, full_precision, offsets_from_truth
 
 
 @full_precision
@@ -17,11 +15,9 @@ def kappa_loss(logits: Tensor, grades: Tensor) -> Tensor:
     return observed / (by_chance + 1e-10)
 
 
-class Kappa(SoftmaxMethod):
+class Kappa(LinearMethod):
     """Trains on the batch's QWK, with probabilities in the place of grades."""
 
     name = "kappa"
     title = "Kappa loss"
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"kappa": kappa_loss(self.head(features.pooled), grades)}
+    logit_loss = staticmethod(kappa_loss)

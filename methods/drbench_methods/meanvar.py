@@ -6,9 +6,8 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Range, SearchSpace
-from drbench_methods.numerics import full_precision, require_at_least
-from drbench_methods.softmax import SoftmaxMethod, offsets_from_truth
+from drbench_methods.base import Range, SearchSpace
+from drbench_methods.parts import Bounded, LinearMethod, NonNegative, full_precision, mean_decode, offsets_from_truth
 
 
 @full_precision
@@ -20,29 +19,19 @@ def meanvar_loss(logits: Tensor, grades: Tensor, *, mean_weight: float = 0.2, va
     return F.cross_entropy(logits, grades) + (mean_weight * error**2 / 2 + variance_weight * variance).mean()
 
 
-class MeanVariance(SoftmaxMethod):
+class MeanVariance(LinearMethod):
     """Cross-entropy, plus penalties on the error of the distribution's mean and on its variance."""
 
     name = "meanvar"
     title = "Mean-variance"
+    logit_loss = staticmethod(meanvar_loss)
+    logit_decoder = staticmethod(mean_decode)
     search_space: ClassVar[SearchSpace] = {
         "mean_weight": Range(0.02, 2, log=True),
         "variance_weight": Range(0.005, 0.5, log=True),
     }
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        mean_weight: float = 0.2
-        variance_weight: float = 0.05
-
-        def __post_init__(self) -> None:
-            require_at_least(0, **vars(self))
-
-    config: Config
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"meanvar": meanvar_loss(self.head(features.pooled), grades, **vars(self.config))}
-
-    def predict(self, features: Features) -> Prediction:
-        likeliest = super().predict(features)
-        return Prediction.from_score(likeliest.score, self.task.num_grades, likeliest.probabilities)
+    class Config(Bounded):
+        mean_weight: NonNegative = 0.2
+        variance_weight: NonNegative = 0.05

@@ -1,14 +1,11 @@
 """OR-CNN. Niu, Zhou, Wang, Gao and Hua, CVPR 2016."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Prediction, Task
-from drbench_methods.cumulative import cumulative_decode, starting_cuts
-from drbench_methods.numerics import full_precision
+from drbench_methods.base import Prediction, Task
+from drbench_methods.parts import LinearMethod, cumulative_decode, full_precision, starting_cuts
 
 
 @full_precision
@@ -25,18 +22,13 @@ def orcnn_decode(logits: Tensor) -> Prediction:
     return cumulative_decode(logits.sigmoid().sort(dim=1, descending=True).values)
 
 
-class OrCnn(Method):
+class OrCnn(LinearMethod):
     """An independent question for each grade: is the image above it?"""
 
     name = "orcnn"
     title = "OR-CNN"
+    logit_loss = staticmethod(orcnn_loss)
+    logit_decoder = staticmethod(orcnn_decode)
 
-    def __init__(self, task: Task, config: Any = None) -> None:
-        super().__init__(task, config)
-        self.head = task.linear_head(-starting_cuts(task))
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"orcnn": orcnn_loss(self.head(features.pooled), grades)}
-
-    def predict(self, features: Features) -> Prediction:
-        return orcnn_decode(self.head(features.pooled))
+    def new_head(self, task: Task) -> nn.Linear:
+        return task.linear_head(-starting_cuts(task))

@@ -5,14 +5,14 @@ A Transformer that walks the label tree while attending to the patch tokens.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, Range, SearchSpace, Task
-from drbench_methods.numerics import expected_grade, full_precision, require_at_least
+from drbench_methods.parts import Bounded, Count, PositiveCount, expected_grade, full_precision
 
 Partitions = Sequence[Sequence[Sequence[int]]]
 """For each depth from 1, the nodes from left to right, each as its grades."""
@@ -42,18 +42,15 @@ class Ord2Seq(Method):
     search_space: ClassVar[SearchSpace] = {"alpha": Range(0, 1)}
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        alpha: float = 0.3
+    class Config(Bounded):
+        alpha: Annotated[float, Range(0, 1)] = 0.3
         tree: Literal["paper", "pvt", "vgg"] = "paper"
-        encoder_depth: int = 6
-        decoder_depth: int = 6
+        encoder_depth: Count = 6
+        decoder_depth: PositiveCount = 6
         transformer_width: int = 512
 
         def __post_init__(self) -> None:
-            require_at_least(0, encoder_depth=self.encoder_depth)
-            require_at_least(1, decoder_depth=self.decoder_depth)
-            if not 0 <= self.alpha <= 1:
-                raise ValueError(f"alpha must be between 0 and 1, not {self.alpha}")
+            super().__post_init__()
             if self.transformer_width < 1 or self.transformer_width % _HEADS:
                 raise ValueError(f"transformer_width must be a multiple of {_HEADS}, not {self.transformer_width}")
 
@@ -153,9 +150,8 @@ def balanced_tree(num_grades: int) -> Partitions:
     """Each node gives the lower half of its grades, rounded down, to its left child. For five, the paper's tree."""
     depths = [[list(range(num_grades))]]
     while len(depths[-1]) < num_grades:
-        depths.append(
-            [half for node in depths[-1] for half in (node[: len(node) // 2], node[len(node) // 2 :]) if half]
-        )
+        halves = [half for node in depths[-1] for half in (node[: len(node) // 2], node[len(node) // 2 :])]
+        depths.append([half for half in halves if half])
     return depths[1:]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from drbench_methods.base import Features, Method, Prediction, Range, SearchSpace, Task
-from drbench_methods.numerics import expected_grade, full_precision, masked_mean, require_at_least
+from drbench_methods.parts import Bounded, NonNegative, PositiveCount, full_precision, masked_mean, mean_decode
 
 
 def mine_triplets(grades: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,13 +45,6 @@ def poes_loss(
     }
 
 
-@full_precision
-def poes_decode(logits: Tensor) -> Prediction:
-    """The rounded expected grade, not the likeliest one."""
-    probabilities = logits.softmax(dim=1)
-    return Prediction.from_score(expected_grade(probabilities), logits.shape[1], probabilities)
-
-
 class Poes(Method):
     """Each image is a Gaussian, and Gaussians of nearby grades lie closer."""
 
@@ -63,16 +56,15 @@ class Poes(Method):
     }
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        draws: int = 50
-        triplet_margin: float = 5.0
-        kl_weight: float = 1e-4
-        ordinal_weight: float = 1e-4
-        draw_dropout: float = 0.5
+    class Config(Bounded):
+        draws: PositiveCount = 50
+        triplet_margin: NonNegative = 5.0
+        kl_weight: NonNegative = 1e-4
+        ordinal_weight: NonNegative = 1e-4
+        draw_dropout: NonNegative = 0.5
 
         def __post_init__(self) -> None:
-            require_at_least(1, draws=self.draws)
-            require_at_least(0, **vars(self))
+            super().__post_init__()
             if self.draw_dropout >= 1:
                 raise ValueError(f"draw_dropout must be below 1, not {self.draw_dropout}")
 
@@ -101,4 +93,4 @@ class Poes(Method):
         return {**terms, "kl": config.kl_weight * terms["kl"], "ordinal": config.ordinal_weight * terms["ordinal"]}
 
     def predict(self, features: Features) -> Prediction:
-        return poes_decode(self.classifier(F.relu(self.mean(features.pooled))))
+        return mean_decode(self.classifier(F.relu(self.mean(features.pooled))))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from drbench_methods.base import Features, Method, Range, SearchSpace, Task
 from drbench_methods.mse import Mse
-from drbench_methods.numerics import full_precision, masked_mean
+from drbench_methods.parts import full_precision, masked_mean
 
 
 @full_precision

@@ -6,9 +6,8 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn import functional as F
 
-from drbench_methods.base import Features, Method, Range, SearchSpace
-from drbench_methods.numerics import full_precision, require_at_least
-from drbench_methods.softmax import SoftmaxMethod, offsets_from_truth
+from drbench_methods.base import Range, SearchSpace
+from drbench_methods.parts import Bounded, LinearMethod, NonNegative, full_precision, offsets_from_truth
 
 
 @full_precision
@@ -18,21 +17,14 @@ def sord_loss(logits: Tensor, grades: Tensor, *, label_sharpness: float = 1.0) -
     return F.cross_entropy(logits, labels)
 
 
-class Sord(SoftmaxMethod):
+class Sord(LinearMethod):
     """Cross-entropy against soft labels that fall with the distance from the true grade."""
 
     name = "sord"
     title = "SORD"
+    logit_loss = staticmethod(sord_loss)
     search_space: ClassVar[SearchSpace] = {"label_sharpness": Range(0.5, 4, log=True)}
 
     @dataclass(frozen=True)
-    class Config(Method.Config):
-        label_sharpness: float = 1.0
-
-        def __post_init__(self) -> None:
-            require_at_least(0, **vars(self))
-
-    config: Config
-
-    def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {"sord": sord_loss(self.head(features.pooled), grades, label_sharpness=self.config.label_sharpness)}
+    class Config(Bounded):
+        label_sharpness: NonNegative = 1.0

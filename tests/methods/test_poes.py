@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from drbench_methods import Task
-from drbench_methods.poes import Poes, gaussian_distance, mine_triplets, poes_decode, poes_loss
+from drbench_methods.parts import mean_decode
+from drbench_methods.poes import Poes, gaussian_distance, mine_triplets, poes_loss
 from support import assert_golden, f64, features_of, golden
 
 
@@ -30,7 +31,7 @@ def test_loss_matches_the_authors_code(case):
 
 @golden("poes", "decode")
 def test_decoding_matches_the_authors_code(case):
-    prediction = poes_decode(f64(case["inputs"]["logits"]))
+    prediction = mean_decode(f64(case["inputs"]["logits"]))
     assert_golden(prediction.score, case["expected"]["scores"])
     assert prediction.grade.tolist() == case["expected"]["grades"]
 
