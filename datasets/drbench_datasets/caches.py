@@ -61,7 +61,7 @@ class ArrayCache:
         files = self._files("bin")
         if not all(_size(path) == self.rows * column.nbytes for path, column in files):
             return False
-        about, marks = _about(self.folder), _marks(files)
+        about, marks = _stored(self.folder / _ABOUT), _marks(files)
         if about.get("marks") == marks:
             return True
         if "chunk_rows" not in about or _intact_rows(self, "bin", about["chunk_rows"], marks) < self.rows:
@@ -118,18 +118,23 @@ class ArrayCache:
 
 
 def title_of(folder: Path) -> str | None:
-    return _about(folder).get("title")
+    return _stored(folder / _ABOUT).get("title")
 
 
-def _about(folder: Path) -> dict[str, Any]:
+def _stored(path: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
-        return dict(json.loads((folder / _ABOUT).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     return {}
 
 
+def _mark(path: Path) -> str:
+    # The change time catches an edit that kept the size and restored the modification time.
+    stat = path.stat()
+    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
 def _marks(files: Sequence[tuple[Path, Column]]) -> str:
-    stats = (path.stat() for path, _ in files if path.exists())
-    return " ".join(f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for stat in stats)
+    return " ".join(_mark(path) for path, _ in files if path.exists())
 
 
 @lru_cache(maxsize=64)  # a scheduler keeps asking about a damaged cache until it is rebuilt
@@ -161,11 +166,7 @@ def remembered_facts(
     progress: Progress = silent,
 ) -> list[dict[str, Any]]:
     """Returns `compute` of each path, from `cache_file` where the path's size and times are unchanged."""
-    try:
-        known = json.loads(cache_file.read_bytes())
-    except (FileNotFoundError, ValueError):
-        known = {}
-    keys = [_signature(path) for path in paths]
+    known, keys = _stored(cache_file), [f"{_mark(path)}:{path.absolute()}" for path in paths]
     new = {key: path for key, path in zip(keys, paths, strict=True) if key not in known}
     if new:
         known.update(zip(new, on_all_cores(compute, list(new.values()), stage, progress), strict=True))
@@ -177,9 +178,3 @@ def remembered_sha256(path: Path, cache: Path) -> str:
     path = path.resolve()
     cache_file = cache / "digests" / f"{digest_of(str(path))[:16]}.json"
     return str(remembered_facts(lambda file: {"sha256": sha256_of(file)}, [path], cache_file)[0]["sha256"])
-
-
-def _signature(path: Path) -> str:
-    # The change time catches an edit that kept the size and restored the modification time.
-    stat = path.stat()
-    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{path.absolute()}"

@@ -1,4 +1,4 @@
-"""What is known about a dataset before its images are opened: its card and its split lists.
+"""The records of a dataset: its card, the entries of its split lists, and the samples that those become.
 
 The public datasets' cards are in `cards.toml`. A split list has lines of `DATASET/grade_folder/file grade`.
 """
@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from drbench_datasets.errors import DataError
+from drbench_datasets.errors import DataError, Faults
 from drbench_datasets.files import fold
 
 GRADE_FOLDERS = ("nodr", "mild_npdr", "moderate_npdr", "severe_npdr", "pdr")
 PAPER_DATASETS = ("aptos", "messidor", "deepdr", "ddr")
+CROP_SIDE = 512
 CROP_VERSION = 2
 """Version 1 took every disc for a circle."""
 
@@ -36,6 +37,21 @@ class Entry:
     origin: str = ""
     """The file and line that listed it."""
     patient: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    name: str
+    path: Path
+    grade: int
+    split: str
+    patient: str | None
+    sha256: str
+    pixel_digest: str
+    blank: bool
+    side: int = CROP_SIDE
+    """The length of its longer side, in pixels."""
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,7 +87,7 @@ class Card:
         match = self.patient_pattern and re.fullmatch(self.patient_pattern, PurePosixPath(image).stem, re.IGNORECASE)
         return match[1] if match else None
 
-    def count_differences(self, entries: Iterable[Entry]) -> list[str]:
+    def count_differences(self, entries: Iterable[Entry | Sample]) -> list[str]:
         """Returns a sentence for each split whose counts differ from the official ones."""
         counted = Counter((entry.split, entry.grade) for entry in entries)
         found = {split: [counted[split, grade] for grade in range(self.num_grades)] for split in self.counts}
@@ -100,11 +116,9 @@ def whole_number(text: str) -> int | None:
     return int(number) if number.is_integer() else None
 
 
-def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entry], list[str]]:
+def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entry], Faults]:
     """Reads a dataset's lists, given by split. Returns the entries, and a message for each faulty line."""
-    entries: list[Entry] = []
-    problems: list[str] = []
-    first_listed: dict[str, Entry] = {}
+    entries, problems, first_listed = list[Entry](), Faults(), dict[str, Entry]()
     for split, path in paths.items():
         try:
             lines = read_table_text(path).split("\n")
@@ -114,21 +128,14 @@ def read_split_lists(paths: dict[str, Path], num_grades: int) -> tuple[list[Entr
         if not any(line.strip() for line in lines):
             problems.append(f"{path} lists no images. Each line holds an image's path and its grade.")
         for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            origin = f"{path}, line {number}"
-            try:
-                entry = Entry(*_parse(line.strip(), num_grades), split, origin)
-            except ValueError as error:
-                problems.append(f"{origin}: {error}")
-                continue
-            first = first_listed.setdefault(fold(entry.name), entry)
-            if first.grade != entry.grade:
-                problems.append(
-                    f"{origin}: {entry.name} has grade {entry.grade} here and grade {first.grade} in "
-                    f"{first.origin}. Keep the right one."
-                )
-            entries.append(entry)
+            if line.strip():
+                with problems.at(origin := f"{path}, line {number}"):
+                    entries.append(entry := Entry(*_parse(line.strip(), num_grades), split, origin))
+                    if (first := first_listed.setdefault(fold(entry.name), entry)).grade != entry.grade:
+                        raise DataError(
+                            f"{entry.name} has grade {entry.grade} here and grade {first.grade} in {first.origin}. "
+                            "Keep the right one."
+                        )
     return entries, problems
 
 
@@ -153,13 +160,11 @@ def _parse(line: str, num_grades: int) -> tuple[str, int]:
     match = _LINE.fullmatch(line)
     grade = whole_number(match["grade"]) if match else None
     if match is None or grade is None:
-        raise ValueError(f"expected an image's path and then its grade, but found {line[:200]!r}. Correct the line.")
+        raise DataError(f"expected an image's path and then its grade, but found {line[:200]!r}. Correct the line.")
     name = match["name"].strip('"')
     if not 0 <= grade < num_grades:
-        raise ValueError(
-            f"{name} has grade {grade}, outside the scale 0 to {num_grades - 1}. Correct or remove the line."
-        )
+        raise DataError(f"{name} has grade {grade}, outside the scale 0 to {num_grades - 1}. Correct the line.")
     path = PureWindowsPath(name)  # understands both kinds of slash
     if path.anchor or ".." in path.parts:
-        raise ValueError(f"{name} leaves the data root. Write the path from the root's images folder.")
+        raise DataError(f"{name} leaves the data root. Write the path from the root's images folder.")
     return path.as_posix(), grade

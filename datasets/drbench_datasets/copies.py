@@ -9,13 +9,13 @@ import base64
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol
 
 import cv2
 import numpy as np
 from PIL import Image
 
 from drbench_datasets.caches import Array
+from drbench_datasets.cards import Sample
 from drbench_datasets.images import Pixels
 
 _RINGS, _ANGLES, _HASH_BYTES = 16, 96, 32
@@ -28,17 +28,6 @@ _SORTINGS, _NEIGHBOURS, _HASH_DISTANCE = 96, 8, 76
 _LIKELY, _CERTAIN = 0.6, 0.8
 _LARGEST_LIKELY_GROUP = 20  # so that no chain of mistakes can swallow a dataset
 _FEW = 5
-
-
-class Picture(Protocol):
-    @property
-    def grade(self) -> int: ...
-
-    @property
-    def pixel_digest(self) -> str: ...
-
-    @property
-    def fingerprint(self) -> str: ...
 
 
 def fingerprint(pixels: Pixels) -> str:
@@ -80,7 +69,7 @@ def _frames(grey: Array) -> list[Array]:
     return frames[: 1 if np.ptp([np.c_[each] for each in shapes], axis=0).max() <= 0.01 * radius else 2]
 
 
-def originals(images: Sequence[Picture]) -> list[int]:
+def originals(images: Sequence[Sample]) -> list[int]:
     """Gives each image the index of the first among its copies, which may be its own."""
     family, first = families(frozenset(image.fingerprint for image in images)), dict[str, int]()
     for commonest, count in Counter(family.get(each.fingerprint) for each in images).most_common(1):
@@ -116,9 +105,8 @@ def _candidates(hashes: Array) -> Array:
         order = np.packbits(bits.take(chosen, axis=1)).view(">u4").argsort(kind="stable")
         ordered = words.take(order, axis=1)
         for step in range(1, _NEIGHBOURS + 1):
-            near = (
-                np.bitwise_count(ordered[:, step:] ^ ordered[:, :-step]).sum(axis=0, dtype=np.int16) <= _HASH_DISTANCE
-            )
+            distances = np.bitwise_count(ordered[:, step:] ^ ordered[:, :-step]).sum(axis=0, dtype=np.int16)
+            near = distances <= _HASH_DISTANCE
             found.append(np.sort([order[:-step][near], order[step:][near]], axis=0))
     return np.unique(np.hstack(found).T, axis=0)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,11 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from drbench_datasets.cards import CROP_VERSION, Card
-from drbench_datasets.files import atomic, sha256_of
+from drbench_datasets.cards import CROP_SIDE, CROP_VERSION, Card
+from drbench_datasets.files import sha256_of, write_bytes
 from drbench_datasets.fundus import UNCHECKED, isolate_disc
 from drbench_datasets.images import FULL_DEPTH, Pixels, decode, encode, is_blank, is_rescaled, own_depth, resize, save
 from drbench_datasets.root import Root
-
-CROP_SIDE = 512
 
 _DECODE_SIDE = 640  # a reduced JPEG with this short side nearly always holds a disc of CROP_SIDE or more
 
@@ -107,8 +104,7 @@ def store_image(
     if is_rescaled(source, bit_depth):
         save(pixels, target)
     else:
-        with atomic(target, durable=False) as scratch:
-            shutil.copyfile(source, scratch)
+        write_bytes(target, source.read_bytes(), durable=False)
     return pixels, StoredImage(source, target, preparation, is_blank(pixels))
 
 

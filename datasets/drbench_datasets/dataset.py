@@ -6,15 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from drbench_datasets.caches import PROBLEM, Array, ArrayCache, Column, remembered_facts
-from drbench_datasets.cards import CARDS, Card, Entry
+from drbench_datasets.cards import CARDS, CROP_SIDE, Card, Entry, Sample
 from drbench_datasets.copies import fingerprint, originals
-from drbench_datasets.crop import CROP_SIDE, network_input
+from drbench_datasets.crop import network_input
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import FileFinder, digest_of, sha256_of
 from drbench_datasets.images import Pixels, decode, is_blank, pixel_digest
@@ -27,21 +28,6 @@ _CHUNK_BYTES = 32 << 20
 
 RARE_BELOW = 10
 """With fewer images of a grade, one of them moves that grade's recall by more than ten points."""
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    name: str
-    path: Path
-    grade: int
-    split: str
-    patient: str | None
-    sha256: str
-    pixel_digest: str
-    blank: bool
-    side: int = CROP_SIDE
-    """The length of its longer side, in pixels."""
-    fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,21 +64,17 @@ class Scan:
     missing: list[tuple[Entry, str]]
     unreadable: list[tuple[Entry, str]]
 
-    @property
-    def problems(self) -> list[str]:
-        title = self.dataset.card.title
-        return [
-            *abridged(self.bad_lines, f"faulty lines in the lists of {title}"),
-            *abridged([problem for _, problem in self.missing], f"missing images in {title}"),
-            *abridged([problem for _, problem in self.unreadable], f"unreadable images in {title}"),
-        ]
-
 
 def load_dataset(root: Root, name: str, cache: Path, progress: Progress = silent) -> Dataset:
     """Reads and checks a dataset. Raises `DataError` with every fault, unless all listed images can be used."""
     scan = scan_dataset(root, name, cache, progress)
-    if scan.problems:
-        raise DataError(*scan.problems)
+    title = scan.dataset.card.title
+    if scan.bad_lines or scan.missing or scan.unreadable:
+        raise DataError(
+            *abridged(scan.bad_lines, f"faulty lines in the lists of {title}"),
+            *abridged([problem for _, problem in scan.missing], f"missing images in {title}"),
+            *abridged([problem for _, problem in scan.unreadable], f"unreadable images in {title}"),
+        )
     return scan.dataset
 
 
@@ -173,65 +155,34 @@ class ImageCache:
     def open(self, progress: Progress = silent) -> Array:
         """Returns the array [images, size, size, 3], in the dataset's order."""
 
+        def load(sample: Sample) -> Pixels:
+            return network_input(decode(sample.path), self.preprocess, self.size)
+
         def compute(rows: range) -> list[Array]:
-            return [np.stack(list(on_all_cores(self._load, self.dataset.samples[rows.start : rows.stop])))]
+            return [np.stack(list(on_all_cores(load, self.dataset.samples[rows.start : rows.stop])))]
 
-        array = self.array
-        return array.open(compute, max(8, _CHUNK_BYTES // array.columns[0].nbytes), progress)[0]
-
-    def _load(self, sample: Sample) -> Pixels:
-        return network_input(decode(sample.path), self.preprocess, self.size)
+        return self.array.open(compute, max(8, _CHUNK_BYTES // (3 * self.size**2)), progress)[0]
 
 
-@dataclass(frozen=True)
-class RareGrade:
-    split: str
-    grade: int
-    images: int
-
-
-@dataclass(frozen=True)
-class Audit:
-    """What could make a dataset's results misleading. Images are named as in the split lists."""
-
-    faulty_lines: list[str]
-    missing: list[str]
-    unreadable: list[str]
-    blank: list[str]
-    duplicate_groups: list[list[str]]
-    conflicting_groups: list[list[str]]
-    cross_split_groups: list[list[str]]
-    cross_split_patients: list[str]
-    """Validation and test images whose patient is also in an earlier split."""
-    rare_grades: list[RareGrade]
-    count_differences: list[str]
-
-
-def audit(scan: Scan) -> Audit:
-    dataset = scan.dataset
-    groups = _copies(dataset.samples)
-    counts = Counter((entry.split, entry.grade) for entry in scan.entries)
+def audit(scan: Scan) -> dict[str, list[Any]]:
+    """Lists what could make a dataset's results misleading, as `--json` shows it. Images are named as in the lists."""
+    card, groups = scan.dataset.card, _copies(scan.dataset.samples)
 
     def names(chosen: Iterable[list[Sample]]) -> list[list[str]]:
         return [[sample.name for sample in group] for group in chosen]
 
-    return Audit(
-        faulty_lines=scan.bad_lines,
-        missing=[entry.name for entry, _ in scan.missing],
-        unreadable=[entry.name for entry, _ in scan.unreadable],
-        blank=[sample.name for sample in dataset.samples if sample.blank],
-        duplicate_groups=names(groups),
-        conflicting_groups=names(group for group in groups if len({sample.grade for sample in group}) > 1),
-        cross_split_groups=names(filter(_crosses, groups)),
-        cross_split_patients=_patients_seen_before(scan.entries),
-        rare_grades=[
-            RareGrade(split, grade, counts[split, grade])
-            for split in dict.fromkeys(entry.split for entry in scan.entries)
-            for grade in range(dataset.card.num_grades)
-            if counts[split, grade] < RARE_BELOW
-        ],
-        count_differences=[] if dataset.card.synthetic else dataset.card.count_differences(scan.entries),
-    )
+    return {
+        "faulty_lines": scan.bad_lines,
+        "missing": [entry.name for entry, _ in scan.missing],
+        "unreadable": [entry.name for entry, _ in scan.unreadable],
+        "blank": [sample.name for sample in scan.dataset.samples if sample.blank],
+        "duplicate_groups": names(groups),
+        "conflicting_groups": names(filter(_conflicts, groups)),
+        "cross_split_groups": names(filter(_crosses, groups)),
+        "cross_split_patients": _patients_seen_before(scan.entries),
+        "rare_grades": _rare_grades(card, scan.entries),
+        "count_differences": [] if card.synthetic else card.count_differences(scan.entries),
+    }
 
 
 def leaks(dataset: Dataset) -> str | None:
@@ -245,23 +196,18 @@ def leaks(dataset: Dataset) -> str | None:
 
 def warnings_about(dataset: Dataset, *, with_splits: bool = True) -> list[str]:
     """Returns the audit's findings as sentences for a report. Cross-validation asks for them without splits."""
-    if not with_splits:
-        dataset = replace(dataset, samples=tuple(replace(sample, split="all images") for sample in dataset.samples))
-    found = audit(Scan(dataset, _entries(dataset), [], [], []))
-    groups, conflicting, crossing = map(
-        len, (found.duplicate_groups, found.conflicting_groups, found.cross_split_groups)
-    )
-    rare = ", ".join(f"grade {each.grade} in {each.split} ({each.images})" for each in found.rare_grades[:10])
+    samples = [sample if with_splits else replace(sample, split="all images") for sample in dataset.samples]
+    groups, blank, seen = _copies(samples), sum(sample.blank for sample in samples), _patients_seen_before(samples)
+    conflicting, crossing = sum(map(_conflicts, groups)), sum(map(_crosses, groups))
+    rare = ["grade {grade} in {split} ({images})".format_map(each) for each in _rare_grades(dataset.card, samples)]
     facts = {
-        f"blank images: {len(found.blank):,}": bool(found.blank),
-        f"groups of copies: {groups:,}, of which {conflicting:,} with different grades": bool(groups),
-        f"groups of copies on both sides of the split: {crossing:,}": bool(crossing),
-        f"validation images of patients seen in training: {len(found.cross_split_patients):,}": bool(
-            found.cross_split_patients
-        ),
-        f"too few images to measure: {rare}": bool(rare),
+        f"blank images: {blank:,}": blank,
+        f"groups of copies: {len(groups):,}, of which {conflicting:,} with different grades": groups,
+        f"groups of copies on both sides of the split: {crossing:,}": crossing,
+        f"validation images of patients seen in training: {len(seen):,}": seen,
+        f"too few images to measure: {', '.join(rare[:10])}": rare,
     }
-    return [f"{dataset.card.title}, {fact}." for fact, applies in facts.items() if applies]
+    return [f"{dataset.card.title}, {fact}." for fact, found in facts.items() if found]
 
 
 def departures_of(dataset: Dataset) -> list[str]:
@@ -274,11 +220,14 @@ def departures_of(dataset: Dataset) -> list[str]:
         departures.append(f"{card.title} is a low-resolution copy here, smaller than GDRBench's {CROP_SIDE} pixels.")
     if card.preparation == "uncropped":
         departures.append(f"{card.title} is used without GDRBench's crop.")
-    return departures + card.count_differences(_entries(dataset))
+    return departures + card.count_differences(dataset.samples)
 
 
-def _entries(dataset: Dataset) -> list[Entry]:
-    return [Entry(sample.name, sample.grade, sample.split, patient=sample.patient) for sample in dataset.samples]
+def _rare_grades(card: Card, images: Sequence[Entry | Sample]) -> list[dict[str, Any]]:
+    counts = Counter((image.split, image.grade) for image in images)
+    cells = product(dict.fromkeys(image.split for image in images), range(card.num_grades))
+    rare = [cell for cell in cells if counts[cell] < RARE_BELOW]
+    return [{"split": split, "grade": grade, "images": counts[split, grade]} for split, grade in rare]
 
 
 def _copies(samples: Sequence[Sample]) -> list[list[Sample]]:
@@ -288,12 +237,16 @@ def _copies(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [group for group in by_original.values() if len(group) > 1]
 
 
+def _conflicts(group: list[Sample]) -> bool:
+    return len({sample.grade for sample in group}) > 1
+
+
 def _crosses(group: list[Sample]) -> bool:
     return len({sample.split for sample in group}) > 1
 
 
-def _patients_seen_before(images: Sequence[Entry] | Sequence[Sample]) -> list[str]:
-    first_split: dict[str, str] = {}
-    return [
-        each.name for each in images if each.patient and first_split.setdefault(each.patient, each.split) != each.split
-    ]
+def _patients_seen_before(images: Sequence[Entry | Sample]) -> list[str]:
+    """Names the validation and test images whose patient is also in an earlier split."""
+    first_split: dict[str | None, str] = {}
+    named = (each for each in images if each.patient)
+    return [each.name for each in named if first_split.setdefault(each.patient, each.split) != each.split]

@@ -36,14 +36,13 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+def write_bytes(path: Path, content: bytes | memoryview, *, durable: bool = True) -> None:
     with atomic(path, durable=durable) as scratch:
-        scratch.write_text(text, encoding="utf-8", newline="\n")
-
-
-def write_bytes(path: Path, content: bytes | memoryview) -> None:
-    with atomic(path) as scratch:
         scratch.write_bytes(content)
+
+
+def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    write_bytes(path, text.encode(), durable=durable)
 
 
 def scratch_beside(path: Path) -> Path:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from drbench_datasets.errors import DataError
-from drbench_datasets.files import atomic, fold, sha256_of
+from drbench_datasets.files import fold, sha256_of, write_bytes
 from drbench_datasets.parallel import Progress, on_all_cores, silent
 
 Pixels = NDArray[np.uint8]
@@ -29,7 +29,8 @@ _DIM_BITS = 3  # a picture that leaves this many bits unused has at most 32 leve
 
 _DAMAGE = (OSError, SyntaxError, TypeError, ValueError)  # Pillow raises all of these for damaged files
 
-Image.MAX_IMAGE_PIXELS = MAX_MEGAPIXELS * 1_000_000  # Pillow warns above this, and refuses only above twice as many
+Image.MAX_IMAGE_PIXELS = MAX_MEGAPIXELS * 1_000_000 // 2  # Pillow warns above this, and refuses above twice as many
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of malformed EXIF tags, which leave the pixels whole
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
@@ -60,7 +61,6 @@ def decode(path: Path | io.BytesIO, *, min_side: int | None = None, bit_depth: i
     """
     try:
         with Image.open(path) as image:
-            _require_bounded(image)
             if min_side:
                 image.draft(None, (min_side, min_side))
             rescales = bit_depth < FULL_DEPTH and _has_16_bits(image)
@@ -81,7 +81,6 @@ def brightest_value(path: Path) -> int | None:
     """Returns a 16-bit file's largest value, or None for any other file and for one that `decode` will refuse."""
     with suppress(Image.DecompressionBombError, *_DAMAGE), Image.open(path) as image:
         if _has_16_bits(image):
-            _require_bounded(image)
             image.load()
             return int(_values(image, path).max())
     return None
@@ -118,11 +117,6 @@ def _depth_of(peak: int, preferred: int = 0) -> int:
 def is_rescaled(path: Path, bit_depth: int) -> bool:
     """Whether a dataset of that depth holds this file with rescaled values."""
     return brightest_value(path) is not None and own_depth(path, bit_depth) < FULL_DEPTH
-
-
-def _require_bounded(image: Image.Image) -> None:
-    if image.width * image.height > MAX_MEGAPIXELS * 1_000_000:
-        raise Image.DecompressionBombError
 
 
 def _has_16_bits(image: ImageFile.ImageFile) -> bool:
@@ -174,8 +168,7 @@ def resize(pixels: Pixels, side: int) -> Pixels:
 
 def save(pixels: Pixels, path: Path) -> None:
     """Writes the picture in the format that the path's extension names."""
-    with atomic(path, durable=False) as scratch:
-        scratch.write_bytes(encode(pixels, path.suffix))
+    write_bytes(path, encode(pixels, path.suffix), durable=False)
 
 
 def encode(pixels: Pixels, suffix: str) -> bytes:

@@ -12,9 +12,9 @@ from pathlib import Path, PurePosixPath
 import cv2
 import numpy as np
 
-from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card, Entry, read_split_lists
-from drbench_datasets.crop import CROP_SIDE, StoredImage, store_image, write_contact_sheet
-from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.cards import CARDS, CROP_SIDE, GRADE_FOLDERS, Card, Entry, read_split_lists
+from drbench_datasets.crop import StoredImage, store_image, write_contact_sheet
+from drbench_datasets.errors import DataError, Faults
 from drbench_datasets.files import FileFinder, fold
 from drbench_datasets.images import ImageIndex, Pixels, decode, files_under, name_key, save
 from drbench_datasets.parallel import Progress, on_all_cores, silent
@@ -47,6 +47,8 @@ def prepare_public(
     card: Card, source: Path | None, splits: Path | None, root: Root, cache: Path, *, crop: bool, progress: Progress
 ) -> Prepared:
     """Prepares a public dataset, and downloads into `cache` what is not given and needs no sign-up."""
+    if root.card(card.name).synthetic:
+        raise DataError(f"{root.path} holds a synthetic {card.name}. Choose another root with --data.")
     if card is _RETINAMNIST:
         return prepare_retinamnist(source, root, cache, progress)
     if source is None:
@@ -58,7 +60,6 @@ def prepare(
     card: Card, source: Path, splits: Path, root: Root, *, crop: bool = True, progress: Progress = silent
 ) -> Prepared:
     """Brings the images that the lists name into `root`. Whole images that are already there are kept."""
-    _require_not_synthetic(root, card)
     entries = _read_lists(card, splits)
     images, finder = root.images, FileFinder(root.images)
     present = [finder.find(entry.name) for entry in entries]
@@ -78,8 +79,7 @@ def prepare(
             return f"{entry.origin}: {error}"
 
     outcomes = list(on_all_cores(bring, list(zip(todo, sources, strict=True)), f"Preparing {card.title}", progress))
-    if problems := [outcome for outcome in outcomes if isinstance(outcome, str)]:
-        raise DataError(*abridged(problems, "unreadable images"))
+    Faults(outcome for outcome in outcomes if isinstance(outcome, str)).raise_any("unreadable images")
     crops = [outcome for outcome in outcomes if isinstance(outcome, StoredImage)]
     earlier = root.card(card.name) if any(whole) else card
     preparation = earlier.preparation or statistics.mode([crop.preparation for crop in crops] or [""])
@@ -104,11 +104,6 @@ def _published_column(card: Card, entries: Sequence[Entry], source: Path) -> dic
     return {name: cell for name, key in keys.items() if (cell := cells.get(key, cells.get(card.aliases.get(key, ""))))}
 
 
-def _require_not_synthetic(root: Root, card: Card) -> None:
-    if root.card(card.name).synthetic:
-        raise DataError(f"{root.path} holds a synthetic {card.name}. Choose another root with --data.")
-
-
 def _read_lists(card: Card, splits: Path) -> list[Entry]:
     lists = find_split_lists(splits, card.name)
     if lacking := [f"{folder_name(card.name)}_{split}.txt" for split in REQUIRED_SPLITS if split not in lists]:
@@ -119,8 +114,7 @@ def _read_lists(card: Card, splits: Path) -> list[Entry]:
         for entry in entries
         if not fold(entry.name).startswith(f"{card.name}/") or not PurePosixPath(entry.name).suffix
     ]
-    if problems:
-        raise DataError(*abridged(problems, "faulty lines"))
+    problems.raise_any("faulty lines")
     return entries
 
 
@@ -149,7 +143,7 @@ def _match(entries: Sequence[Entry], card: Card, index: ImageIndex) -> list[Path
             word in each for word in _OTHER_PICTURES for each in folders
         )
 
-    sources, problems = [], []
+    sources, problems = [], Faults()
     for entry in entries:
         stem = PurePosixPath(entry.name).stem
         named = list(filter(is_photograph, index.named(stem) or index.named(card.aliases.get(stem, stem))))
@@ -159,21 +153,18 @@ def _match(entries: Sequence[Entry], card: Card, index: ImageIndex) -> list[Path
             half = "train" if entry.split == "train" else "test"
             either = filter(is_photograph, index.named(stem.removesuffix("_train")))
             named = [path for path in either if half in fold(path.parent.name)]
-        try:
+        with problems.at(entry.origin):
             sources.append(index.only(found or named, stem))
-        except DataError as error:
-            problems.append(f"{entry.origin}: {error}")
-    if problems:
-        raise DataError(*abridged(problems, "such images"), f"Point --from at one whole copy of {card.title}.")
+    problems.raise_any("such images", f"Point --from at one whole copy of {card.title}.")
     return sources
 
 
-def _download(url: str, target: Path, algorithm: str, digest: str, instead: str) -> Path:
-    """Downloads a file once and checks its digest. `instead` tells the user how to do without the download."""
+def _download(url: str, target: Path, digest: str, instead: str) -> Path:
+    """Downloads a file once and checks its digest, such as `md5:…`. `instead` tells the user how to do without it."""
     import pooch  # the machines that only train do not have it
 
     try:
-        return Path(pooch.retrieve(url, f"{algorithm}:{digest}", target.name, target.parent))
+        return Path(pooch.retrieve(url, digest, target.name, target.parent))
     except OSError as error:
         response = getattr(error, "response", None)
         cause = error if response is None else f"HTTP Error {response.status_code}"
@@ -187,32 +178,22 @@ def download_split_lists(card: Card, cache: Path) -> Path:
     folder = cache / "downloads"
     for split, digest in card.digests.items():
         file = f"{folder_name(card.name)}_{split}.txt"
-        _download(f"{SPLITS_URL}/{file}", folder / file, "sha256", digest, "give a folder that holds it with --splits")
+        _download(f"{SPLITS_URL}/{file}", folder / file, f"sha256:{digest}", "give its folder with --splits")
     return folder
 
 
 def prepare_retinamnist(source: Path | None, root: Root, cache: Path, progress: Progress = silent) -> Prepared:
     """Prepares RetinaMNIST from `source`, which is its file or that file's folder, or else downloads it."""
-    _require_not_synthetic(root, _RETINAMNIST)
     if source is None:
-        source = _download(
-            RETINAMNIST_URL,
-            cache / "downloads" / _RETINAMNIST_FILE,
-            "md5",
-            _RETINAMNIST_MD5,
-            "download it yourself and give it with --from",
-        )
+        target, instead = cache / "downloads" / _RETINAMNIST_FILE, "download it yourself and give it with --from"
+        source = _download(RETINAMNIST_URL, target, f"md5:{_RETINAMNIST_MD5}", instead)
     path = source / _RETINAMNIST_FILE if source.is_dir() else source
     if not path.is_file():
-        raise DataError(
-            f"There is no {path}. Point --from at {_RETINAMNIST_FILE}, or leave it out to download the file."
-        )
+        raise DataError(f"There is no {path}. Point --from at {_RETINAMNIST_FILE}, or leave it out to download that.")
     pictures, images = _read_retinamnist(path), root.images
-    list(
-        on_all_cores(
-            lambda pair: save(pair[1], images / pair[0].name), pictures, f"Writing {_RETINAMNIST.title}", progress
-        )
-    )
+    for done, (entry, pixels) in enumerate(pictures, 1):
+        save(pixels, images / entry.name)
+        progress(f"Writing {_RETINAMNIST.title}", done, len(pictures))
     entries = [entry for entry, _ in pictures]
     root.register(replace(_RETINAMNIST, preparation="uncropped"), entries)
     warnings = _RETINAMNIST.count_differences(entries)

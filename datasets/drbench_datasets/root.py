@@ -22,16 +22,9 @@ REQUIRED_SPLITS = SPLITS[:2]
 Columns = dict[str, dict[str, str]]
 """The kept columns of a label table: by header, the value of each image that has one."""
 
-_STORED_FACTS = (
-    "title",
-    "num_grades",
-    "synthetic",
-    "preparation",
-    "bit_depth",
-    "fundus",
-    "crop_version",
-    "recognisable",
-)
+_REQUIRED_FACTS = ("title", "num_grades", "synthetic")
+_STORED_FACTS = (*_REQUIRED_FACTS, "preparation", "bit_depth", "fundus", "crop_version", "recognisable")
+_DAMAGED_CARD = "{} is damaged. It must be JSON with title, num_grades and synthetic."
 
 _STAGING_LOCK = ".lock"
 _ADDING = ".adding-"
@@ -67,25 +60,16 @@ class Root:
     def card(self, name: str) -> Card:
         """Returns the built-in card, with whatever this root says about the dataset laid over it."""
         card = CARDS.get(name, Card(name, title=name))
-        path = self._card_file(name)
         if not self.has_card(name):
             return card
+        stored = self._stored(name)
         try:
-            stored = self._stored(name)
-            synthetic, preparation = bool(stored["synthetic"]), str(stored.get("preparation", ""))
-            return replace(
-                card,
-                title=str(stored["title"]),
-                num_grades=int(stored["num_grades"]),
-                synthetic=synthetic,
-                preparation=preparation,
-                bit_depth=int(stored.get("bit_depth", card.bit_depth)),
-                fundus=bool(stored.get("fundus", presumed_fundus(name, synthetic, preparation))),
-                crop_version=int(stored.get("crop_version", 1)),
-                recognisable=bool(stored.get("recognisable", True)),
-            )
+            fundus = presumed_fundus(name, stored["synthetic"], stored.get("preparation", ""))
+            facts = {"fundus": fundus, "crop_version": 1} | stored
+            known = [key for key in _STORED_FACTS if key in facts or key in _REQUIRED_FACTS]
+            return replace(card, **{key: type(getattr(card, key))(facts[key]) for key in known})
         except (KeyError, TypeError, ValueError):
-            raise DataError(f"{path} is damaged. It must be JSON with title, num_grades and synthetic.") from None
+            raise DataError(_DAMAGED_CARD.format(self._card_file(name))) from None
 
     def has_card(self, name: str) -> bool:
         """Whether drbench wrote the dataset. A card of kept columns alone describes somebody else's."""
@@ -135,7 +119,7 @@ class Root:
         try:
             return {**json.loads(read_text(path))} if path.exists() else {}
         except (TypeError, ValueError):
-            raise DataError(f"{path} is damaged. It must be JSON with title, num_grades and synthetic.") from None
+            raise DataError(_DAMAGED_CARD.format(path)) from None
 
     def _card_file(self, name: str) -> Path:
         AtomicUpdate(self.path, name).finish()
@@ -200,17 +184,8 @@ class AtomicUpdate:
         self, staging: Path, retired: Sequence[Path], moves: Mapping[Path, Path], texts: Mapping[Path, str | None]
     ) -> None:
         """Removes the `retired` files, makes the moves and writes the texts (None removes). Call within `exclusive`."""
-
-        def short(path: Path) -> str:
-            return str(path.relative_to(self._root))
-
-        steps = {
-            "staging": short(staging),
-            "retired": list(map(short, retired)),
-            "moves": [(short(source), short(target)) for source, target in moves.items()],
-            "texts": [(short(path), text) for path, text in texts.items()],
-        }
-        write_json(self._steps_file, steps)
+        steps = {"staging": staging, "retired": retired, "moves": list(moves.items()), "texts": list(texts.items())}
+        write_text(self._steps_file, json.dumps(steps, default=lambda path: str(path.relative_to(self._root))))
         self._take_steps()
 
     def _take_steps(self) -> Path:

@@ -3,17 +3,12 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
 
-from drbench_datasets.copies import Picture, originals
-
-
-class Splittable(Picture, Protocol):
-    @property
-    def patient(self) -> str | None: ...
+from drbench_datasets.cards import Sample
+from drbench_datasets.copies import originals
 
 
-def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
+def linked_groups(images: Sequence[Sample]) -> list[list[int]]:
     """Groups the indices of images that are joined by any chain of shared patients and copies."""
     from scipy.cluster.hierarchy import DisjointSet  # a slow import, which most commands need not pay
 
@@ -24,7 +19,7 @@ def linked_groups(images: Sequence[Splittable]) -> list[list[int]]:
     return sorted(map(sorted, linked.subsets()))
 
 
-def group_numbers(images: Sequence[Splittable]) -> list[int]:
+def group_numbers(images: Sequence[Sample]) -> list[int]:
     """Gives each image the number of its linked group, in the order in which the groups first occur."""
     numbers = {index: number for number, group in enumerate(linked_groups(images)) for index in group}
     return [numbers[index] for index in range(len(images))]

@@ -123,6 +123,14 @@ def test_a_list_past_the_limit_is_refused(places):
     assert "more than 5,000,000 rows" in problems(places)[0]
 
 
+@pytest.mark.parametrize(
+    "text", ["{", "[]", '{"num_grades": 5, "synthetic": true}', '{"title": "A", "num_grades": "x", "synthetic": true}']
+)
+def test_a_damaged_card_is_named(places, text):
+    (places.root.path / "cards/aptos.json").write_text(text)
+    assert "aptos.json is damaged" in problems(places)[0]
+
+
 def test_a_missing_dataset_says_how_to_get_it(places):
     with pytest.raises(DataError, match=r"no splits/IDRID_train.txt.*bench data prepare idrid"):
         load(places, "idrid")

@@ -13,9 +13,9 @@ from drbench_datasets.dataset import audit, departures_of, load_dataset, scan_da
 from drbench_datasets.errors import DataError
 from drbench_datasets.fundus import UNCHECKED
 from drbench_datasets.images import decode, save
-from drbench_datasets.prepare import prepare
+from drbench_datasets.prepare import generate, prepare
 from drbench_datasets.root import Root
-from support import REAL_DATA, needs_real_data, photograph, serving, snapshot
+from support import REAL_DATA, command, needs_real_data, photograph, serving, snapshot
 
 IDRID = "B. Disease Grading/1. Original Images"
 # For each dataset: a training and a validation line with the publisher's file for each, then namesakes to be ignored.
@@ -134,6 +134,13 @@ def test_missing_and_ambiguous_images_are_refused_before_any_work(tmp_path, root
     assert not root.path.exists()
 
 
+@pytest.mark.parametrize("name", ["aptos", "retinamnist"])
+def test_real_images_never_join_synthetic_ones(tmp_path, root, name):
+    generate(root, name, train=1, crossval=1)
+    flags = ("--from", tmp_path, "--splits", tmp_path, "--data", root.path)
+    assert "holds a synthetic" in command("data", "prepare", name, *flags, status=2)
+
+
 def test_split_lists_are_downloaded_once_and_checked(tmp_path, monkeypatch):
     publish(tmp_path, "aptos")
     lists = {split: tmp_path / f"splits/APTOS_{split}.txt" for split in ("train", "crossval")}
@@ -186,8 +193,8 @@ def test_idrid_agrees_with_its_publishers_grades_and_has_its_known_duplicates(tm
             s.path.stem.removesuffix("_train"): s.grade for s in scan.dataset.samples if s.split == split
         } == published
     found = audit(scan)
-    assert (len(found.duplicate_groups), len(found.conflicting_groups)) == (7, 4)
-    assert found.cross_split_groups == [["IDRID/nodr/IDRiD_118.jpg", "IDRID/severe_npdr/IDRiD_064.jpg"]]
+    assert (len(found["duplicate_groups"]), len(found["conflicting_groups"])) == (7, 4)
+    assert found["cross_split_groups"] == [["IDRID/nodr/IDRiD_118.jpg", "IDRID/severe_npdr/IDRiD_064.jpg"]]
 
 
 @needs_real_data
@@ -201,7 +208,7 @@ def test_every_name_in_the_real_lists_is_matched(tmp_path, root, name, leaks):
     assert not prepare(CARDS[name], tmp_path / "source", REAL_DATA / "gdrbench-splits", root, crop=False).warnings
     assert root.count_missing(name) == 0
     root.images.rename(root.path / "gone")  # patients are found from the lists alone
-    assert len(audit(scan_dataset(root, name, tmp_path / "cache")).cross_split_patients) == leaks
+    assert len(audit(scan_dataset(root, name, tmp_path / "cache"))["cross_split_patients"]) == leaks
 
 
 @pytest.mark.parametrize(("crop", "departure"), [(True, "low-resolution copy"), (False, "without GDRBench's crop")])

@@ -1,16 +1,14 @@
 """`bench data`."""
 
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import Data, Json, expand_home
-from drbench.core import system
-from drbench.core.system import DATA, cache_folder
+from drbench.cli.options import Data, Json, path_option
+from drbench.core.system import DATA, cache_folder, expand_home
 from drbench.core.wording import count
 from drbench.errors import InputError, unknown
 from drbench_datasets.cards import CARDS, PAPER_DATASETS, Card
@@ -30,8 +28,12 @@ GradeColumn = Annotated[str | None, typer.Option(metavar="NAME", help="As --imag
 Keep = Annotated[str, typer.Option(metavar="LIST", help="Columns of --labels to keep for `bench report --by`.")]
 Labels = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A table that has the columns to keep.")]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The table's, if it is not Unicode.")]
+Pattern = Annotated[str | None, typer.Option(metavar="REGEX", help="Captures the patient in a file's name; or none.")]
+Share = Annotated[float, typer.Option(min=0.01, max=0.9, metavar="SHARE", help="Held out if labels name no splits.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Replace a dataset that was added under this name.")]
 Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read in an Excel file.")]
 
+_LABELS_HELP = "A CSV, TSV or Excel table, or one per split. Without it, folder names give the grades."
 _SPLIT_WORDS = {"train": "training", "crossval": "validation", "test": "test"}
 _SHOWN = 10
 
@@ -51,16 +53,8 @@ def card(name: Name) -> None:
 @app.command()
 def prepare(
     name: Name,
-    source: Annotated[
-        Path | None,
-        typer.Option(
-            "--from", metavar="DIR", callback=expand_home, help="The publisher's files, or GDRBench's bundle."
-        ),
-    ] = None,
-    splits: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", callback=expand_home, help="GDRBench's split lists. Downloaded by default."),
-    ] = None,
+    source: Annotated[Path | None, path_option("--from", "The publisher's files, or GDRBench's bundle.")] = None,
+    splits: Annotated[Path | None, path_option("--splits", "GDRBench's split lists. Downloaded by default.")] = None,
     no_crop: NoCrop = False,
     labels: Labels = None,
     keep_columns: Keep = "",
@@ -70,11 +64,9 @@ def prepare(
     """Crop a public dataset into the data root, with its official splits. It resumes if interrupted."""
     from drbench_datasets.prepare import prepare_public
 
-    facts = _public(name)
+    facts, root = _public(name), Root(data)
     with output.progress_bars() as progress:
-        prepared = prepare_public(
-            facts, source, splits, Root(data), cache_folder(), crop=not no_crop, progress=progress
-        )
+        prepared = prepare_public(facts, source, splits, root, cache_folder(), crop=not no_crop, progress=progress)
     _show_prepared(facts.title, facts.num_grades, prepared, data)
     if labels or keep_columns:
         columns(name, labels, keep_columns, image_column, data=data)
@@ -83,39 +75,27 @@ def prepare(
 @app.command()
 def add(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name that --datasets will take.")],
-    images: Annotated[Path, typer.Option(metavar="DIR", callback=expand_home, help="The images, at any depth.")],
-    labels: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="FILE",
-            help="A CSV, TSV or Excel table, or one per split. Without it, folder names give the grades.",
-        ),
-    ] = None,
+    images: Annotated[Path, path_option("--images", "The images, at any depth.")],
+    labels: Annotated[list[Path] | None, typer.Option(metavar="FILE", help=_LABELS_HELP)] = None,
     image_column: EyeColumns = None,
     grade_column: GradeColumn = None,
     split_column: Column = None,
     patient_column: Column = None,
     gradable_column: Column = None,
-    patient_pattern: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Captures the patient in a file's name; or none.")
-    ] = None,
+    patient_pattern: Pattern = None,
     keep_columns: Keep = "",
     encoding: Encoding = None,
     sheet: Sheet = None,
     grades: Annotated[str, typer.Option(metavar="LIST", help="The scale in order, such as none,mild,severe.")] = "",
     ungradable: Annotated[str, typer.Option(metavar="LIST", help="Grades that mean ungradable, such as 5.")] = "",
-    validation_share: Annotated[
-        float, typer.Option(min=0.01, max=0.9, metavar="SHARE", help="Held out if the labels name no splits.")
-    ] = 0.2,
+    validation_share: Share = 0.2,
     seed: Annotated[int, typer.Option(metavar="N", help="The seed of that split.")] = 0,
     no_crop: NoCrop = False,
     fundus: Annotated[
         bool | None,
         typer.Option("--fundus/--no-fundus", help="Whether they are fundus photographs. Detected by default."),
     ] = None,
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Replace a dataset that was added under this name.")
-    ] = False,
+    replace: Replace = False,
     data: Data = DATA,
 ) -> None:
     """Add your own images and grades to the data root."""
@@ -129,7 +109,7 @@ def add(
     if fold(patient_pattern or "none") != "none" and fold(columns.setdefault("patient", "none")) != "none":
         raise InputError("--patient-pattern and --patient-column both name the patients. Give one of them.")
     reading = TableOptions(columns, sheet, read_list(grades), read_list(ungradable), encoding, keep_columns)
-    table = read_labels([*map(system.expand_home, labels or [])], images, reading, skip=data)
+    table = read_labels([*map(expand_home, labels or [])], images, reading, skip=data)
     options = AddOptions(not no_crop, validation_share, seed, replace, patient_pattern, fundus)
     with output.progress_bars() as progress:
         prepared = add_dataset(name, table, images, Root(data), options, progress)
@@ -155,7 +135,7 @@ def columns(
     if not (root := Root(data)).has(fold(name)):
         raise unknown(f"dataset in {data}", name, root.names(), listed=bool(root.names()))
     options = TableOptions({"image": image_column} if image_column else {}, sheet, encoding=encoding, keep=keep_columns)
-    for note in add_columns(root, fold(name), [*map(system.expand_home, labels)], options):
+    for note in add_columns(root, fold(name), [*map(expand_home, labels)], options):
         output.say(note)
 
 
@@ -171,26 +151,25 @@ def audit(name: Name, data: Data = DATA, json: Json = False) -> None:
         scan = scan_dataset(root, fold(name), cache_folder(), progress)
     found = audit(scan)
     if json:
-        output.print_json(asdict(found))
+        output.print_json(found)
         return
     facts = {entry.name: f"{entry.name} ({entry.split}, grade {entry.grade})" for entry in scan.entries}
 
     def groups(names: list[list[str]]) -> list[str]:
         return [" = ".join(facts[name] for name in group[:4]) + (" …" if len(group) > 4 else "") for group in names]
 
+    rare = map("grade {grade} in {split}: {images}".format_map, found["rare_grades"])
     findings = {
-        "Faulty lines in the lists": found.faulty_lines,
-        "Missing images": found.missing,
-        "Unreadable images": found.unreadable,
-        "Blank images": found.blank,
-        "Groups of copies": groups(found.duplicate_groups),
-        "Of those, with different grades": groups(found.conflicting_groups),
-        "Of those, on both sides of the split": groups(found.cross_split_groups),
-        "Validation images whose patient is also in training": found.cross_split_patients,
-        f"Grades with under {RARE_BELOW} images in a split": [
-            f"grade {rare.grade} in {rare.split}: {rare.images}" for rare in found.rare_grades
-        ],
-        "Differences from the official counts": found.count_differences,
+        "Faulty lines in the lists": found["faulty_lines"],
+        "Missing images": found["missing"],
+        "Unreadable images": found["unreadable"],
+        "Blank images": found["blank"],
+        "Groups of copies": groups(found["duplicate_groups"]),
+        "Of those, with different grades": groups(found["conflicting_groups"]),
+        "Of those, on both sides of the split": groups(found["cross_split_groups"]),
+        "Validation images whose patient is also in training": found["cross_split_patients"],
+        f"Grades with under {RARE_BELOW} images in a split": list(rare),
+        "Differences from the official counts": found["count_differences"],
     }
     output.say(f"{scan.dataset.card.title}: {count(len(scan.entries), 'listed image')}", "bold")
     for heading, items in findings.items():

@@ -9,15 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from drbench_datasets.adding.kept import by_column, describe_columns
 from drbench_datasets.adding.labels import MAX_GRADES, Label, LabelTable, require_usable_splits
 from drbench_datasets.adding.patients import with_patients
 from drbench_datasets.adding.tables import match_labels
-from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card, Entry, read_split_lists
+from drbench_datasets.cards import CARDS, GRADE_FOLDERS, Card, Entry, Sample, read_split_lists
 from drbench_datasets.copies import fingerprint
 from drbench_datasets.crop import StoredImage, store_image, write_contact_sheet
-from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.errors import DataError, Faults
 from drbench_datasets.files import FileFinder, fold
 from drbench_datasets.fundus import could_be_fundus, looks_like_fundus
 from drbench_datasets.images import ImageIndex, Pixels, decode, find_bit_depth, is_blank, is_rescaled, pixel_digest
@@ -41,18 +42,6 @@ class AddOptions:
     """With `none`, the names are not searched for families either."""
     fundus: bool | None = None
     """Whether the images are fundus photographs. If None, a sample of them decides."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Image:
-    name: str
-    """Its path below the dataset's folder."""
-    grade: int
-    split: str | None
-    patient: str | None
-    pixel_digest: str
-    fingerprint: str
-    crop: StoredImage
 
 
 def add_dataset(
@@ -81,11 +70,11 @@ def add_dataset(
         )
 
     with update.staging(folder if folder.is_dir() else root.images) as staging:
-        added = _store_images(labelled, images, staging / "new", card, progress)
-        if blank := [image.crop.source for image in added if image.crop.blank]:
-            added = [image for image in added if not image.crop.blank]
+        stored = _store_images(labelled, images, staging / "new", card, progress)
+        added = [image for image in stored if not image.blank]
+        if blank := [image.path for image in stored if image.blank]:
             notes.append(f"{len(blank):,} blank images are left out, such as {blank[0]}.")
-            require_usable_splits([labelled[image.crop.source] for image in added], table, notes[-1])
+            require_usable_splits([labelled[image.path] for image in added], table, notes[-1])
         splits = _splits(added, options)
         with update.exclusive():
             folder = _free_folder(card, root, images, may_replace)  # another command may have taken it meanwhile
@@ -93,16 +82,16 @@ def add_dataset(
                 Entry(f"{folder.name}/{image.name}", image.grade, split, patient=image.patient)
                 for image, split in zip(added, splits, strict=True)
             ]
-            moves = {image.crop.result: folder / image.name for image in added}
+            moves = {stored[image].result: folder / image.name for image in added}
             retired = _replaced_images(card, root, folder)
             _require_no_loss(moves, retired)
             patients = {entry.name: entry.patient for entry in entries if entry.patient}
-            columns = by_column({f"{folder.name}/{each.name}": labelled[each.crop.source].kept or {} for each in added})
+            columns = by_column({f"{folder.name}/{each.name}": labelled[each.path].kept or {} for each in added})
             update.commit(staging, retired, moves, root.registration(card, entries, patients, columns))
-            crops = [replace(image.crop, result=folder / image.name) for image in added]
+            crops = [replace(stored[image], result=folder / image.name) for image in added]
             sheet_note = write_contact_sheet(crops, root, card)
 
-    if added[0].split is None:
+    if not added[0].split:
         together = "a patient's images, and copies," if patients else "copies (no patients are named)"
         notes.append(f"The split is stratified, has the seed {options.seed}, and keeps {together} on one side.")
     if options.fundus is None and card.num_grades == len(GRADE_FOLDERS):
@@ -150,34 +139,34 @@ def _replaced_images(card: Card, root: Root, folder: Path) -> list[Path]:
 
 def _require_no_loss(moves: Mapping[Path, Path], retired: Sequence[Path]) -> None:
     ours = {fold(str(path)) for path in retired}
-    problems = [
+    Faults(
         f"{target} is not one of the dataset's images, and would be overwritten. Move it away."
         for source, target in moves.items()
         if fold(str(target)) not in ours and target.exists() and not filecmp.cmp(source, target, shallow=False)
-    ]
-    if problems:
-        raise DataError(*abridged(problems, "such files"))
+    ).raise_any("such files")
 
 
 def _store_images(
     labelled: Mapping[Path, Label], images: Path, staging: Path, card: Card, progress: Progress
-) -> list[_Image]:
-    def bring(source: Path) -> _Image | str:
+) -> dict[Sample, StoredImage]:
+    """The samples have their sources' paths, their names below the dataset's folder, and no checksums yet."""
+
+    def bring(source: Path) -> tuple[Sample, StoredImage] | str:
         label, is_copied = labelled[source], card.preparation == "uncropped" and not is_rescaled(source, card.bit_depth)
         name = _stored_name(source.relative_to(images), is_copied)
         try:
-            pixels, result = store_image(source, staging / name, card.preparation, card.bit_depth)
+            pixels, stored = store_image(source, staging / name, card.preparation, card.bit_depth)
         except DataError as error:
             return f"{label.origin}: {error}"
-        return _Image(name, label.grade, label.split, label.patient, pixel_digest(pixels), fingerprint(pixels), result)
+        facts: dict[str, Any] = {"sha256": "", "pixel_digest": pixel_digest(pixels), "fingerprint": fingerprint(pixels)}
+        return Sample(name, source, label.grade, label.split or "", label.patient, blank=stored.blank, **facts), stored
 
     outcomes = list(on_all_cores(bring, list(labelled), f"Adding {card.title}", progress))
-    if problems := [outcome for outcome in outcomes if isinstance(outcome, str)]:
-        raise DataError(*abridged(problems, "unreadable images"))
-    added, sources = [outcome for outcome in outcomes if isinstance(outcome, _Image)], dict[str, Path]()
+    Faults(outcome for outcome in outcomes if isinstance(outcome, str)).raise_any("unreadable images")
+    added, sources = dict(outcome for outcome in outcomes if not isinstance(outcome, str)), dict[str, Path]()
     for image in added:
-        if (first := sources.setdefault(image.name, image.crop.source)) != image.crop.source:
-            raise DataError(f"{first} and {image.crop.source} would both be stored as {image.name}. Rename one.")
+        if (first := sources.setdefault(image.name, image.path)) != image.path:
+            raise DataError(f"{first} and {image.path} would both be stored as {image.name}. Rename one.")
     return added
 
 
@@ -200,9 +189,9 @@ def _share(paths: Sequence[Path], bit_depth: int, test: Callable[[Pixels], bool]
     return votes[True] / max(1, votes[True] + votes[False])
 
 
-def _splits(images: list[_Image], options: AddOptions) -> list[str]:
+def _splits(images: list[Sample], options: AddOptions) -> list[str]:
     if images[0].split:
-        return [str(image.split) for image in images]
+        return [image.split for image in images]
     grades, groups = [image.grade for image in images], linked_groups(images)
     held = choose_groups(groups, grades, options.validation_share, options.seed)
     trained = {grade for index, grade in enumerate(grades) if index not in held}
@@ -214,7 +203,7 @@ def _splits(images: list[_Image], options: AddOptions) -> list[str]:
     return ["crossval" if index in held else "train" for index in range(len(images))]
 
 
-def _too_few_to_validate(images: Sequence[_Image], splits: Sequence[str]) -> list[str]:
+def _too_few_to_validate(images: Sequence[Sample], splits: Sequence[str]) -> list[str]:
     validation = [image for image, split in zip(images, splits, strict=True) if split == "crossval"]
     patients = {image.patient for image in validation if image.patient}
     lacking = sorted({image.grade for image in images} - {image.grade for image in validation})

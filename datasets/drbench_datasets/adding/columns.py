@@ -43,7 +43,7 @@ class Layout:
     def __init__(
         self, path: Path, header: Header, named: Mapping[str, str], scale: Scale, keep: str = "", *, graded: bool = True
     ) -> None:
-        self.header, self._path, self._scale, self._columns = header, path, scale, header.columns()
+        self.header, self.path, self.scale, self._columns = header, path, scale, header.columns()
         self._where = f"{path}, line {header.line}" if header.line else str(path)
         self._chosen: dict[str, list[Column]] = {}
         self.classes: dict[int, str] = {}
@@ -61,12 +61,12 @@ class Layout:
     def errors(self, line: int, cells: Sequence[str]) -> list[str]:
         """Returns a problem for each used cell of a row that holds a spreadsheet's error, such as #N/A."""
         return [
-            f"{self._path}, line {line}: the cell {_letters(each.index)}{line}, in the column '{each.header}', holds "
+            f"{self.path}, line {line}: the cell {_letters(each.index)}{line}, in the column '{each.header}', holds "
             f"{cell} in place of a value. Correct it, or have a spreadsheet program compute and save the table."
             + (f" To leave such rows out, give --ungradable {as_list([cell])}." if role == "grade" else "")
             for role, columns in {**self._chosen, "keep": self._kept}.items()
             for each in columns
-            if _ERROR_VALUE.fullmatch(cell := cells[each.index]) and key_of(cell) not in self._scale.codes
+            if _ERROR_VALUE.fullmatch(cell := cells[each.index]) and key_of(cell) not in self.scale.codes
         ]
 
     def headers(self, role: str) -> str:
@@ -95,7 +95,7 @@ class Layout:
         if "patient" in unfilled and (found := [column for column in self._free if column.may_name_patients]):
             raise self._doubt("patient", found, [column for column in found if all(column.keys)])
         if "gradable" in unfilled and (found := list(filter(self._rejects, self._free))):
-            usable = [each for each in found if all(self._scale.passes(cell, "") is not None for cell in each.cells)]
+            usable = [each for each in found if all(self.scale.passes(cell, "") is not None for cell in each.cells)]
             raise self._doubt("gradable", found, usable)
 
     def _doubt(self, role: str, found: Sequence[Column], usable: Sequence[Column]) -> DataError:
@@ -104,11 +104,11 @@ class Layout:
 
     def _rejects(self, column: Column) -> bool:
         """Whether the column seems to call an image ungradable that has a grade."""
-        unread = set() if column.is_named(_FITNESS_HEADER) and column.holds_yes_or_no else YES | NO | self._scale.codes
+        unread = set() if column.is_named(_FITNESS_HEADER) and column.holds_yes_or_no else YES | NO | self.scale.codes
         return not column.is_named(r".*(dme|edema|macul).*") and any(
             key_of(cell) not in unread
-            and self._scale.passes(cell, column.header) is False
-            and not all(self._scale.is_ungradable(grade.cells[row]) for grade in self._chosen["grade"])
+            and self.scale.passes(cell, column.header) is False
+            and not all(self.scale.is_ungradable(grade.cells[row]) for grade in self._chosen["grade"])
             for row, cell in enumerate(column.cells)
         )
 
@@ -125,19 +125,16 @@ class Layout:
         return [self._only(role, [self._columns[index] for index in part]) for part in parts]
 
     def _only(self, role: str, candidates: Sequence[Column]) -> Column:
+        """Returns the one candidate. With none or several, it asks."""
         if len(candidates) == 1:
             return candidates[0]
-        if not candidates:
-            raise self._question(role, [column for column in self._free if column.values], "no column is named like")
-        raise self._question(role, candidates)
-
-    def _question(self, role: str, candidates: Sequence[Column], doubt: str = "") -> DataError:
+        start = f"the {role}" if candidates else f"no column is named like the {role}, which"
+        candidates = candidates or [column for column in self._free if column.values]
         shown = " or ".join(map(str, candidates[:_SHOWN_COLUMNS])) or "no other column"
-        start = f"{doubt} the {role}, which" if doubt else f"the {role}"
         question = f"{self._where}: {start} could be in {shown}. Choose with {_flag(role)}."
         if role in ("image", "grade") and (eyes := _numbers_of_both_eyes(candidates)):
             question += f" If each eye has its own, give both: --{role}-column {eyes}."
-        return DataError(question)
+        raise DataError(question)
 
     def _image(self) -> list[Column]:
         free = self._free
@@ -154,8 +151,8 @@ class Layout:
         others = [column for column in files if _stems(column) != _stems(chosen)]
         # Where one row's number is another row's file, the wrong column would find images too.
         rivals = [column for column in others if set(_stems(column)) & set(_stems(chosen)) - {""}]
-        if rivals and not (named or chosen.holds_file_names):
-            raise self._question("image", [chosen, *rivals])
+        if not (named or chosen.holds_file_names):
+            chosen = self._only("image", [chosen, *rivals])
         self.notes += [f"{each} may name the images. If so, give --image-column {each.index + 1}." for each in others]
         return [chosen]
 
@@ -168,10 +165,10 @@ class Layout:
         return [self._only(role, found)] if found else []
 
     def _grade(self) -> list[Column]:
-        free, declared = self._free, self._scale.declared
+        free, declared = self._free, self.scale.declared
         candidates = _grade_candidates(free, declared)
         marks = [column for column in free if column.holds_yes_or_no]
-        names = {words_of(name): name for name in [*declared, *self._scale.codes]}
+        names = {words_of(name): name for name in [*declared, *self.scale.codes]}
         classes = [column for column in marks if words_of(column.header) in names]
         has_own_column = any(column.distinct & declared.keys() for column in candidates if column not in classes)
         if declared and not has_own_column and {*map(words_of, declared)} <= {words_of(c.header) for c in classes}:

@@ -9,7 +9,7 @@ from drbench_datasets.adding.columns import Layout
 from drbench_datasets.adding.labels import TableOptions, split_named_in
 from drbench_datasets.adding.sheets import find_header
 from drbench_datasets.cards import Entry
-from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.errors import DataError, Faults
 from drbench_datasets.files import fold
 from drbench_datasets.images import name_key
 from drbench_datasets.root import Columns, Root
@@ -22,7 +22,7 @@ def add_columns(root: Root, name: str, tables: Sequence[Path], options: TableOpt
         namesakes[name_key(entry.name).removesuffix("_train" if name == "idrid" else "")].append(entry)
     for listed, alias in root.card(name).aliases.items():
         namesakes.setdefault(alias, namesakes[listed])
-    cells, problems = dict[str, dict[str, str]](), []
+    cells, problems = dict[str, dict[str, str]](), Faults()
     for table in tables:
         for origin, image, kept in _rows(table, options):
             found = _narrowed(namesakes[name_key(image)], image, split_named_in(table.stem))
@@ -33,8 +33,9 @@ def add_columns(root: Root, name: str, tables: Sequence[Path], options: TableOpt
                 )
             elif found and cells.setdefault(found[0].name, kept) != kept:
                 problems.append(f"{origin}: an earlier row gives {found[0].name} other values. Keep the right one.")
-    if problems or not cells:
-        raise DataError(*abridged(problems, "faulty rows") or [f"No row names an image of {name}. See --image-column."])
+    problems.raise_any("faulty rows")
+    if not cells:
+        raise DataError(f"No row names an image of {name}. See --image-column.")
     root.add_columns(name, columns := by_column(cells))
     return describe_columns(columns, len(entries))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from scipy.cluster.hierarchy import DisjointSet
 
 from drbench_datasets.adding.labels import Label, key_of
-from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.errors import DataError, Faults
 from drbench_datasets.files import fold
 
 Labelled = dict[Path, Label]
@@ -43,7 +43,7 @@ def _by_pattern(labelled: Labelled, folder: Path, pattern: str) -> Labelled:
         expression = re.compile(pattern, re.IGNORECASE)
     except re.error as error:
         raise DataError(f"--patient-pattern {shlex.quote(pattern)} is no regular expression: {error}.") from None
-    named, problems = {}, []
+    named, problems = {}, Faults()
     for path, label in labelled.items():
         texts = (path.stem, path.name, path.relative_to(folder).as_posix())
         match = next(filter(None, map(expression.search, texts)), None)
@@ -51,8 +51,7 @@ def _by_pattern(labelled: Labelled, folder: Path, pattern: str) -> Labelled:
             named[path] = replace(label, patient=key_of(patient))
         else:
             problems.append(f"--patient-pattern finds no patient in {path}. Correct the pattern or the name.")
-    if problems:
-        raise DataError(*abridged(problems, "such names"))
+    problems.raise_any("such names")
     return named
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import dropwhile
 from pathlib import Path, PureWindowsPath
 
@@ -13,7 +14,6 @@ from drbench_datasets.adding.labels import (
     YES,
     Label,
     LabelTable,
-    Scale,
     TableOptions,
     as_list,
     checked_table,
@@ -23,7 +23,7 @@ from drbench_datasets.adding.labels import (
     splits_named_in,
 )
 from drbench_datasets.adding.sheets import BINARY_SPREADSHEETS, find_header
-from drbench_datasets.errors import DataError, abridged
+from drbench_datasets.errors import DataError, Faults
 from drbench_datasets.files import fold
 from drbench_datasets.images import ImageIndex
 
@@ -44,10 +44,9 @@ def read_label_tables(paths: Sequence[Path], options: TableOptions | None = None
     scale = options.scale
     labels, sources, notes = list[Label](), [], []
     for path in paths:
-        layout = Layout(path, find_header(path, options), options.columns, scale, options.keep)
-        rows = _Rows(path, layout, scale)
+        rows = _Rows(path, find_header(path, options), options.columns, scale, options.keep)
         own, own_notes = rows.read()
-        if len(paths) > 1 and "split" not in layout.indices and "split" not in options.columns:
+        if len(paths) > 1 and "split" not in rows.indices and "split" not in options.columns:
             split = _split_of_list(path)
             own = [replace(label, split=split) for label in own]
             own_notes.append(f"Its images go to {split}.")
@@ -77,118 +76,108 @@ def _require_all_patients_or_none(labels: Sequence[Label]) -> None:
         )
 
 
-class _Rows:
-    """Turns a table's rows into labels. A faulty row raises `ValueError`."""
+class _Rows(Layout):
+    """Turns a table's rows into labels."""
 
-    def __init__(self, path: Path, layout: Layout, scale: Scale) -> None:
-        self._path, self._layout, self._scale = path, layout, scale
-        self.graded_by = f"the column{'s' if len(layout.indices['grade']) > 1 else ''} {layout.headers('grade')}"
-        self._hides_errors = path.suffix.lower() in BINARY_SPREADSHEETS and "empty" not in scale.codes
+    @cached_property
+    def graded_by(self) -> str:
+        return f"the column{'s' if len(self.indices['grade']) > 1 else ''} {self.headers('grade')}"
 
     def read(self) -> tuple[list[Label], list[str]]:
         """Returns the labels, and notes on how they were read."""
-        layout, labels, problems, left_out, unmarked = self._layout, list[Label](), [], [], 0
-        for line, cells in layout.header.rows():
-            origin = f"{self._path}, line {line}"
-            if (errors := layout.errors(line, cells)) and any(cells[index] for index in layout.indices["image"]):
+        labels, problems, left_out, unmarked = list[Label](), Faults(), [], 0
+        for line, cells in self.header.rows():
+            if (errors := self.errors(line, cells)) and any(cells[index] for index in self.indices["image"]):
                 problems += errors
                 continue
-            try:
+            with problems.at(origin := f"{self.path}, line {line}"):
                 found = list(self._labels(cells, origin))
-            except ValueError as error:
-                problems.append(f"{origin}: {error}")
-                continue
-            labels += filter(None, found)
-            if None in found:
-                left_out.append(line)
-            elif "gradable" in layout.indices and key_of(self._cell(cells, "gradable")) in ABSENT:
-                unmarked += 1
-        if problems:
-            raise DataError(*abridged(problems, "faulty rows"))
-        notes = ["Columns: " + ", ".join(f"{role} is {layout.headers(role)}" for role in layout.indices) + "."]
+                labels += filter(None, found)
+                if None in found:
+                    left_out.append(line)
+                elif "gradable" in self.indices and key_of(self._cell(cells, "gradable")) in ABSENT:
+                    unmarked += 1
+        problems.raise_any("faulty rows")
+        notes = ["Columns: " + ", ".join(f"{role} is {self.headers(role)}" for role in self.indices) + "."]
         if left_out:
             lines = ", ".join(map(str, left_out[:10])) + (", …" if len(left_out) > 10 else "")
             notes.append(f"{len(left_out):,} ungradable or ungraded rows are left out (lines {lines}).")
         if unmarked:
-            notes.append(f"{unmarked:,} rows have a grade and nothing in {layout.headers('gradable')}, and are kept.")
-        return labels, [*notes, *layout.notes]
+            notes.append(f"{unmarked:,} rows have a grade and nothing in {self.headers('gradable')}, and are kept.")
+        return labels, [*notes, *self.notes]
 
     def _cell(self, cells: Sequence[str], role: str) -> str:
-        return cells[self._layout.indices[role][0]] if role in self._layout.indices else ""
+        return cells[self.indices[role][0]] if role in self.indices else ""
 
     def _labels(self, cells: Sequence[str], origin: str) -> Iterator[Label | None]:
         """Yields a label for each image of the row, or None for an image that is left out."""
-        layout = self._layout
-        if any(cells[len(layout.header.cells) :]):
-            raise ValueError(
-                "the row has more cells than the header. Put quotation marks around a cell with a separator."
-            )
-        images, grades = [cells[index] for index in layout.indices["image"]], layout.indices["grade"]
-        is_paired = len(images) == len(grades) and not layout.classes
+        if any(cells[len(self.header.cells) :]):
+            raise DataError("the row has more cells than the header. Put a cell with a separator in quotation marks.")
+        images, grades = [cells[index] for index in self.indices["image"]], self.indices["grade"]
+        hides_errors = self.path.suffix.lower() in BINARY_SPREADSHEETS and "empty" not in self.scale.codes
+        is_paired = len(images) == len(grades) and not self.classes
         for position, image in enumerate(images):
             text = cells[grades[position]] if is_paired else self._one_grade_among(cells, grades)
-            if image and not text and self._hides_errors:
-                raise ValueError(
+            if image and not text and hides_errors:
+                raise DataError(
                     "the grade is empty or an error such as #N/A, which drbench cannot tell apart in this format. Save "
                     "the table as .xlsx or CSV, or leave such rows out with --ungradable empty."
                 )
-            if self._scale.is_ungradable(text) or not self._is_gradable(self._cell(cells, "gradable")):
+            if self.scale.is_ungradable(text) or not self._is_gradable(self._cell(cells, "gradable")):
                 yield None
                 continue
-            if (grade := self._scale.grade(text)) is None:
-                raise ValueError(
+            if (grade := self.scale.grade(text)) is None:
+                raise DataError(
                     f"the grade '{text[:50]}' is not on the scale of {self.graded_by}. Correct it, list the scale in "
                     "order with --grades, or leave such rows out with --ungradable."
                     + (f" In those lists, write it as {as_list([text[:50]])}." if "," in text else "")
                 )
             if not image:
-                raise ValueError(f"the row has a grade but no image, in {self.graded_by}. Correct or remove it.")
+                raise DataError(f"the row has a grade but no image, in {self.graded_by}. Correct or remove it.")
             split, patient = self._split(cells), self._patient(cells, images)
-            yield Label(image, grade, split, patient, origin, self.graded_by, kept=layout.kept(cells) or None)
+            yield Label(image, grade, split, patient, origin, self.graded_by, kept=self.kept(cells) or None)
 
     def _one_grade_among(self, cells: Sequence[str], indices: Sequence[int]) -> str:
-        classes, scale = self._layout.classes, self._scale
-        filled = {
-            index: key for index in indices if (key := key_of(cells[index])) not in ABSENT - scale.declared.keys()
-        }
-        if not classes:
+        absent = ABSENT - self.scale.declared.keys()
+        filled = {index: key for index in indices if (key := key_of(cells[index])) not in absent}
+        if not self.classes:
             if len(set(filled.values())) > 1:
-                raise ValueError(
+                raise DataError(
                     f"{self.graded_by} give one image two grades. If the table has two eyes in a row, name both "
                     "images with --image-column A,B, or make one row per image."
                 )
             return next((cells[index] for index in filled), "")
-        marked = [classes[index] for index, key in filled.items() if key not in NO]
+        marked = [self.classes[index] for index, key in filled.items() if key not in NO]
         if filled and (len(marked) != 1 or not set(filled.values()) <= YES | NO):
-            raise ValueError(
+            raise DataError(
                 f"with one column per class, exactly one of {self.graded_by} must be 1 and the others 0. Correct the "
                 "row, or name the column that marks it in --grades or --ungradable."
             )
         return marked[0] if marked else ""
 
     def _is_gradable(self, mark: str) -> bool:
-        if (passes := self._scale.passes(mark, self._layout.headers("gradable"))) is not None:
+        if (passes := self.scale.passes(mark, self.headers("gradable"))) is not None:
             return passes
-        raise ValueError(
-            f"'{mark[:50]}' in the column {self._layout.headers('gradable')} is neither yes nor no. Correct it, leave "
+        raise DataError(
+            f"'{mark[:50]}' in the column {self.headers('gradable')} is neither yes nor no. Correct it, leave "
             "such rows out with --ungradable, or use --gradable-column none."
         )
 
     def _split(self, cells: Sequence[str]) -> str | None:
         split = self._cell(cells, "split")
-        if "split" in self._layout.indices and fold(split) not in SPLIT_WORDS:
-            raise ValueError(
-                f"the split '{split[:50]}' in the column {self._layout.headers('split')} is not train, val or test. "
+        if "split" in self.indices and fold(split) not in SPLIT_WORDS:
+            raise DataError(
+                f"the split '{split[:50]}' in the column {self.headers('split')} is not train, val or test. "
                 "Correct it, or use --split-column none. For folds, `bench run --protocol cv` draws its own."
             )
         return SPLIT_WORDS.get(fold(split))
 
     def _patient(self, cells: Sequence[str], images: Sequence[str]) -> str | None:
         """Returns the row's patient, or "" for a blank cell. Without that column, a row's two eyes are one patient."""
-        if "patient" not in self._layout.indices:
+        if "patient" not in self.indices:
             return fold(max(images)) if len(images) > 1 else None
         patient = key_of(self._cell(cells, "patient"))
-        return "" if patient in ABSENT or (patient in self._scale.codes and patient.startswith("#")) else patient
+        return "" if patient in ABSENT or (patient in self.scale.codes and patient.startswith("#")) else patient
 
 
 def match_labels(table: LabelTable, index: ImageIndex) -> tuple[dict[Path, Label], LabelTable]:
@@ -197,20 +186,15 @@ def match_labels(table: LabelTable, index: ImageIndex) -> tuple[dict[Path, Label
     The table comes back with notes on the matching.
     """
     labelled: dict[Path, Label] = {}
-    problems, moved = [], []
+    problems, moved = Faults(), []
     for label in table.labels:
-        try:
+        with problems.at(label.origin):
             path = label.file or _find(label, index)
-        except DataError as error:
-            problems.append(f"{label.origin}: {error}")
-            continue
-        first = labelled.setdefault(path, label)
-        problems += _contradictions(label, first, path, index)
-        if _differing_folder(label.image, path, index):
-            moved.append(f"{label.image} as {path}")
+            problems += _contradictions(label, labelled.setdefault(path, label), path, index)
+            if _differing_folder(label.image, path, index):
+                moved.append(f"{label.image} as {path}")
     other_columns = [note for note in table.notes if "--image-column" in note]
-    if problems:
-        raise DataError(*abridged(problems, "faulty rows"), *other_columns)
+    problems.raise_any("faulty rows", *other_columns)
     notes = [note for note in table.notes if note not in other_columns]
     if repeats := len(table.labels) - len(labelled):
         notes.append(f"{repeats:,} rows repeat an earlier one, and count once.")
@@ -232,11 +216,7 @@ def _contradictions(label: Label, first: Label, path: Path, index: ImageIndex) -
         return [f"{label.origin}: {label.image} and {first.image} both end like {path}. Correct the rows or --images."]
     return [
         f"{label.origin}: {label.image} has {fact} {here} here and {fact} {there} in {first.origin}. "
-        + (
-            f"Keep the right one in {label.graded_by}."
-            if fact == "grade" and label.graded_by
-            else "Keep the right one."
-        )
+        f"Keep the right one{f' in {label.graded_by}' if fact == 'grade' else ''}."
         for fact in ("grade", "split", "patient", "kept")
         if (here := getattr(label, fact)) != (there := getattr(first, fact))
     ]
