@@ -135,12 +135,8 @@ def network_of(card: BackboneCard, stand_ins: bool) -> BackboneCard:
     """The card itself or, with `stand_ins`, a tiny random network under its name."""
     if card.features or not stand_ins:
         return card
-    return replace(
-        _TINY_RESNET if card.convolutional else _TINY,
-        name=card.name,
-        title=card.title,
-        trainable_blocks=card.trainable_blocks,
-    )
+    tiny = _TINY_RESNET if card.convolutional else _TINY
+    return replace(tiny, name=card.name, title=card.title, trainable_blocks=card.trainable_blocks)
 
 
 def _timm_card(name: str) -> BackboneCard:
@@ -153,6 +149,7 @@ def _timm_card(name: str) -> BackboneCard:
     # The default weights of a bare name can change between timm's releases, so the run is named by the tag.
     config = timm.get_pretrained_cfg(name)
     pinned = f"{architecture}.{config.tag}" if config and config.tag else architecture
+    elsewhere = f"timm has them only at {config.url}" if config and config.url else "timm has none for it"
     return BackboneCard(
         TIMM_PREFIX + pinned,
         pinned,
@@ -160,11 +157,7 @@ def _timm_card(name: str) -> BackboneCard:
         pinned,
         repository=(config and config.hf_hub_id) or f"timm/{pinned}",
         file=(config and config.hf_hub_filename) or BackboneCard.file,
-        off_hub="" if config and config.hf_hub_id else _whereabouts(config and config.url),
+        off_hub="" if config and config.hf_hub_id else elsewhere,
         convolutional=not (config and config.fixed_input_size),
         normalisation=tuple(map(float, (*config.mean, *config.std))) if config and len(config.mean) == 3 else IMAGENET,
     )
-
-
-def _whereabouts(url: object) -> str:
-    return f"timm has them only at {url}" if url else "timm has none for it"

@@ -51,13 +51,8 @@ def changed(settings: Settings, values: Mapping[str, Value]) -> Settings:
     return dataclasses.replace(settings, **_parsed(type(settings), values)) if values else settings  # type: ignore[type-var]
 
 
-def parse_value(kind: type, key: str, value: object) -> Value:
-    return _parse(key, str(value), _hints(kind)[field_names(kind)[key]])
-
-
 def _parsed(kind: type, values: Mapping[str, Value]) -> dict[str, Value]:
-    hints, names = _hints(kind), field_names(kind)
-    return {names[key]: _parse(key, str(values[key]), hints[names[key]]) for key in names if key in values}
+    return {name: parse_value(kind, key, values[key]) for key, name in field_names(kind).items() if key in values}
 
 
 def show(value: Value) -> str:
@@ -70,7 +65,8 @@ def describe(values: Mapping[str, Value]) -> str:
     return ", ".join(f"{key}={show(value)}" for key, value in sorted(values.items()))
 
 
-def _parse(key: str, text: str, hint: Any) -> Value:
+def parse_value(kind: type, key: str, given: object) -> Value:
+    text, hint = str(given), _hints(kind)[field_names(kind)[key]]
     options = (hint,) if get_origin(hint) in (None, Literal) else get_args(hint)
     expected = []
     for option in options:

@@ -21,50 +21,40 @@ TrainableBlocks = int | Literal["all", "none"]
 Augment = Literal["flip", "none", "dihedral", "strong"]
 Sampler = Literal["shuffle", "sqrt", "balanced"]
 
-_RANGES = {
-    "epochs": (1, 100_000),
-    "batch_size": (1, 65_536),
-    "image_size": (16, 2048),
-    "weight_decay": (0, 100),
-    "dropout": (0, 0.99),
-    "neck": (0, 16_384),
-    "lora": (0, 1024),
-    "token_grid": (0, 256),
-    "min_epoch_steps": (0, 10_000),
-    "warmup": (0, 1),
-    "label_noise": (0, 1),
-}
+
+def _within(low: float, high: float, *, default: float) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
 
 
 @dataclass(frozen=True)
 class Recipe:
     """The settings that every method shares. The defaults are the D-ODR paper's, and must never change."""
 
-    epochs: int = 100
+    epochs: int = _within(1, 100_000, default=100)
     lr: float = 1e-4
-    batch_size: int = 128
-    weight_decay: float = 1e-4
-    image_size: int = 224
+    batch_size: int = _within(1, 65_536, default=128)
+    weight_decay: float = _within(0, 100, default=1e-4)
+    image_size: int = _within(16, 2048, default=224)
     trainable_blocks: TrainableBlocks = "all"
     preprocess: Literal["none", "green-clahe"] = "none"
-    dropout: float = 0.0
+    dropout: float = _within(0, 0.99, default=0.0)
     precision: Literal["mixed", "float32"] = "mixed"
-    neck: int = 0
+    neck: int = _within(0, 16_384, default=0)
     augment: Augment = "flip"
     sampler: Sampler = "shuffle"
-    lora: int = 0
+    lora: int = _within(0, 1024, default=0)
     decode: Decode = "native"
-    token_grid: int = 0
+    token_grid: int = _within(0, 256, default=0)
     start: Literal["random", "grades"] = "random"
-    min_epoch_steps: int = 0
+    min_epoch_steps: int = _within(0, 10_000, default=0)
     optimiser: Literal["adamw", "sgd"] = "adamw"
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    warmup: float = 0.0
+    warmup: float = _within(0, 1, default=0.0)
     train_fraction: float = 1.0
-    label_noise: float = 0.0
+    label_noise: float = _within(0, 1, default=0.0)
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
+        for name, (low, high) in ((each.name, each.metadata["range"]) for each in fields(self) if each.metadata):
             if not low <= getattr(self, name) <= high:
                 raise ValueError(f"{name} must be between {low} and {high:,}, not {getattr(self, name)}")
         if self.lr <= 0:
@@ -240,9 +230,8 @@ class RunSpec:
         strays = (stored.keys() - _names(cls)) | (stored["recipe"].keys() - _names(Recipe))
         if strays:
             raise InputError(f"it has the setting {min(strays)}, from a newer drbench; upgrade to read it")
-        about = Description(
-            **{key: value for key, value in stored["description"].items() if key in _names(Description)}
-        )
+        known = _names(Description)
+        about = Description(**{key: value for key, value in stored["description"].items() if key in known})
         space = [Axis(**axis) for axis in stored.get("search_space", ())]
         return cls(**{**stored, "recipe": Recipe(**stored["recipe"]), "description": about, "search_space": space})
 
