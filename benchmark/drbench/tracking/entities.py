@@ -62,10 +62,8 @@ def epoch_metrics(epoch: Epoch) -> list[Metric]:
 
 def final_metrics(run: Summary) -> list[Metric]:
     """The chosen epoch's metrics have keys of their own, since MLflow shows a curve's last value and not its best."""
-    final, names = (
-        dict(run.metrics),
-        ["epoch", *(each + name for each in ("", SELECT, DEFAULT) for name in ("qwk", "f1"))],
-    )
+    final = dict(run.metrics)
+    names = ["epoch", *(each + name for each in ("", SELECT, DEFAULT) for name in ("qwk", "f1"))]
     for rule, name in itertools.product(Rule, (name for name in names if name in run.metrics)):
         final[chosen_key(name, rule)] = run.value(name, Reading(rule))
         if not name.startswith(SELECT):

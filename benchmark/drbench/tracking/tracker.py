@@ -27,16 +27,7 @@ from drbench.results.folder import RunFolder, State
 from drbench.results.loading import load_summary
 from drbench.results.store import Request, Store
 from drbench.results.summary import Summary, public_environment, public_spec
-from drbench.tracking.entities import (
-    SUMMARY,
-    artifacts_of,
-    epoch_metrics,
-    final_metrics,
-    history_of,
-    milliseconds,
-    name_of,
-    params_of,
-)
+from drbench.tracking import entities
 from drbench_datasets.files import digest_of, write_bytes
 
 EXPERIMENT = "drbench"
@@ -112,10 +103,9 @@ class Tracker:
         if experiment is None:
             # MLflow's default is an absolute path, which would go stale when the results folder moves.
             location = f"mlflow-artifacts:/{EXPERIMENT}" if self.is_local else None
+            tags = {"mlflow.experimentKind": "custom_model_development"}
             try:
-                return self._client.create_experiment(
-                    EXPERIMENT, location, {"mlflow.experimentKind": "custom_model_development"}
-                )
+                return self._client.create_experiment(EXPERIMENT, location, tags)
             except MlflowException:  # another user of the server may have been quicker
                 if not (experiment := self._client.get_experiment_by_name(EXPERIMENT)):
                     raise
@@ -136,7 +126,7 @@ class Tracker:
         state = folder.state()
         try:
             summary = load_summary(folder, requests) if state is State.DONE else None
-            history = history_of(summary) if summary and folder.is_unpacked() else folder.history()
+            history = entities.history_of(summary) if summary and folder.is_unpacked() else folder.history()
         except InputError:  # the report and `bench status` name what is damaged
             return
         first_ended = str(summary.first_epoch_ended if summary else history[0].ended if history else "")
@@ -157,36 +147,29 @@ class Tracker:
         if run and (int(tags.get(_EPOCHS, 0)) > len(history) or not is_same_training):
             self._delete(run)  # the folder started over
             run = None
-        self._log(run or self._create(folder, history), folder, state, history, summary, progress)
+        run = run or self._create(folder, history)
+        self._log(run, folder, state, history, summary)
+        self._tag(run, folder, summary, progress)  # the progress goes last, as the sign of a whole sync
 
-    def _log(
-        self,
-        run: Run,
-        folder: RunFolder,
-        state: State,
-        history: list[Epoch],
-        summary: Summary | None,
-        progress: dict[str, str],
-    ) -> None:
-        mlflow_id, tags = run.info.run_id, run.data.tags
+    def _log(self, run: Run, folder: RunFolder, state: State, history: list[Epoch], summary: Summary | None) -> None:
+        mlflow_id, new = run.info.run_id, history[int(run.data.tags.get(_EPOCHS, 0)) :]
         # An epoch's rows carry its own time, and MLflow drops exact repeats: an interrupted sync adds none twice.
-        metrics = [metric for epoch in history[int(tags.get(_EPOCHS, 0)) :] for metric in epoch_metrics(epoch)]
-        self._client.log_batch(mlflow_id, metrics + (final_metrics(summary) if summary else []))
+        metrics = [metric for epoch in new for metric in entities.epoch_metrics(epoch)]
+        self._client.log_batch(mlflow_id, metrics + (entities.final_metrics(summary) if summary else []))
         if state is State.RUNNING:
             self._client.update_run(mlflow_id, _STATUS[state])
         else:
-            self._log_files(mlflow_id, artifacts_of(folder, summary))
-            self._client.set_terminated(mlflow_id, _STATUS[state], milliseconds(history[-1].ended) if history else None)
+            self._log_files(mlflow_id, entities.artifacts_of(folder, summary))
+            ended = entities.milliseconds(history[-1].ended) if history else None
+            self._client.set_terminated(mlflow_id, _STATUS[state], ended)
+
+    def _tag(self, run: Run, folder: RunFolder, summary: Summary | None, progress: dict[str, str]) -> None:
         facts = {**(summary.environment if summary else {}), **folder.environment(), "failure": ""}
         if "git_commit" in facts:
             facts["mlflow.source.git.commit"] = facts["git_commit"].removesuffix("-dirty")
-        # The progress goes last, as the sign of a whole sync.
-        changed = [
-            RunTag(key, str(value))
-            for key, value in (facts | progress).items()
-            if str(value) != tags.get(key, "") or key in progress
-        ]
-        self._client.log_batch(mlflow_id, params=params_of(folder.spec), tags=changed)
+        changed = {key: str(value) for key, value in facts.items() if str(value) != run.data.tags.get(key, "")}
+        tags = [RunTag(*each) for each in (changed | progress).items()]
+        self._client.log_batch(run.info.run_id, params=entities.params_of(folder.spec), tags=tags)
 
     def _own(self, candidates: Sequence[Run], first_ended: str) -> Run | None:
         """The mirror of this very training, even a deleted one, or else of an earlier one in this results folder."""
@@ -211,10 +194,10 @@ class Tracker:
                 self._client.log_artifacts(mlflow_id, scratch)
 
     def _create(self, folder: RunFolder, history: Sequence[Epoch]) -> Run:
-        started = milliseconds(history[0].ended - history[0].seconds) if history else None
+        started = entities.milliseconds(history[0].ended - history[0].seconds) if history else None
         tags = {_RUN_ID: folder.run_id, _SPEC: json.dumps(folder.spec.to_dict()), _OWNER: self._owner}
         tags["mlflow.note.content"] = f"drbench run `{folder.run_id}`"  # only now, since users write their own
-        run = self._client.create_run(self.experiment, started, tags, name_of(folder.spec))
+        run = self._client.create_run(self.experiment, started, tags, entities.name_of(folder.spec))
         dataset = Dataset(folder.spec.dataset, folder.spec.data_digest[:16], "local", "{}")
         self._client.log_inputs(run.info.run_id, [DatasetInput(dataset, [])])
         return run
@@ -277,7 +260,7 @@ def _summary_of(client: MlflowClient, run: Run) -> Summary:
     if not file.exists():
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                write_bytes(file, Path(client.download_artifacts(mlflow_id, SUMMARY, scratch)).read_bytes())
+                write_bytes(file, Path(client.download_artifacts(mlflow_id, entities.SUMMARY, scratch)).read_bytes())
             except (MlflowException, OSError) as error:
                 raise InputError(f"its summary cannot be downloaded ({str(error)[:200]}).") from None
     return Summary.from_text(file.read_bytes(), "its summary")
