@@ -1,14 +1,16 @@
 """Bad input: collected, so that a user sees every problem at once."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from drbench_datasets.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Result = TypeVar("Result")
 
 
 class InputError(Exception):
@@ -46,6 +48,12 @@ class Problems:
             yield
         except (InputError, DataError) as error:
             self.add(*error.problems)
+
+    def attempt(self, function: Callable[..., Result], *arguments: object) -> Result | None:
+        """Call the function. If it meets bad input, note that and return None."""
+        with self.collect():
+            return function(*arguments)
+        return None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._found)

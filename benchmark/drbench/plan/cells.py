@@ -117,14 +117,11 @@ def check_names(study: Study, methods: Mapping[str, MethodCard], root: Root) -> 
     """Raises `InputError` with every name in the study that is not known, and every wish that cannot be met."""
     problems, suite = Problems(), SUITES.get(study.suite or "")
     if not (study.methods or study.suite):
-        problems.add(
-            "Say what to train, such as --methods dodr,corn or --suite table1. `bench list` shows the choices."
-        )
-    problems.add(
-        *(str(unknown("method", name, methods)) for name in study.methods if fold(name) not in (*methods, "all"))
-    )
-    with problems.collect():
-        require_datasets(study.datasets, root)
+        problems.add("Say what to train, such as --methods dodr,corn or --suite table1. `bench list` has the choices.")
+    for name in study.methods:
+        if fold(name) not in (*methods, "all"):
+            problems.add(str(unknown("method", name, methods)))
+    problems.attempt(require_datasets, study.datasets, root)
     files: dict[str, Path | None] = {}
     for name in study.backbone:
         with problems.collect():
@@ -136,15 +133,12 @@ def check_names(study: Study, methods: Mapping[str, MethodCard], root: Root) -> 
     for kind, known in {"profile": [*PROFILES], "protocol": [*PROTOCOLS], "suite": [*SUITES]}.items():
         if getattr(study, kind) not in (None, *known):
             problems.add(str(unknown(kind, getattr(study, kind), known)))
-    with problems.collect():
-        if study.tune:
-            require_validation(study.protocol, "--tune has nothing to select on")
-    asked = [name for name in study.named_methods if name in methods] or [
-        row.method for row in (suite.rows if suite else ())
-    ]
+    if study.tune:
+        problems.attempt(require_validation, study.protocol, "--tune has nothing to select on")
+    asked = [name for name in study.named_methods if name in methods]
+    asked = asked or ([row.method for row in suite.rows] if suite else list(methods))
     for assignment in study.settings:
-        with problems.collect():
-            _check_assignment(assignment, methods, asked or list(methods))
+        problems.attempt(_check_assignment, assignment, methods, asked)
     problems.raise_any()
 
 
@@ -215,9 +209,8 @@ class Membership:
             if spec.is_plugin and not self._is_foreign(spec):
                 known = cards[name].settings if name in cards and spec.cell_id not in self._todays else ()
                 settings, is_plugin = tuple(dict.fromkeys([*known, *about.own_settings])), name in self._defined
-                cards[name] = MethodCard(
-                    spec.method, settings, "", about.preset_backbone, is_plugin, tuple(about.fixed_settings)
-                )
+                fixed = tuple(about.fixed_settings)
+                cards[name] = MethodCard(spec.method, settings, "", about.preset_backbone, is_plugin, fixed)
         return cards
 
 
@@ -229,9 +222,8 @@ def missing_runs(cells: Iterable[Cell], specs: Iterable[RunSpec]) -> list[str]:
     for cell in cells:
         wanted[fold(cell.method.name), cell.dataset].append(cell)
     for (method, dataset), own in wanted.items():
-        held = [
-            frozenset((spec.cell_id, spec.seed) for spec in stored[method, dataset] if cell.holds(spec)) for cell in own
-        ]
+        candidates = stored[method, dataset]
+        held = [frozenset((spec.cell_id, spec.seed) for spec in candidates if cell.holds(spec)) for cell in own]
         distinct = [*set(filter(None, held)), *(runs for runs in held if not runs)]  # sweeps may share a cell
         if not any(held):
             lacking.append(f"{method} on {dataset}")
@@ -241,12 +233,8 @@ def missing_runs(cells: Iterable[Cell], specs: Iterable[RunSpec]) -> list[str]:
 
 
 def _rows(card: MethodCard, study: Study, suite: Suite | None) -> list[SuiteRow]:
-    backbones = list(
-        dict.fromkeys(
-            name if name.startswith((TIMM_PREFIX, FEATURES_PREFIX)) else fold(name) for name in study.backbone
-        )
-    )
-    backbones = backbones or ([card.backbone] if card.backbone else [])
+    names = (name if name.startswith((TIMM_PREFIX, FEATURES_PREFIX)) else fold(name) for name in study.backbone)
+    backbones = list(dict.fromkeys(names)) or ([card.backbone] if card.backbone else [])
     if suite:
         return suite.rows_of(fold(card.name), backbones)
     return [SuiteRow(card.name, backbone) for backbone in backbones or [DEFAULT_BACKBONE]]
@@ -268,13 +256,12 @@ def _check_assignment(assignment: Assignment, methods: Mapping[str, MethodCard],
         backbone_card(scope)
     elif scope not in ("", *methods, *BACKBONES):
         raise unknown("method or backbone", scope, [*methods, *BACKBONES])
-    owners = [scope] if scope in methods else list(methods)
-    if key not in SHARED_KEYS and not any(key in methods[name].settings for name in owners):
-        offered = [
-            *SHARED_KEYS,
-            *(each for name in ([scope] if scope in methods else asked) for each in methods[name].settings),
-        ]
-        raise unknown(f"setting of {scope}" if scope in methods else "setting", key, dict.fromkeys(offered))
+    if scope in methods:
+        if key not in (offered := dict.fromkeys([*SHARED_KEYS, *methods[scope].settings])):
+            raise unknown(f"setting of {scope}", key, offered)
+    elif key not in SHARED_KEYS and not any(key in card.settings for card in methods.values()):
+        own = (each for name in asked for each in methods[name].settings)
+        raise unknown("setting", key, dict.fromkeys([*SHARED_KEYS, *own]))
 
 
 def _names_backbone(name: str, backbone: str) -> bool:

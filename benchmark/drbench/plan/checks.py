@@ -13,7 +13,7 @@ from drbench.core.sources import name_digest
 from drbench.core.spec import NO_FILE, WEIGHTS, Description, RunSpec
 from drbench.core.system import DATA, cache_folder, commit_of
 from drbench.core.wording import Tell, ignore
-from drbench.errors import InputError, Problems
+from drbench.errors import Problems
 from drbench.plan.runs import PlannedRun, Variant, card_of
 from drbench.plan.study import Study
 from drbench.results.folder import Job, RunFolder
@@ -87,18 +87,27 @@ def check(
     A dry run makes the same checks, but downloads nothing, and leaves out the runs whose data or weights are absent.
     """
     problems = Problems()
-    with problems.collect():
-        if places.store.path.exists() and not places.store.path.is_dir():
-            raise InputError(f"{places.store.path} is a file. Give a folder with --results.")
-        places.store.folders()
-    present = cache(lambda name: not is_dry or places.root.has(name))
-    datasets = _load_data([run for run in runs if all(map(present, _data_key(run)[1:]))], places, problems, progress)
+    if places.store.path.exists() and not places.store.path.is_dir():
+        problems.add(f"{places.store.path} is a file. Give a folder with --results.")
+    problems.attempt(places.store.folders)
+
+    @cache
+    def load(name: str) -> Dataset | None:
+        is_wanted = not is_dry or places.root.has(name)
+        return problems.attempt(load_dataset, places.root, name, places.cache, progress) if is_wanted else None
+
+    @cache
+    def data_of(protocol: str, *names: str) -> _Data | None:
+        parts = [load(name) for name in names]
+        return None if None in parts else problems.attempt(_data_of, protocol, *parts)
+
+    datasets = {run: data_of(run.protocol, run.dataset, *run.others) for run in runs}
     with cached_only() if is_dry else nullcontext():
         files = _locate_files(dict.fromkeys(run.variant for run in runs), Problems() if is_dry else problems)
     digest, commits = cache(lambda path: remembered_sha256(path, places.cache)), cache(commit_of)
     ready, unproven, unsplit = {}, [], {}
-    for run in runs:
-        weights, data = files.get(run.variant), datasets.get(_data_key(run))
+    for run, data in datasets.items():
+        weights = files.get(run.variant)
         if data and weights is not None:
             spec = _spec(run, data, {key: digest(path) for key, path in weights.items()}, command)
             folder, job = places.store.folder(spec.run_id), _job(run.variant, weights, places, study, commits)
@@ -111,14 +120,12 @@ def check(
             unsplit[run.dataset, run.protocol, run.seed if protocol_of(run.protocol).has_folds else 0] = data.dataset
         unproven.append((run.variant, data.dataset.card.num_grades if data else len(GRADE_FOLDERS), weights))
     for (_, protocol, seed), dataset in unsplit.items():
-        with problems.collect():
-            make_splits(dataset, protocol, seed)
+        problems.attempt(make_splits, dataset, protocol, seed)
     given = {(run.variant.backbone.features, run.spec.data_digest): run.dataset for run in ready.values()}
     for file, dataset in ((file, dataset) for (file, _), dataset in given.items() if file):
         from drbench.training.given_features import features_of  # imports timm
 
-        with problems.collect():
-            features_of(file, dataset)
+        problems.attempt(features_of, file, dataset)
     if unproven and builds_models:
         from drbench.plan.models import check_models  # imports timm, which a finished grid need not wait for
 
@@ -135,30 +142,12 @@ def _cut_up_by(variant: Variant, dataset: Dataset) -> Iterator[str]:
         )
 
 
-def _data_key(run: PlannedRun) -> tuple[str, ...]:
-    return run.protocol, run.dataset, *run.others
-
-
-def _load_data(
-    runs: Sequence[PlannedRun], places: Places, problems: Problems, progress: Progress
-) -> dict[tuple[str, ...], _Data]:
-    keys, loaded, found = dict.fromkeys(map(_data_key, runs)), {}, {}
-    for name in dict.fromkeys(name for _, *names in keys for name in names):
-        with problems.collect():
-            loaded[name] = load_dataset(places.root, name, places.cache, progress)
-    for protocol, *names in (key for key in keys if loaded.keys() >= set(key[1:])):
-        with problems.collect():
-            found[protocol, *names] = _data_of(protocol, *(loaded[name] for name in names))
-    return found
-
-
 def _data_of(protocol: str, first: Dataset, *others: Dataset) -> _Data:
     dataset, sources = join(first, others), sources_of(protocol, first, others)
     warnings, departures = shared_images(dataset), []
     for part in (first, *others):
-        warnings += warnings_about(
-            part, with_splits=not protocol_of(protocol).has_folds and any(part is each for each in sources)
-        )
+        has_splits = not protocol_of(protocol).has_folds and any(part is each for each in sources)
+        warnings += warnings_about(part, with_splits=has_splits)
         departures += departures_of(part)
     largest = max(sources, key=lambda source: len(source.samples))
     return _Data(dataset, data_digest(dataset, protocol), warnings, departures, largest)
@@ -166,28 +155,19 @@ def _data_of(protocol: str, first: Dataset, *others: Dataset) -> _Data:
 
 def _locate_files(variants: Iterable[Variant], problems: Problems) -> dict[Variant, dict[str, Path]]:
     """The pretrained files of each variant that has them all."""
-
-    @cache
-    def find(locate: Callable[..., dict[str, Path]], *arguments: object) -> dict[str, Path] | None:
-        with problems.collect():
-            return locate(*arguments)
-        return None
-
-    found = {}
+    found, find = {}, cache(problems.attempt)
     for variant in variants:
         sources: list[tuple[Any, ...]] = [(backbone_files, variant.backbone, variant.weights)]
         for key, names in variant.method.method.pretrained.items():
             sources.append((method_files, variant.name, key, variant.settings[key], tuple(names)))
-        parts = [] if variant.profile.stand_ins else [find(*source) for source in sources]
+        parts: list[Any] = [] if variant.profile.stand_ins else [find(*source) for source in sources]
         if None not in parts:
-            found[variant] = {key: path for part in parts if part for key, path in part.items()}
+            found[variant] = {key: path for part in parts for key, path in part.items()}
             found[variant] |= {WEIGHTS: variant.backbone.features} if variant.backbone.features else {}
     return found
 
 
-def _job(
-    variant: Variant, weights: dict[str, Path], places: Places, study: Study, commits: Callable[[Path], str]
-) -> Job:
+def _job(variant: Variant, weights: dict[str, Path], places: Places, study: Study, commits: Callable[..., str]) -> Job:
     source = variant.method.source
     plugin = source.path if source and not source.installed else None
     return Job(
@@ -205,10 +185,9 @@ def _job(
 
 def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -> RunSpec:
     variant, card, source = run.variant, data.dataset.card, run.variant.method.source
+    cards, main = [part.card for part in parts_of(data.dataset)], data.main_source.card
     # Pretrained files count by their content, and not by where they are.
-    files = {
-        key: digests[key][:8] if key in digests else NO_FILE for key in (WEIGHTS, *variant.method.method.pretrained)
-    }
+    files = {key: digests.get(key, NO_FILE)[:8] for key in (WEIGHTS, *variant.method.method.pretrained)}
     overrides = {**variant.overrides, **({WEIGHTS: variant.weights} if variant.weights else {})}
     description = Description(
         method_title=variant.method.preset.title,
@@ -221,16 +200,16 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
         command=command[:_MAX_COMMAND_LENGTH],
         data_warnings=data.warnings,
         data_departures=data.departures,
-        preparation=data.main_source.card.preparation,
-        bit_depth=data.main_source.card.bit_depth,
-        fundus=all(part.card.fundus for part in parts_of(data.dataset)),
-        recognisable=all(part.card.recognisable for part in parts_of(data.dataset)),
-        crop_version=data.main_source.card.crop_version,
-        uncropped=[part.card.name for part in parts_of(data.dataset) if part.card.preparation == "uncropped"],
+        preparation=main.preparation,
+        bit_depth=main.bit_depth,
+        fundus=all(each.fundus for each in cards),
+        recognisable=all(each.recognisable for each in cards),
+        crop_version=main.crop_version,
+        uncropped=[each.name for each in cards if each.preparation == "uncropped"],
         suffixes=data.main_source.suffixes,
         splits=protocol_of(run.protocol).split_count,
         preset_backbone=variant.method.preset.backbone,
-        other_titles=[part.card.title for part in parts_of(data.dataset)[1:]],
+        other_titles=[each.title for each in cards[1:]],
         own_settings=list(field_names(variant.config)),
         fixed_settings=list(card_of(variant.method).fixed),
         plugin_file=name_digest(source.path) if source and not source.installed else "",
@@ -261,29 +240,23 @@ def _spec(run: PlannedRun, data: _Data, digests: dict[str, str], command: str) -
 def warnings_for(runs: Sequence[ReadyRun]) -> list[str]:
     """What a user should hear about runs that can start, but may not do what she expects."""
     datasets = {run.spec.dataset: run.dataset for run in runs}
-    shared = (sentence for dataset in datasets.values() for sentence in shared_images(dataset))
-    return list(dict.fromkeys([*shared, *_enlarged_images(runs), *_uncached_layers(runs)]))
+    warnings = [sentence for dataset in datasets.values() for sentence in shared_images(dataset)]
+    for name, size in dict.fromkeys((run.spec.dataset, run.spec.recipe.image_size) for run in runs):
+        own = parts_of(datasets[name])[0]
+        if size > (side := statistics.median_low(sample.side for sample in own.samples)):
+            warnings.append(f"image_size={size} only enlarges the images of {own.card.title}, which have {side} px.")
+    for (_, recipe), variant in {(run.spec.backbone, run.spec.recipe): run.variant for run in runs}.items():
+        if recipe.augment == "strong" and recipe.trainable_blocks != "all":
+            cost = _uncached_cost(variant)
+            warnings.append(f"augment=strong cannot train on cached frozen layers, so {cost}. augment=dihedral can.")
+    return list(dict.fromkeys(warnings))
 
 
-def _enlarged_images(runs: Sequence[ReadyRun]) -> Iterator[str]:
-    sized = {(run.spec.dataset, run.spec.recipe.image_size): parts_of(run.dataset)[0] for run in runs}
-    for (_, size), dataset in sized.items():
-        if size > (side := statistics.median_low(sample.side for sample in dataset.samples)):
-            yield f"image_size={size} only enlarges the images of {dataset.card.title}, which have {side} px."
+def _uncached_cost(variant: Variant) -> str:
+    from drbench.plan.models import outline_of  # imports timm, which a finished grid need not wait for
+    from drbench.training.speedups import frozen_flops, training_flops
 
-
-def _uncached_layers(runs: Sequence[ReadyRun]) -> Iterator[str]:
-    recipes = {(run.spec.backbone, run.spec.recipe): run.variant for run in runs if run.spec.recipe.augment == "strong"}
-    for (backbone, recipe), variant in recipes.items():
-        if recipe.trainable_blocks == "all":
-            continue
-        from drbench.plan.models import outline_of  # imports timm, which a finished grid need not wait for
-        from drbench.training.speedups import frozen_flops, training_flops
-
-        outline = outline_of(variant)
-        frozen, trained = (flops(outline, recipe.image_size) for flops in (frozen_flops, training_flops))
-        passes = f"each epoch of each fit costs a pass through {backbone}, as caching one view does"
-        cost = (
-            f"a step on {backbone} costs about {1 + frozen / trained:,.1f} times the arithmetic" if trained else passes
-        )
-        yield f"augment=strong cannot train on cached frozen layers, so {cost}. augment=dihedral can."
+    outline, size, backbone = outline_of(variant), variant.recipe.image_size, variant.backbone.name
+    if trained := training_flops(outline, size):
+        return f"a step on {backbone} costs about {1 + frozen_flops(outline, size) / trained:,.1f} times the arithmetic"
+    return f"each epoch of each fit costs a pass through {backbone}, as caching one view does"

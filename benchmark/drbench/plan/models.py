@@ -11,7 +11,7 @@ from torch import nn
 from drbench.core.decoders import NEED_PROBABILITIES
 from drbench.core.settings import Value, describe, field_names
 from drbench.core.spec import WEIGHTS
-from drbench.core.wording import Tell, ignore
+from drbench.core.wording import Tell
 from drbench.errors import InputError, Problems
 from drbench.plan.runs import Variant
 from drbench.training.assembly import SHAPING_KEYS, Assembly
@@ -19,16 +19,17 @@ from drbench.training.backbones import Backbone
 from drbench.training.checkpoints import open_checkpoint
 from drbench.training.contract import check_contract, gives_probabilities
 from drbench.training.device import generators_restored
+from drbench.training.grader import count_trained
 from drbench.training.plugins import place_of
 from drbench.training.tuning import draw_trials
 from drbench_datasets.cards import GRADE_FOLDERS
 from drbench_methods import Method
 
+Files = Mapping[str, Path] | None
+"""The pretrained files by their settings. With None, stand-ins replace the method's pretrained parts."""
 
-def assembly_of(
-    variant: Variant, num_grades: int = len(GRADE_FOLDERS), files: Mapping[str, Path] | None = None
-) -> Assembly:
-    """Without `files`, stand-ins replace the method's pretrained parts."""
+
+def assembly_of(variant: Variant, num_grades: int = len(GRADE_FOLDERS), files: Files = None) -> Assembly:
     assembly = Assembly(variant.method.method, variant.config, variant.network, variant.recipe, num_grades, files or {})
     return replace(assembly, stand_ins=variant.profile.stand_ins or files is None)
 
@@ -37,9 +38,7 @@ def outline_of(variant: Variant) -> Backbone:
     return assembly_of(variant).outline
 
 
-def method_of(
-    variant: Variant, num_grades: int, files: Mapping[str, Path] | None, drawn: Mapping[str, Value] | None = None
-) -> Method:
+def method_of(variant: Variant, num_grades: int, files: Files, drawn: Mapping[str, Value] | None = None) -> Method:
     outline_of(variant)  # its faults are not the method's
     try:
         with redirect_stdout(sys.stderr):
@@ -54,18 +53,11 @@ def method_of(
 def trained_size(variant: Variant, num_grades: int) -> tuple[int, int]:
     """The number of trained parameters in the backbone, and above it."""
     above = nn.ModuleList([*assembly_of(variant).necks(), method_of(variant, num_grades, files=None)])
-    backbone, rest = (
-        sum(each.numel() for each in part.parameters() if each.requires_grad) for part in (outline_of(variant), above)
-    )
-    return backbone, rest
+    return count_trained(outline_of(variant)), count_trained(above)
 
 
 @generators_restored()
-def check_models(
-    cases: Iterable[tuple[Variant, int, Mapping[str, Path] | None]],
-    problems: Problems,
-    note: Tell = ignore,
-) -> None:
+def check_models(cases: Iterable[tuple[Variant, int, Files]], problems: Problems, note: Tell) -> None:
     """Note each variant that cannot be built for its number of grades, or whose files do not fit."""
     checkpoints, methods = {}, {}
     for variant, num_grades, files in cases:

@@ -189,9 +189,8 @@ def _variant(cell: Cell, method: Registered) -> Variant:
     fixed = [*method.preset.settings, *cell.method.fixed]
     space = search_space(method, variant.config, build(Recipe, profile.settings).lr, fixed)
     pinned = tuple(axis.key for axis in space if axis.key in cell.settings)
-    return replace(
-        variant, tune=cell.tune, search_space=[axis for axis in space if axis.key not in pinned], pinned=pinned
-    )
+    drawn = [axis for axis in space if axis.key not in pinned]
+    return replace(variant, tune=cell.tune, search_space=drawn, pinned=pinned)
 
 
 def _warnings(study: Study, cards: Mapping[str, MethodCard], variants: Collection[Variant]) -> Iterator[str]:

@@ -116,9 +116,7 @@ def _rule(value: object) -> Rule:
 def _titles(value: Any) -> object:
     if not isinstance(value, Mapping):
         return value
-    return {
-        fold(name): " ".join(title.split()) if isinstance(title, str) else title for name, title in _flattened(value)
-    }
+    return {fold(name): " ".join(text.split()) if isinstance(text, str) else text for name, text in _flattened(value)}
 
 
 def _between(low: float, high: float) -> Callable[[object], object]:
@@ -156,7 +154,7 @@ class Study:
     # Where and how they train
     data: Annotated[Path | None, _path] = field(default_factory=_data_variable)
     results: Annotated[Path, _path] = RESULTS
-    devices: Annotated[str, _text] = "auto"
+    devices: Annotated[str, lambda value: _text(value).strip().lower()] = "auto"
     jobs_per_device: Annotated[int | None, _between(1, 256)] = None
     compile: Literal["auto", "on", "off"] = "auto"
     deterministic: bool = False
