@@ -41,8 +41,7 @@ def run(
     """
     import pandas as pd
 
-    from drbench.launch.progress import Observer
-    from drbench.launch.runner import Runner
+    from drbench.launch.runner import Observer, Runner
     from drbench.report.frames import runs_frame
     from drbench.results.loading import private_summary
 

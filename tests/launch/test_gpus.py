@@ -58,13 +58,14 @@ class Cards:
         self._store = Store(tmp_path)
         monkeypatch.setattr(Workers, "train", lambda workers, folder: self._train(workers.slot, folder))
         monkeypatch.setattr(launcher, "probe", self._probe)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
         for name in ("_FIRST_PAUSE", "_LONGEST_PAUSE", "_SECONDS_BETWEEN_LOOKS"):
             monkeypatch.setattr(launcher, name, getattr(launcher, name) * SECOND)
 
     def launch(self, count, slots=None, **options):
         """Gives the seeds of the runs that have failed."""
         folders = [store_run(self._store, made_up_spec(seed=seed), [], done=False) for seed in range(count)]
-        grid = Launcher(slots or make_slots("auto", 1, 4), warn=self.warnings.append, **options)
+        grid = Launcher(slots or make_slots("auto"), warn=self.warnings.append, **options)
         assert len(list(grid.run([*map(Task, folders)]))) == count
         assert all(folder.is_done() != bool(folder.failure()) for folder in folders)
         return [folder.spec.seed for folder in folders if folder.failure()]
@@ -150,7 +151,7 @@ def test_a_gpu_that_admits_one_process_goes_on_with_one_slot(cards, monkeypatch)
             context.release()
 
     monkeypatch.setattr(Workers, "train", exclusively)
-    assert cards.launch(6, make_slots("0", 3, 1), patience=1) == []
+    assert cards.launch(6, make_slots("0", 3), patience=1) == []
 
 
 def test_a_run_that_brings_the_gpu_down_lets_the_others_finish(cards, monkeypatch):
@@ -163,7 +164,7 @@ def test_a_run_that_brings_down_one_gpu_after_another_fails_in_the_end(cards, mo
     monkeypatch.setattr(launcher, "_LONGEST_PAUSE", SECOND)
     cards.broken, findings = [0], [itertools.cycle([Finding("being reset"), T4]) for _ in range(2)]
     monkeypatch.setattr(launcher, "probe", lambda slot: next(findings[slot.gpu]))
-    assert cards.launch(3, make_slots("auto", 1, 2), patience=100) == [0] and len(cards.tried[0]) < 20
+    assert cards.launch(3, make_slots("0,1"), patience=100) == [0] and len(cards.tried[0]) < 20
 
 
 @pytest.mark.parametrize(("fault", "status"), [("lost", 1), ("hidden", DEVICE_FAILED)])
@@ -235,8 +236,9 @@ def test_a_gpu_that_fails_its_trial_is_left_out_and_the_others_keep_their_number
     answer = json.dumps({"name": "T4", "number_type": "float16"})
     probe = f"import os; os.environ['CUDA_VISIBLE_DEVICES'] == '1' and os.abort(); print({answer!r})"
     monkeypatch.setattr(devices, "_PROBE", (sys.executable, "-c", probe))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     warnings = []
-    slots = devices.usable(make_slots("auto", 2, 3), warnings.append)
+    slots = devices.usable(make_slots("auto", 2), warnings.append)
     assert [(slot.gpu, slot.dtype("mixed")) for slot in slots if not slot.found.problem] == [
         (0, torch.float16),
         (2, torch.float16),

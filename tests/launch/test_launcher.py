@@ -1,18 +1,20 @@
 import json
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
+import torch
 from filelock import FileLock
 
+from drbench.cli import display
 from drbench.core.system import CACHING_THREADS
 from drbench.errors import InputError
 from drbench.launch import devices
 from drbench.launch.costs import Workload
 from drbench.launch.devices import Finding, make_slots
 from drbench.launch.launcher import Launcher, Task
-from drbench.launch.progress import Remaining
-from drbench.results.folder import State
+from drbench.results.folder import TRAINING, State
 from drbench.results.store import Store
 from support import made_up_spec, plan, store_run, wait_until
 
@@ -31,15 +33,22 @@ facts = {"gpu": os.environ["CUDA_VISIBLE_DEVICES"], "device": sys.argv[2], "span
 """
 
 
+@pytest.fixture
+def gpus(monkeypatch):
+    """Sets how many GPUs PyTorch sees."""
+    return lambda count: monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+
+
 @pytest.mark.parametrize("visible", [None, "4,5,6,7", "GPU-a,GPU-b,GPU-c,GPU-d"])
-def test_four_gpus_take_four_runs_at_once_and_a_crash_stops_no_other(tmp_path, monkeypatch, visible):
+def test_four_gpus_take_four_runs_at_once_and_a_crash_stops_no_other(tmp_path, monkeypatch, gpus, visible):
+    gpus(4)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(9)]
     (folders[5].path / "crash").touch()
     monkeypatch.setattr("drbench.launch.launcher.probe", lambda slot: Finding())
-    list(Launcher(make_slots("auto", 1, gpu_count=4), [sys.executable, "-c", MEETING]).run([*map(Task, folders)]))
+    list(Launcher(make_slots("auto", 1), [sys.executable, "-c", MEETING]).run([*map(Task, folders)]))
 
     crashed = folders.pop(5)
     assert crashed.state() is State.FAILED and "signal 9" in crashed.failure()
@@ -53,10 +62,11 @@ def test_four_gpus_take_four_runs_at_once_and_a_crash_stops_no_other(tmp_path, m
 
 
 @pytest.mark.parametrize(("asked", "used"), [("auto", {"2", "GPU-f00"}), ("1", {"GPU-f00"}), ("cpu", {""})])
-def test_workers_see_only_the_visible_devices(tmp_path, monkeypatch, asked, used):
+def test_workers_see_only_the_visible_devices(tmp_path, monkeypatch, gpus, asked, used):
+    gpus(2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-f00")
     folders = [store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(4)]
-    slots = make_slots(asked, 4 // len(used), gpu_count=2)
+    slots = make_slots(asked, 4 // len(used))
     list(Launcher(slots, [sys.executable, "-c", MEETING]).run([*map(Task, folders)]))
     assert {json.loads(folder.result_file.read_text())["gpu"] for folder in folders} == used
 
@@ -140,18 +150,21 @@ def test_the_cost_of_a_run_knows_about_sampling(places):
     assert many > few
 
 
-def test_slots():
-    assert [slot.name for slot in make_slots("auto", 1, gpu_count=0)] == ["CPU"]
-    assert [slot.gpu for slot in make_slots("3,1", 2, gpu_count=4)] == [3, 1, 3, 1]
-    assert make_slots("cpu", 1, gpu_count=4)[0].environment()["CUDA_VISIBLE_DEVICES"] == ""
+def test_slots(gpus):
+    gpus(0)
+    assert [slot.name for slot in make_slots("auto", 1)] == ["CPU"]
+    gpus(4)
+    assert [slot.gpu for slot in make_slots("3,1", 2)] == [3, 1, 3, 1]
+    assert make_slots("cpu", 1)[0].environment()["CUDA_VISIBLE_DEVICES"] == ""
+    gpus(2)
     with pytest.raises(InputError, match="There is no GPU 2: the visible GPUs are numbered 0 to 1"):
-        make_slots("0,2", 1, gpu_count=2)
+        make_slots("0,2", 1)
     with pytest.raises(InputError, match="takes auto, cpu or GPU numbers"):
-        make_slots("cuda", 1, gpu_count=2)
+        make_slots("cuda", 1)
 
 
 def test_the_time_left_follows_each_kinds_pace_and_ignores_resumed_work():
-    remaining = Remaining({"a": ("fast", 100), "b": ("fast", 300), "c": ("slow", 100)}, slots=1)
+    remaining = display.Remaining({"a": ("fast", 100), "b": ("fast", 300), "c": ("slow", 100)})
     remaining.advance("a", 0.5)
     assert remaining.seconds is None
     remaining.spend("a", 10)
@@ -161,3 +174,18 @@ def test_the_time_left_follows_each_kinds_pace_and_ignores_resumed_work():
     remaining.spend("c", 100)
     remaining.advance("c", 0.1)
     assert remaining.seconds == pytest.approx(60 + 900)
+
+
+def test_a_log_gets_a_line_with_each_runs_stage_and_time_left(tmp_path, monkeypatch, capsys):
+    clock = iter(range(0, 1000, 40))
+    monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    training, caching = (store_run(Store(tmp_path), made_up_spec(seed=seed), [], done=False) for seed in range(2))
+    terminal = display.Terminal()
+    with terminal.training({training: ("kind", 1), caching: ("kind", 1)}):
+        for done in (2, 4):  # as a resumed run reports
+            for folder, stage in {training: TRAINING, caching: "Caching"}.items():
+                folder.activity_file.write_text(json.dumps({"stage": stage, "done": done, "total": 10}))
+            terminal.show(dict.fromkeys([training, caching], make_slots("cpu")[0]))
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.count("time left unknown") == 3
+    assert second.split(" | ")[1:] == [f"CPU: {each}, 40%, 0:02:00 left" for each in (training.spec.label, "Caching")]

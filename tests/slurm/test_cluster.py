@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from drbench.errors import InputError
-from drbench.launch.slurm import SlurmJob, connect
+from drbench.launch.slurm import connect, last_job
 from drbench.plan.study import Study, read_study
 from drbench.results.folder import State
 from drbench.results.store import Store
@@ -59,7 +59,7 @@ def test_a_grid_with_a_preempted_and_a_timed_out_job_equals_the_local_run(genera
     wait_until(lambda: any(folder.work.exists() for folder in folders))
     assert len(list((tmp_path / "cache").glob("*/*/0.bin"))) == 2
     wait_until(lambda: all(len(folder.history()) >= 2 for folder in folders))
-    slurm("scancel", "--signal=USR2", SlurmJob.of(folders[0]).id)  # the warning that the time is nearly up
+    slurm("scancel", "--signal=USR2", last_job(folders[0])["id"])  # the warning that the time is nearly up
     wait_until(lambda: queue("%t").count("R") < 2)
     slurm("srun", "--partition=urgent", "--exclusive", "true")  # pre-empts whatever runs
     before = [folder.history() for folder in folders]

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from drbench.cli import data, importing, inference, results, run, tools
-from drbench.cli.options import Command, Group
+from drbench.cli import data, inference, results, run, tools
+from drbench.cli.options import Command, Group, switch
 from drbench.cli.output import complain
 from drbench.errors import InputError
 from drbench_datasets.errors import DataError
@@ -29,7 +29,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": tools.doctor,
     "list": tools.list_choices,
     "run": run.run,
-    "import": importing.import_predictions,
+    "import": results.import_predictions,
     "status": results.status,
     "report": results.report,
     "ui": results.ui,
@@ -49,22 +49,14 @@ for _info in data.app.registered_commands:
 app.add_typer(data.app, name="data", cls=Group)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, switch("--version", "Show the version.")] = False) -> None:
+    if version:
         try:
             print(f"drbench {metadata.version('drbench')}")
         except metadata.PackageNotFoundError:
             print("drbench, from a checkout that is not installed")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 def main() -> None:

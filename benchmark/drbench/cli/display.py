@@ -2,8 +2,10 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import astuple
 from datetime import timedelta
 
 import typer
@@ -13,19 +15,63 @@ from rich.table import Column
 from drbench.cli import output
 from drbench.launch.devices import Slot
 from drbench.launch.launcher import Outcome
-from drbench.launch.progress import Observer, Remaining
+from drbench.launch.runner import Observer, Sizes
 from drbench.results.folder import TRAINING, Activity, RunFolder
-from drbench_datasets import parallel
 
 _SECONDS_BETWEEN_LINES = 30
+_STARTING = Activity("Starting", 0, 1)
+
+
+class Remaining:
+    """The time that a grid has left, from the pace so far."""
+
+    def __init__(self, runs: Sizes) -> None:
+        self.runs = runs
+        self.slots = 1
+        self._shares: dict[RunFolder, float] = {}
+        self._timed_size: dict[Hashable, float] = defaultdict(float)
+        self._timed_seconds: dict[Hashable, float] = defaultdict(float)
+
+    def advance(self, run: RunFolder, share: float) -> None:
+        """Note the share of a run that is done. Its first report adds nothing to the pace: it may have been resumed."""
+        kind, size = self.runs[run]
+        before = self._shares.get(run, share)
+        self._shares[run] = max(before, share)
+        self._timed_size[kind] += (self._shares[run] - before) * size
+
+    def drop(self, run: RunFolder) -> None:
+        self._shares[run] = 1.0
+
+    def spend(self, run: RunFolder, seconds: float) -> None:
+        """Count time in which the run started or trained. Building caches is not repeated, so it is left out."""
+        self._timed_seconds[self.runs[run][0]] += seconds
+
+    @property
+    def share_done(self) -> float:
+        return sum(self._shares.values()) / (len(self.runs) or 1)
+
+    @property
+    def seconds(self) -> float | None:
+        """The seconds that are left, or None before any timing. A kind that is not timed yet gets the mean pace."""
+        paces = {kind: self._timed_seconds[kind] / size for kind, size in self._timed_size.items() if size}
+        if not paces:
+            return None
+        usual = sum(paces.values()) / len(paces)
+        whole = {run: size * paces.get(kind, usual) for run, (kind, size) in self.runs.items()}
+        left = [(1 - self._shares.get(run, 0)) * seconds for run, seconds in whole.items()]
+        return max(*left, sum(left) / self.slots)
 
 
 class Terminal(Observer):
+    note = staticmethod(output.note)
+    warn = staticmethod(output.warn)
+    checking = staticmethod(output.progress_bars)
+
     def __init__(self) -> None:
         self._ended: set[RunFolder] = set()
         self._guard = threading.Lock()
         self._stage_starts: dict[tuple[RunFolder, str], tuple[float, int]] = {}
-        self.bars = Progress(
+        self._bars = Progress(
             TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
             BarColumn(12),
             TaskProgressColumn(),
@@ -36,55 +82,29 @@ class Terminal(Observer):
             disable=not output.err.is_terminal,
             refresh_per_second=2,
         )
-        self._overall = self.bars.add_task("Starting", total=1, left="")
+        self._overall = self._bars.add_task(_STARTING.stage, total=1, left="")
         self._tasks: dict[RunFolder, TaskID] = {}
 
-    def note(self, message: str) -> None:
-        output.note(message)
-
-    def checking(self) -> AbstractContextManager[parallel.Progress]:
-        return output.progress_bars()
-
     @contextmanager
-    def training(self, remaining: Remaining) -> Iterator[None]:
-        self._remaining = remaining
+    def training(self, sizes: Sizes) -> Iterator[None]:
+        self._remaining = Remaining(sizes)
         self._last_poll = self._last_line = time.monotonic()
         try:
-            with self.bars:
+            with self._bars:
                 yield
         except KeyboardInterrupt:
             output.note("Stopped. The same command resumes each run from its last epoch.")
             raise typer.Exit(130) from None
 
-    def show(self, active: Mapping[RunFolder, tuple[Slot, Activity | None]]) -> None:
+    def show(self, active: Mapping[RunFolder, Slot]) -> None:
         with self._guard:
             now = time.monotonic()
-            lines = []
-            for folder, (slot, latest) in active.items():
-                if folder in self._ended:
-                    continue
-                activity = latest or Activity("Starting", 0, 1)
-                if activity.stage == TRAINING:
-                    self._remaining.advance(folder, activity.done / activity.total)
-                is_cache = activity.stage not in (TRAINING, "Starting")
-                self._remaining.spend(folder, 0 if is_cache else now - self._last_poll)
-                description = f"{slot.name}: {activity.stage if is_cache else folder.spec.label}"
-                left = _time_left(self._stage_seconds(folder, activity, now))
-                if folder not in self._tasks:
-                    self._tasks[folder] = self.bars.add_task(description, left=left)
-                self.bars.update(
-                    self._tasks[folder],
-                    description=description,
-                    completed=activity.done,
-                    total=activity.total,
-                    left=left,
-                )
-                lines.append(f"{description}, {activity.done / activity.total:.0%}, {left}")
+            lines = [self._show_run(folder, slot, now) for folder, slot in active.items() if folder not in self._ended]
             self._last_poll, self._remaining.slots = now, len(active) or self._remaining.slots  # GPUs come and go
             overall = f"{len(self._ended)} of {len(self._remaining.runs)} runs"
             left = _time_left(self._remaining.seconds)
-            self.bars.update(self._overall, description=overall, completed=self._remaining.share_done, left=left)
-            if self.bars.disable and now - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._bars.update(self._overall, description=overall, completed=self._remaining.share_done, left=left)
+            if self._bars.disable and now - self._last_line > _SECONDS_BETWEEN_LINES:
                 output.note(" | ".join([f"{overall}, {left}", *lines]))
                 self._last_line = now
 
@@ -93,7 +113,7 @@ class Terminal(Observer):
         with self._guard:
             self._ended.add(folder)
             if folder in self._tasks:
-                self.bars.remove_task(self._tasks.pop(folder))
+                self._bars.remove_task(self._tasks.pop(folder))
             line = f"[{len(self._ended)}/{len(self._remaining.runs)}] {outcome}"
             if not folder.is_done():
                 self._remaining.drop(folder)
@@ -103,13 +123,20 @@ class Terminal(Observer):
             more = len(self._ended) < len(self._remaining.runs)
             output.note(line + (f" ({_time_left(self._remaining.seconds)})" if more else ""))
 
-    def warn(self, message: str) -> None:
-        output.warn(message)
-
-    def _stage_seconds(self, folder: RunFolder, activity: Activity, now: float) -> float | None:
-        since, done = self._stage_starts.setdefault((folder, activity.stage), (now, activity.done))
-        advance = activity.done - done
-        return (now - since) * (activity.total - activity.done) / advance if advance > 0 else None
+    def _show_run(self, folder: RunFolder, slot: Slot, now: float) -> str:
+        """Move the run's bar, and return the same as a line for a log."""
+        stage, done, total = astuple(folder.activity() or _STARTING)
+        if stage == TRAINING:
+            self._remaining.advance(folder, done / total)
+        is_cache = stage not in (TRAINING, _STARTING.stage)
+        self._remaining.spend(folder, 0 if is_cache else now - self._last_poll)
+        since, at_first = self._stage_starts.setdefault((folder, stage), (now, done))
+        left = _time_left((now - since) * (total - done) / (done - at_first) if done > at_first else None)
+        description = f"{slot.name}: {stage if is_cache else folder.spec.label}"
+        if folder not in self._tasks:
+            self._tasks[folder] = self._bars.add_task(description, left=left)
+        self._bars.update(self._tasks[folder], description=description, completed=done, total=total, left=left)
+        return f"{description}, {done / total:.0%}, {left}"
 
 
 def _time_left(seconds: float | None) -> str:

@@ -4,18 +4,15 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from drbench.core.wording import count
-
-if TYPE_CHECKING:
-    from drbench_datasets import parallel
+from drbench_datasets import parallel
 
 _FILE_WIDTH = 160
 _MOST_BOXED_ROWS = 2000  # rich lays out a thousand a second
@@ -52,16 +49,14 @@ def print_grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         print("\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
         return
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in headings:
-        grid.add_column(heading, overflow="fold")
+    grid = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         grid.add_row(*(Text(str(value)) for value in row))
     out.print(grid)
 
 
 @contextmanager
-def progress_bars() -> Iterator["parallel.Progress"]:
+def progress_bars() -> Iterator[parallel.Progress]:
     """Show a bar for each stage on a terminal, and a line for each elsewhere."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     tasks: dict[str, TaskID] = {}

@@ -1,11 +1,11 @@
-"""The commands on a results folder: `bench status`, `report`, `ui`, `pack`, `unpack` and `clean`."""
+"""The commands on a results folder: `bench status`, `report`, `ui`, `import`, `pack`, `unpack` and `clean`."""
 
 import os
 import socket
 import sys
 from collections import Counter
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,16 +13,25 @@ import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import Json, Results, StudyFile, expand_home, path_option, study_of
+from drbench.cli.data import Column
+from drbench.cli.options import Data, Json, Results, StudyFile, expand_home, option, path_option, study_of, switch
+from drbench.core import system
+from drbench.core.catalogue import PROFILES
 from drbench.core.fits import DEFAULT_READING, Rule
 from drbench.core.settings import describe
-from drbench.core.system import RESULTS, cache_folder, tracking_server
+from drbench.core.spec import UNKNOWN_BACKBONE
+from drbench.core.system import DATA, RESULTS, cache_folder, tracking_server
 from drbench.core.wording import count
-from drbench.errors import InputError
-from drbench.launch.slurm import SlurmJob, in_queue
+from drbench.errors import InputError, Problems, unknown
+from drbench.launch.slurm import in_queue, last_job
+from drbench.plan.cells import Membership, missing_runs
 from drbench.plan.study import DEFAULT_BASELINE, Study
-from drbench.results.folder import RunFolder, State
+from drbench.results.folder import Job, RunFolder, State
 from drbench.results.store import Store
+from drbench_datasets.cards import CARDS
+from drbench_datasets.files import fold
+from drbench_datasets.protocols import PROTOCOLS
+from drbench_datasets.root import Root
 
 if TYPE_CHECKING:
     from drbench.results.cleaning import Item
@@ -35,7 +44,6 @@ REPORTS = Path("reports")
 
 def status(context: typer.Context, results: Results = RESULTS, study: StudyFile = None, json: Json = False) -> None:
     """Show which runs are queued, running, interrupted, failed or done."""
-    from drbench.plan.cells import Membership, missing_runs
     from drbench.results.reading import recorded_helpers
 
     asked = study_of(context)
@@ -53,9 +61,8 @@ def status(context: typer.Context, results: Results = RESULTS, study: StudyFile 
     if not records:
         output.say(f"There are no runs in {store.path}.")
         return
-    output.print_grid(
-        ["run", "method", "version", "backbone", "dataset", "seed", "state", "epochs", "QWK"], map(_row, records)
-    )
+    headings = ["run", "method", "version", "backbone", "dataset", "seed", "state", "epochs", "QWK"]
+    output.print_grid(headings, map(_row, records))
     for record in records:
         if record["damage"]:
             output.say(f"{record['run_id']} is damaged: {record['damage']}", "red")
@@ -69,49 +76,23 @@ def report(
     results: Results = RESULTS,
     out: Annotated[Path, path_option("--out", "Where the files go.")] = REPORTS,
     study: StudyFile = None,
-    methods: Annotated[str | None, typer.Option(metavar="LIST", help="Show only these, in this order.")] = None,
-    select: Annotated[
-        Rule | None,
-        typer.Option(metavar="paper|code|last", help="The rule that chooses each run's epoch; paper by default."),
-    ] = None,
+    methods: Annotated[str | None, option("LIST", "Show only these, in this order.")] = None,
+    select: Annotated[Rule, option("paper|code|last", "The rule that chooses each run's epoch.")] = Study.select,
     decode: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DECODER",
-            help="Read every run with native (its own, the default), argmax, median, mean, rescaled or thresholds.",
-        ),
-    ] = None,
+        str, option("DECODER", "Read every run with native (its own), argmax, median, mean, rescaled or thresholds.")
+    ] = Study.decode,
     as_published: Annotated[
-        bool,
-        typer.Option(
-            "--as-published", help="As the D-ODR paper: the test images may choose the epoch, and all of them count."
-        ),
+        bool, switch("--as-published", "As the D-ODR paper: the test images may choose the epoch, and all count.")
     ] = False,
-    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Also split the results by a kept column.")] = None,
-    method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Your method, for a table of it minus each rival.")
-    ] = None,
+    by: Annotated[str | None, option("COLUMN", "Also split the results by a kept column.")] = None,
+    method: Annotated[str | None, option("NAME", "Your method, for a table of it minus each rival.")] = None,
     baseline: Annotated[
-        str | None,
-        typer.Option(
-            metavar="ROW",
-            help=f"The others are tested against this METHOD[@BACKBONE][,KEY=VALUE]; {DEFAULT_BASELINE} by default.",
-        ),
-    ] = None,
-    no_umap: Annotated[bool, typer.Option("--no-umap", help="Skip the slowest panels.")] = False,
-    margin: Annotated[
-        float | None,
-        typer.Option(
-            metavar="POINTS", help=f"Methods that surely differ by less are equivalent; {Study.margin:g} by default."
-        ),
-    ] = None,
-    specificity: Annotated[
-        int | None,
-        typer.Option(metavar="PERCENT", help=f"Fixes the operating points; {Study.specificity} by default."),
-    ] = None,
-    worst_cases: Annotated[
-        bool, typer.Option("--worst-cases", help="Also draw the images that most runs get most wrong.")
-    ] = False,
+        str, option("ROW", "The others are tested against this METHOD[@BACKBONE][,KEY=VALUE].")
+    ] = DEFAULT_BASELINE,
+    no_umap: Annotated[bool, switch("--no-umap", "Skip the slowest panels.")] = False,
+    margin: Annotated[float, option("POINTS", "Methods that surely differ by less are equivalent.")] = Study.margin,
+    specificity: Annotated[int, option("PERCENT", "Fixes the operating points.")] = Study.specificity,
+    worst_cases: Annotated[bool, switch("--worst-cases", "Also draw the images that runs get most wrong.")] = False,
     data: Annotated[
         Path | None, path_option("--data", "For --by and --worst-cases, if the data has moved.", envvar="DRBENCH_DATA")
     ] = None,
@@ -123,8 +104,7 @@ def report(
 
 
 def ui(
-    results: Results = RESULTS,
-    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port on 127.0.0.1.")] = 5000,
+    results: Results = RESULTS, port: Annotated[int, option("N", "The port on 127.0.0.1.", min=1, max=65535)] = 5000
 ) -> None:
     """Browse and compare runs in MLflow."""
     from drbench.tracking.tracker import Tracker
@@ -142,12 +122,59 @@ def ui(
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:
-        raise InputError(
-            f"Port {port} cannot be used ({os.strerror(error.errno or 0)}). Give another with --port."
-        ) from None
+        cause = os.strerror(error.errno or 0)
+        raise InputError(f"Port {port} cannot be used ({cause}). Give another with --port.") from None
     output.note("MLflow is starting.")
     announce = partial(output.say, f"MLflow is at http://{HOST}:{port}{page} (Ctrl-C stops it)")
     raise typer.Exit(serve(tracker.uri, store.path / "artifacts", port, announce))
+
+
+def import_predictions(
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="CSV, TSV or Excel tables, one a seed.")],
+    name: Annotated[str, option("NAME", "The row's name.", "--as")],
+    dataset: Annotated[str, option("NAME", "The dataset that the files grade.")],
+    protocol: Annotated[str, option("NAME", "They must cover its test images.")] = Study.protocol,
+    backbone: Annotated[str, option("LABEL", "The backbone, as tables name it.")] = UNKNOWN_BACKBONE,
+    profile: Annotated[str | None, option("NAME", "Join only this profile's tables.")] = None,
+    image_column: Column = None,
+    grade_column: Column = None,
+    score_column: Column = None,
+    probability_column: Annotated[str | None, option("LIST", "One a grade, in order.")] = None,
+    sheet: Annotated[str | None, option("NAME", "The sheet to read in an Excel file.")] = None,
+    encoding: Annotated[str | None, option("NAME", "The tables', if it is not Unicode.")] = None,
+    data: Data = DATA,
+    results: Results = RESULTS,
+) -> None:
+    """Put predictions that were made elsewhere in the tables, beside your runs on the same images."""
+    from drbench.results.importing import Import, store_runs
+    from drbench.results.prediction_files import read_predictions
+    from drbench.tracking.tracker import Mirror
+    from drbench_datasets.adding.labels import TableOptions
+    from drbench_datasets.dataset import load_dataset
+
+    row = Import(name.strip(), backbone.strip(), fold(dataset), fold(protocol), profile and fold(profile))
+    root, store, problems, files = Root(data), Store(results), Problems(), []
+    for kind, known in {"dataset": {*CARDS, *root.names()}, "protocol": {*PROTOCOLS}, "profile": {*PROFILES}}.items():
+        if getattr(row, kind) not in (None, *known):
+            raise unknown(kind, getattr(row, kind), sorted(known))
+    named = {"image": image_column, "grade": grade_column, "score": score_column, "probability": probability_column}
+    options = TableOptions({role: column for role, column in named.items() if column}, sheet, encoding=encoding)
+    for path in paths:
+        with problems.collect():
+            files.append(read_predictions(system.expand_home(path), options, root.card(row.dataset).num_grades))
+    problems.raise_any()
+    warnings = [warning for file in files for warning in file.warnings]
+    with output.progress_bars() as progress:
+        load = cache(lambda each: load_dataset(root, each, cache_folder(), progress))
+        runs = row.runs(files, store, load, warnings.append)
+    folders = store_runs(runs, store, Job(str(data.absolute()), str(cache_folder()), {}, keep_weights=False))
+    for columns in dict.fromkeys(file.columns for file in files):
+        output.note(f"Columns: {columns}.")
+    for warning in dict.fromkeys(warnings):
+        output.warn(warning)
+    for folder in folders:
+        output.say(f"Imported {folder.run_id}: {folder.spec.label}, in the table of the profile {folder.spec.profile}.")
+    Mirror(store, output.warn).sync(folders, asked={folder.run_id for folder in folders})
 
 
 def pack(
@@ -156,7 +183,7 @@ def pack(
     study: StudyFile = None,
     results: Results = RESULTS,
     predictions: Annotated[
-        bool, typer.Option("--predictions", help="Also each image's scores and true grade, for other decoders.")
+        bool, switch("--predictions", "Also each image's scores and true grade, for other decoders.")
     ] = False,
 ) -> None:
     """Write each finished run's summary as a small file, with no weights, images, patients, names or paths."""
@@ -177,19 +204,11 @@ def unpack(
 
 def clean(
     run_ids: Annotated[list[str] | None, typer.Argument(metavar="[RUN_ID...]", help="Runs to remove.")] = None,
-    caches: Annotated[
-        bool, typer.Option("--caches", help="Remove the caches. They are built again when needed.")
-    ] = False,
-    superseded: Annotated[
-        bool, typer.Option("--superseded", help="Remove the runs that a later version replaced.")
-    ] = False,
-    unfinished: Annotated[
-        bool, typer.Option("--unfinished", help="Remove failed, interrupted, queued and damaged runs.")
-    ] = False,
-    weights: Annotated[
-        bool, typer.Option("--weights", help="Remove only the weights: of the runs asked for, or of all.")
-    ] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
+    caches: Annotated[bool, switch("--caches", "Remove the caches. They are built again when needed.")] = False,
+    superseded: Annotated[bool, switch("--superseded", "Remove the runs that a later version replaced.")] = False,
+    unfinished: Annotated[bool, switch("--unfinished", "Remove failed, interrupted, queued and damaged runs.")] = False,
+    weights: Annotated[bool, switch("--weights", "Remove only the weights: of the runs asked for, or of all.")] = False,
+    yes: Annotated[bool, switch("--yes", "Do not ask for confirmation.")] = False,
     results: Results = RESULTS,
 ) -> None:
     """Show the disk space of runs and caches. Removes only what you ask for, after listing it."""
@@ -268,7 +287,7 @@ def _record(folder: RunFolder, is_queued: bool, found: "Standing") -> dict[str, 
     from drbench.results.loading import load_summary
     from drbench.results.versions import short_version
 
-    spec, state, job = folder.spec, folder.state(), SlurmJob.of(folder)
+    spec, state = folder.spec, folder.state()
     epochs, fits, diverged = 0, 0, 0
     with suppress(InputError):  # a worker starts again without them, and a finished run is marked as damaged
         epochs, fits, diverged = len(folder.history()), len(folder.fits()), folder.diverged_fits()
@@ -291,7 +310,7 @@ def _record(folder: RunFolder, is_queued: bool, found: "Standing") -> dict[str, 
         "f1": chosen.get("f1"),
         "failure": folder.failure() if state is State.FAILED else None,
         "log": str(folder.log_file),
-        "slurm_job": job and job.id,
+        "slurm_job": last_job(folder).get("id"),
         "tune": spec.tune,
         "fits_done": fits,
         "fits": spec.fit_count,

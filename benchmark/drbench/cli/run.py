@@ -6,15 +6,16 @@ import os
 import shlex
 import sys
 import traceback
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import Data, Devices, Json, Plugins, Results, StudyFile, path_option, study_of
+from drbench.cli.options import Data, Devices, Json, Plugins, Results, StudyFile, option, path_option, study_of, switch
 from drbench.cli.results import REPORTS, run_records, show_report
 from drbench.core.catalogue import METHODS
 from drbench.core.settings import describe, joined
@@ -22,90 +23,60 @@ from drbench.core.sources import ENTRY_POINT_GROUP
 from drbench.core.system import DATA, RESULTS, cache_folder
 from drbench.core.wording import count
 from drbench.errors import InputError
+from drbench.plan.cells import check_names
 from drbench.plan.study import Study, read_study
 from drbench.results.folder import RunFolder
 from drbench_datasets.errors import DataError
+from drbench_datasets.protocols import protocol_of
 from drbench_datasets.root import Root
 
 if TYPE_CHECKING:
     from drbench.launch.runner import Runner
 
-
 _DEMO_REPORT = REPORTS / "demo"
-_SEEDS = joined(Study.seeds)
 _DEMO_METHODS = "mse,corn,dodr,dodr-no-dir,dodr-no-fc,dodr-no-msd"
-
-
-def _slurm(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="With --executor slurm")
+_SEEDS = joined(Study.seeds)
+_PROTOCOL_HELP = (
+    "paper, holdout, cv, dg or esdg. paper chooses the epoch on the test images, and the others on separate ones. cv "
+    "is five-fold cross-validation. dg leaves each dataset out in turn, and esdg trains on each alone and tests on the "
+    "others."
+)
+_slurm = partial(option, rich_help_panel="With --executor slurm")
 
 
 def run(
     context: typer.Context,
-    methods: Annotated[
-        str | None, typer.Option(metavar="LIST|all", help="The methods to train. See `bench list`.")
-    ] = None,
+    methods: Annotated[str | None, option("LIST|all", "The methods to train. See `bench list`.")] = None,
     datasets: Annotated[
-        str | None,
-        typer.Option(
-            metavar="LIST|all", help="all, the default, is the D-ODR paper's four; gdrbench is GDRBench's six."
-        ),
+        str | None, option("LIST|all", "all, the default, is the D-ODR paper's four; gdrbench is GDRBench's six.")
     ] = None,
-    backbone: Annotated[str | None, typer.Option(metavar="LIST", help="The default is vit-b16.")] = None,
-    seeds: Annotated[str, typer.Option(metavar="LIST", help="One run for each, such as 0,1,2 or 0-4.")] = _SEEDS,
-    suite: Annotated[
-        str | None, typer.Option(metavar="NAME", help="table1, table2, fig2, paper or stage-aware.")
-    ] = None,
-    profile: Annotated[
-        str, typer.Option(metavar="NAME", help="From the full recipe to the quickest: paper, laptop, frozen or smoke.")
-    ] = Study.profile,
-    protocol: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME",
-            help="paper, holdout, cv, dg or esdg. paper chooses the epoch on the test images, and the others on "
-            "separate ones. cv is five-fold cross-validation. dg leaves each dataset out in turn, and esdg trains on "
-            "each alone and tests on the others.",
-        ),
-    ] = Study.protocol,
+    backbone: Annotated[str | None, option("LIST", "The default is vit-b16.")] = None,
+    seeds: Annotated[str, option("LIST", "One run for each, such as 0,1,2 or 0-4.")] = _SEEDS,
+    suite: Annotated[str | None, option("NAME", "table1, table2, fig2, paper or stage-aware.")] = None,
+    profile: Annotated[str, option("NAME", "From slow to quick: paper, laptop, frozen or smoke.")] = Study.profile,
+    protocol: Annotated[str, option("NAME", _PROTOCOL_HELP)] = Study.protocol,
     tune: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="Tuning trials per method; the first has the default settings. Not with --protocol paper."
-        ),
+        int | None, option("N", "Tuning trials per method; the first has the defaults. Not with --protocol paper.")
     ] = None,
     settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=V,V...", help="Such as epochs=10 or dodr.k=15. Several values make a grid."),
+        list[str] | None, option("KEY=V,V...", "Such as epochs=10 or dodr.k=15. Several values make a grid.", "--set")
     ] = None,
     plugins: Plugins = None,
     study: StudyFile = None,
     devices: Devices = "auto",
     jobs_per_device: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N",
-            help="Runs at once on a device. By default 1, and more for light runs, as on a frozen backbone.",
-        ),
+        int | None, option("N", "Runs at once on a device. By default 1, and more for light runs, such as frozen ones.")
     ] = None,
-    compile: Annotated[
-        str, typer.Option(metavar="auto|on|off", help="torch.compile. auto uses it for a ViT's long runs on a GPU.")
-    ] = "auto",
-    deterministic: Annotated[
-        bool, typer.Option("--deterministic", help="Use only deterministic GPU kernels, which is slower.")
-    ] = False,
+    compile: Annotated[str, option("auto|on|off", "torch.compile. auto uses it for long ViT runs on a GPU.")] = "auto",
+    deterministic: Annotated[bool, switch("--deterministic", "Use only the slower, repeatable GPU kernels.")] = False,
     data: Data = DATA,
     results: Results = RESULTS,
-    no_weights: Annotated[bool, typer.Option("--no-weights", help="Keep no trained weights, to save disk.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs; estimate the disk and time.")] = False,
-    debug: Annotated[
-        bool,
-        typer.Option("--debug", help="Train the first run in this process, where breakpoints work, and keep nothing."),
-    ] = False,
+    no_weights: Annotated[bool, switch("--no-weights", "Keep no trained weights, to save disk.")] = False,
+    dry_run: Annotated[bool, switch("--dry-run", "List the runs; estimate the disk and time.")] = False,
+    debug: Annotated[bool, switch("--debug", "Train the first run where breakpoints work, and keep nothing.")] = False,
     json: Json = False,
     executor: Annotated[
-        Literal["local", "slurm"],
-        typer.Option(metavar="local|slurm", case_sensitive=False, help="slurm submits a job array, and returns."),
+        Literal["local", "slurm"], option("local|slurm", "slurm submits a job array and returns.", case_sensitive=False)
     ] = "local",
     partition: Annotated[str | None, _slurm("NAME", "The default is the cluster's.")] = None,
     account: Annotated[str | None, _slurm("NAME", "The account to charge.")] = None,
@@ -116,8 +87,6 @@ def run(
     sbatch: Annotated[list[str] | None, _slurm("KEY=VALUE", "Any other option of sbatch, such as qos=high.")] = None,
 ) -> None:
     """Train a grid of methods, datasets and seeds. Finished runs are skipped, and interrupted ones resume."""
-    from drbench.plan.cells import check_names
-
     asked = study_of(context)
     if not (asked.plugins or entry_points(group=ENTRY_POINT_GROUP)):  # only running a plugin tells what it adds
         check_names(asked, METHODS, Root(asked.data or DATA))  # before torch is imported, which takes seconds
@@ -126,9 +95,7 @@ def run(
         _show_plan(runner, json)
     elif debug:
         if asked.executor == "slurm" or json:
-            raise InputError(
-                "--debug trains here and keeps nothing, so it goes with neither --executor slurm nor --json."
-            )
+            raise InputError("--debug trains here and keeps nothing. Leave out --executor slurm and --json.")
         _debug(runner)
     else:
         folders = runner.run()
@@ -154,9 +121,7 @@ def demo(
         output.note(f"Drawing synthetic fundus images into {root.path}.")
         generate(root, "demo")
     grid = {"methods": _DEMO_METHODS, "datasets": "demo", "backbone": "tiny", "profile": "smoke"}
-    study = read_study(
-        None, **grid, data=root.path, results=results, devices="cpu", jobs_per_device=min(cpu_count(), 6)
-    )
+    study = read_study(**grid, data=root.path, results=results, devices="cpu", jobs_per_device=min(cpu_count(), 6))
     _require_finished(_runner(study).run())
     show_report(Study(results=results), out, umap=False)
 
@@ -177,7 +142,6 @@ def _debug(runner: "Runner") -> None:
 
 def _show_plan(runner: "Runner", json: bool) -> None:
     from drbench.launch.costs import estimate
-    from drbench_datasets.protocols import protocol_of
 
     records, study = runner.preview(), runner.study
     if json:

@@ -42,10 +42,9 @@ class Workload:
         self.costs: dict[RunFolder, int] = {}
         """Each run's floating-point operations, roughly."""
         for run in runs:
-            images = (
-                shown_images(run.spec.recipe, len(run.dataset.samples)) * run.spec.recipe.epochs * run.spec.fit_count
-            )
-            self.costs[run.folder] = images * flops_per_image(run.variant, run.dataset.card.num_grades)
+            flops = flops_per_image(run.variant, run.dataset.card.num_grades)
+            epoch = flops * shown_images(run.spec.recipe, len(run.dataset.samples))
+            self.costs[run.folder] = epoch * run.spec.recipe.epochs * run.spec.fit_count
         self.runs = sorted(runs, key=lambda run: -self.costs[run.folder])
         """The longest run comes first, so that none is left to finish alone."""
 
@@ -159,8 +158,6 @@ def _sizes(variant: Variant, num_grades: int, slot: Slot) -> tuple[int, int, int
 def image_counts(root: Root, name: str) -> tuple[int, int]:
     """The number of a dataset's training images, and of all its others."""
     counts = {split: sum(by_grade) for split, by_grade in root.card(name).counts.items()}
-    counts |= {
-        split: sum(map(bool, map(str.strip, read_table_text(path).split("\n"))))
-        for split, path in root.split_lists(name).items()
-    }
+    for split, path in root.split_lists(name).items():
+        counts[split] = sum(bool(line.strip()) for line in read_table_text(path).split("\n"))
     return counts.pop("train", 0), sum(counts.values())

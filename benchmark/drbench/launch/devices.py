@@ -99,22 +99,16 @@ class Slot:
 
 
 def make_slots(
-    devices: str,
-    jobs_per_device: int | None = None,
-    gpu_count: int | None = None,
-    *,
-    frozen: bool = False,
-    warn: Tell | None = None,
-    flag: str = "--devices",
+    devices: str, jobs: int | None = None, *, frozen: bool = False, warn: Tell | None = None, flag: str = "--devices"
 ) -> list[Slot]:
-    """The slots on `auto`, `cpu` or GPU numbers. Every device gets its first run before any gets a second.
+    """`jobs` slots on each of `auto`, `cpu` or GPU numbers. Every device gets its first run before any gets a second.
 
     Runs on a wholly `frozen` backbone get a CPU slot for each core, since their fits gain nothing from more, and are
     lent every core for their caches. `warn` is told if `auto` finds no GPU although the driver knows one.
     """
     import torch  # a Slurm job uses slots too, and need not wait for this
 
-    devices, count = devices.strip().lower(), torch.cuda.device_count() if gpu_count is None else gpu_count
+    devices, count = devices.strip().lower(), torch.cuda.device_count()
     if devices == "auto" and not count and warn:
         _warn_of_unseen_gpus(warn)
     gpus: Sequence[int | None] = [None] if devices == "cpu" else gpu_numbers(devices, flag) or range(count) or [None]
@@ -122,7 +116,7 @@ def make_slots(
         seen = f"the visible GPUs are numbered 0 to {count - 1}" if count else "PyTorch sees no GPU here"
         raise InputError(f"There is no GPU {absent[0]}: {seen}. Use {flag} auto; `bench doctor` says more.")
     lends_cores = frozen and gpus[0] is None
-    jobs = jobs_per_device or (min(cpu_count(), _MAX_FROZEN_JOBS) if lends_cores else 1)
+    jobs = jobs or (min(cpu_count(), _MAX_FROZEN_JOBS) if lends_cores else 1)
     threads = max(1, cpu_count() // (len(gpus) * jobs))
     return [Slot(gpu, threads, cpu_count() if lends_cores else 0) for _ in range(jobs) for gpu in gpus]
 

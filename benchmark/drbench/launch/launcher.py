@@ -10,10 +10,9 @@ import os
 import signal
 import subprocess
 import threading
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -32,12 +31,15 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 15, 300  # seconds before a GPU that has failed i
 _PAUSES_IN_AN_HOUR = 16
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Task:
-    """A run to train, and the caches that it would have to build in a given slot."""
+    """A run to train, the caches that it would have to build in a given slot, and how its attempts have gone."""
 
     folder: RunFolder
     missing_caches: Callable[[Slot], set[Path]] = lambda slot: set()
+    causes: list[str] = field(default_factory=list)
+    failed_on: list[str] = field(default_factory=list)
+    """The devices that then passed their test."""
 
 
 @dataclass(frozen=True)
@@ -149,19 +151,14 @@ class Launcher:
         self._waiting: list[Task] = []
         self._active: dict[Task, Slot] = {}
         self._finished: set[Task] = set()
-        self._failed_on: dict[Task, list[str]] = defaultdict(list)
-        self._attempts: Counter[Task] = Counter()
-        self._causes: dict[Task, str] = {}
         self._stopped = threading.Event()
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
         """Start the tasks in their order, passing over those that could only wait. Yield each as it ends."""
         self._waiting = list(tasks)
         threads = max(2, len(self._all))  # given one, joblib would start nothing until the caller iterates
-        parallel = Parallel(
-            threads, backend="threading", batch_size=1, pre_dispatch="all", return_as="generator_unordered"
-        )
-        return filter(None, parallel(delayed(self._end_one)() for _ in tasks))
+        pool = Parallel(threads, backend="threading", batch_size=1, pre_dispatch="all", return_as="generator_unordered")
+        return filter(None, pool(delayed(self._end_one)() for _ in tasks))
 
     def active(self) -> dict[RunFolder, Slot]:
         with self._guard:
@@ -198,8 +195,7 @@ class Launcher:
             building = {cache for task, used in self._active.items() for cache in task.missing_caches(used)}
             for task in self._waiting:
                 # A GPU can pass its test and still be at fault, so every GPU gets a try, and a lone one gets two.
-                failed = self._failed_on[task]
-                devices = working - set(failed) or (working if len(failed) < 2 else set())
+                devices = working - set(task.failed_on) or (working if len(task.failed_on) < 2 else set())
                 free = (each for each in self._free if each.slot.name in devices)
                 workers = next((each for each in free if _can_start(task, each.slot, building)), None)
                 if workers or not devices:
@@ -224,23 +220,22 @@ class Launcher:
                 workers.failed, workers.pauses = set(), 0
             if problem:
                 self._pause(workers, problem)
-            self._attempts[task] += 1
             # A run may itself bring down every GPU that tries it, and then no failure ever counts against it.
-            if is_final or self._attempts[task] > len(self._all) + _PAUSES_IN_AN_HOUR:
+            if is_final or len(task.causes) >= len(self._all) + _PAUSES_IN_AN_HOUR:
                 return Outcome(folder, cause)
             if not problem:
-                if not self._failed_on[task]:
+                if not task.failed_on:
                     self._warn(f"{folder.spec.label} failed on {slot.name}, and will be tried again: {cause}")
-                self._failed_on[task].append(slot.name)
+                task.failed_on.append(slot.name)
                 workers.failed.add(task)
             folder.failure_file.unlink(missing_ok=True)
             # A run that keeps failing may be what brings the GPUs down, and must not hold up the others.
-            self._waiting.insert(len(self._waiting) if task in self._causes else 0, task)
-            self._causes[task] = str(cause)
+            self._waiting.insert(len(self._waiting) if task.causes else 0, task)
+            task.causes.append(str(cause))
         return None
 
     def _give_up(self, task: Task) -> Outcome:
-        cause = self._causes.get(task) or f"no GPU is left. {self._paused.get(self._all[0], '')}"
+        cause = task.causes[-1] if task.causes else f"no GPU is left. {self._paused.get(self._all[0], '')}"
         task.folder.fail(cause)
         return Outcome(task.folder, cause)
 

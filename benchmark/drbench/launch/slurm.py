@@ -10,7 +10,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,7 +18,6 @@ from drbench.errors import InputError, Problems
 from drbench.launch.devices import Slot
 from drbench.plan.study import Study
 from drbench.results.folder import RunFolder
-from drbench_datasets.files import write_json
 
 _RESERVED_OPTIONS = ("array", "dependency", "error", "job-name", "no-requeue", "output", "signal", "time")
 
@@ -39,22 +38,6 @@ class Cluster:
         return [replace(self.slot, gpu=gpu) for gpu in range(given)] or [self.slot]
 
 
-@dataclass(frozen=True)
-class SlurmJob:
-    id: str
-    name: str
-    """Unique to a submission, since a cluster reuses its ids."""
-
-    @classmethod
-    def of(cls, folder: RunFolder) -> "SlurmJob | None":
-        """The last job that was submitted for the run."""
-        stored = folder.read(folder.slurm_file)
-        return cls(**stored) if stored else None
-
-    def store(self, folder: RunFolder) -> None:
-        write_json(folder.slurm_file, asdict(self))
-
-
 def connect(study: Study) -> Cluster:
     """Turn a study's options into those of its jobs. Raises `InputError` if they are wrong, or Slurm is absent."""
     if absent := [program for program in ("sbatch", "srun", "squeue", "sinfo") if not shutil.which(program)]:
@@ -66,7 +49,7 @@ def connect(study: Study) -> Cluster:
         raise InputError("--executor slurm needs the slurm extra: pip install '.[slurm]' in drbench's folder.")
     minutes, further = checked_options(study)
     partition = os.environ.get("SBATCH_PARTITION") or further.get("partition") or study.partition  # in sbatch's order
-    cpu_only = study.devices.strip().lower() == "cpu"
+    cpu_only = study.devices == "cpu"
     uses_gpus = (has_gpus(partition and str(partition)) and not cpu_only) or _names_gpus(further)
     if uses_gpus and not _names_gpus(further):
         further["gres"] = f"{further['gres']},gpu:1" if "gres" in further else "gpu:1"
@@ -88,25 +71,23 @@ def connect(study: Study) -> Cluster:
 
 def checked_options(study: Study) -> tuple[int, dict[str, Any]]:
     """A job's time limit in minutes, and the further options of sbatch. Raises `InputError` for a wrong one."""
-    devices, results = study.devices, study.results
-    problems, minutes = Problems(), 0
-    if devices.strip().lower() not in ("auto", "cpu"):
+    problems, results = Problems(), str(study.results.absolute())
+    if study.devices not in ("auto", "cpu"):
         problems.add("On Slurm, --devices takes auto or cpu. The cluster chooses each job's GPU.")
-    if re.search(r"""[%'"\\]""", str(results.absolute())) or not str(results.absolute()).isprintable():
-        problems.add(f"Slurm cannot write logs below {results.absolute()}. Use a --results without %, quotes or \\.")
+    if re.search(r"""[%'"\\]""", results) or not results.isprintable():
+        problems.add(f"Slurm cannot write logs below {results}. Use a --results without %, quotes or \\.")
     if study.memory and not re.fullmatch(r"[0-9]+[KMGT]B?", study.memory, re.IGNORECASE):
         problems.add(f"--memory takes a whole number and a unit, such as 32G, not '{study.memory}'.")
     further = {key.lstrip("-"): value or True for key, _, value in (each.partition("=") for each in study.sbatch)}
     for key in further:
         if key in _RESERVED_OPTIONS or not re.fullmatch(r"[a-z][a-z-]+", key):
             problems.add(f"--sbatch takes one of sbatch's long options, such as qos=high, but not '{key}'.")
-    if devices.strip().lower() == "cpu" and _names_gpus(further):
+    if study.devices == "cpu" and _names_gpus(further):
         problems.add("--sbatch asks for a GPU, which --devices cpu would leave idle. Leave out one of them.")
     # Each becomes a line of a shell script.
     if not all(text.isprintable() for text in (study.partition or "", study.account or "", *study.sbatch)):
         problems.add("--partition, --account and --sbatch each take one line of text.")
-    with problems.collect():
-        minutes = parse_minutes(study.time)
+    minutes = problems.attempt(parse_minutes, study.time) or 0
     problems.raise_any()
     return minutes, further
 
@@ -133,11 +114,16 @@ def has_gpus(partition: str | None) -> bool:
     return any("gpu" in resources for name, resources in rows if name.rstrip("*") in wanted)
 
 
+def last_job(folder: RunFolder) -> dict[str, str]:
+    """The run's last job, if any: its `id`, and a `name` that is unique to a submission, since ids are reused."""
+    return folder.read(folder.slurm_file) or {}
+
+
 def in_queue(folders: Sequence[RunFolder]) -> set[RunFolder]:
     """The unfinished runs whose jobs are waiting or running."""
-    jobs = {folder: job for folder in folders if not folder.is_done() and (job := SlurmJob.of(folder))}
+    jobs = {folder: job for folder in folders if not folder.is_done() and (job := last_job(folder))}
     listed = _ask("squeue", "--array", "--all", f"--user={getpass.getuser()}", "--format=%i %j") if jobs else []
-    return {folder for folder, job in jobs.items() if f"{job.id} {job.name}" in listed}
+    return {folder for folder, job in jobs.items() if f"{job['id']} {job['name']}" in listed}
 
 
 def _names_gpus(options: dict[str, Any]) -> bool:

@@ -19,9 +19,10 @@ from submitit.helpers import Checkpointable, clean_env
 from drbench.errors import InputError
 from drbench.launch.devices import VISIBLE_DEVICES
 from drbench.launch.launcher import Launcher, Task
-from drbench.launch.slurm import Cluster, SlurmJob, in_queue
+from drbench.launch.slurm import Cluster, in_queue
 from drbench.results.folder import RunFolder
 from drbench.results.store import Store
+from drbench_datasets.files import write_json
 
 if TYPE_CHECKING:  # these import torch, which only a job's worker should wait for
     from drbench.launch.costs import Workload
@@ -99,6 +100,6 @@ def _submit(runs: Sequence["ReadyRun"], workload: "Workload", cluster: Cluster, 
         executor.update_parameters(dependency=f"afterany:{job_ids[-1]}")
         jobs = executor.map_array(Train(), [folder.path.absolute() for folder in folders], [cluster] * len(folders))
         for folder, job in zip(folders, jobs, strict=True):
-            SlurmJob(job.job_id, name).store(folder)
+            write_json(folder.slurm_file, {"id": job.job_id, "name": name})
         job_ids.append(jobs[0].job_id.partition("_")[0])
     return job_ids

@@ -12,15 +12,7 @@ import numpy as np
 import torch
 
 from drbench.core.fits import SELECT
-from drbench.launch.costs import (
-    Counts,
-    flops_per_image,
-    image_counts,
-    is_light,
-    prefix_caches,
-    shown_images,
-    split_sizes,
-)
+from drbench.launch import costs
 from drbench.launch.devices import Slot
 from drbench.plan.models import assembly_of, outline_of
 from drbench.plan.runs import PlannedRun, Variant
@@ -42,15 +34,14 @@ _SECONDS_AROUND_A_RUN = 1.0  # to open its data and to write its result
 
 def grid_seconds(runs: Sequence[PlannedRun], cached: Collection[PlannedRun], root: Root, slots: list[Slot]) -> float:
     """The time until the last run ends. The frozen layers' output must first be cached for all but the `cached`."""
-    counts = cache(partial(image_counts, root))
+    counts = cache(partial(costs.image_counts, root))
     watches = {slot.found.name: Stopwatch(slot, counts) for slot in slots}
     times = {model: {run: watch.training(run) for run in runs} for model, watch in watches.items()}
     first, caching = slots[0], {}
     for run in (run for run in runs if run not in cached):
-        for key, name, views in prefix_caches(run):
-            caching[key] = (
-                views * sum(counts(name)) * watches[first.found.name].view(run.variant, first.caching_threads)
-            )
+        for key, name, views in costs.prefix_caches(run):
+            seconds = watches[first.found.name].view(run.variant, first.caching_threads)
+            caching[key] = views * sum(counts(name)) * seconds
     builders = 1 if first.caching_threads else len({slot.gpu for slot in slots})
     ends = [max([*caching.values(), sum(caching.values()) / builders])] * len(slots)
     for run in sorted(runs, key=times[first.found.name].__getitem__, reverse=True):  # in the launcher's order
@@ -62,7 +53,7 @@ def grid_seconds(runs: Sequence[PlannedRun], cached: Collection[PlannedRun], roo
 class Stopwatch:
     """Times work in one slot, and each kind of work only once."""
 
-    def __init__(self, slot: Slot, counts: Counts) -> None:
+    def __init__(self, slot: Slot, counts: costs.Counts) -> None:
         require_device(slot.own_device)
         self._slot, self._counts = slot, counts
         self._backbones: dict[Backbone, Backbone] = {}
@@ -71,10 +62,10 @@ class Stopwatch:
     def training(self, run: PlannedRun) -> float:
         """The seconds of a run whose caches are built."""
         variant, recipe, splits = run.variant, run.variant.recipe, protocol_of(run.protocol).split_count
-        trained, predicted, _ = split_sizes(run, self._counts)
-        shown, flops = shown_images(recipe, trained / splits), flops_per_image(variant)
+        trained, predicted, _ = costs.split_sizes(run, self._counts)
+        shown, flops = costs.shown_images(recipe, trained / splits), costs.flops_per_image(variant)
         # A heavy step's time follows its arithmetic, whatever the method, so that one timing does for them all.
-        own = (variant.name, recipe.batch_size, flops, round(math.log(shown, 4))) if is_light(variant) else ()
+        own = (variant.name, recipe.batch_size, flops, round(math.log(shown, 4))) if costs.is_light(variant) else ()
         most, share = min(shown, _MOST_IMAGES if own else 2 * recipe.batch_size), predicted / splits / shown
         if (key := (outline_of(variant), recipe.precision, recipe.augment == "strong", own)) not in self._paces:
             self._paces[key] = self._seconds_each(partial(self._epoch, variant, share), most) / flops
@@ -101,10 +92,8 @@ class Stopwatch:
         rows = [as_array(part.cumsum(dim=1) if part.ndim == 2 else part) for part in noise]
         grader = assembly.grader(self._backbone(variant).twin(), compute)
         quicken_backward(grader.backbone, compute)
-        feed, recipe = (
-            PrefixFeed(place_rows(rows, compute, resident=True), 0),
-            replace(variant.recipe, min_epoch_steps=0),
-        )
+        feed = PrefixFeed(place_rows(rows, compute, resident=True), 0)
+        recipe = replace(variant.recipe, min_epoch_steps=0)
         trainer = Trainer(grader, feed, without_files(count), np.arange(count), recipe, seed=0)
         parts = {SELECT: np.arange(max(1, round(count * predicted_share))) % count}
         return lambda: (trainer.train_epoch(recipe.epochs // 2 + 1), trainer.validate(parts))
