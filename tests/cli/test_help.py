@@ -35,3 +35,7 @@ def test_help_shows_no_python_type_and_no_brace(words):
 )
 def test_the_usage_line_has_the_usual_notation(usage):
     assert f"Usage: bench {usage} " in help_of(*usage.partition(" [")[0].split())
+
+
+def test_the_baselines_notation_is_not_taken_for_markup():
+    assert "METHOD[@BACKBONE][,KEY=VALUE]" in help_of("report")

@@ -87,12 +87,12 @@ def report(
     by: Annotated[str | None, option("COLUMN", "Also split the results by a kept column.")] = None,
     method: Annotated[str | None, option("NAME", "Your method, for a table of it minus each rival.")] = None,
     baseline: Annotated[
-        str, option("ROW", "The others are tested against this METHOD[@BACKBONE][,KEY=VALUE].")
+        str, option("ROW", r"The others are tested against this METHOD\[@BACKBONE][,KEY=VALUE].")
     ] = DEFAULT_BASELINE,
     no_umap: Annotated[bool, switch("--no-umap", "Skip the slowest panels.")] = False,
     margin: Annotated[float, option("POINTS", "Methods that surely differ by less are equivalent.")] = Study.margin,
     specificity: Annotated[int, option("PERCENT", "Fixes the operating points.")] = Study.specificity,
-    worst_cases: Annotated[bool, switch("--worst-cases", "Also draw the images that runs get most wrong.")] = False,
+    worst_cases: Annotated[bool, switch("--worst-cases", "Also draw the images most runs get most wrong.")] = False,
     data: Annotated[
         Path | None, path_option("--data", "For --by and --worst-cases, if the data has moved.", envvar="DRBENCH_DATA")
     ] = None,
