@@ -1,6 +1,8 @@
 """Any reading can be had from stored predictions, and the default one is unbiased."""
 
+import io
 import json
+import lzma
 import shutil
 from dataclasses import replace
 
@@ -16,6 +18,7 @@ from drbench.core.decoders import fit_cuts, grades_by
 from drbench.core.fits import PACKED_READINGS, Reading, Rule
 from drbench.errors import InputError
 from drbench.metrics import qwk
+from drbench.results.archives import Packed, read_packed
 from drbench.results.evidence import Examiner
 from drbench.results.readings import read
 from drbench.results.store import Store
@@ -209,6 +212,10 @@ def packs(places, tmp_path):
     return places.store, Store(tmp_path / "plain"), Store(tmp_path / "full")
 
 
+def arrays_in(archive):
+    return dict(np.load(io.BytesIO(lzma.decompress(archive.read_bytes()))))
+
+
 def test_a_pack_has_the_shared_reading_and_with_predictions_any_other(packs, tmp_path):
     own, plain, full = packs
 
@@ -220,19 +227,46 @@ def test_a_pack_has_the_shared_reading_and_with_predictions_any_other(packs, tmp
     assert "(own grades)" in table_1(plain, tmp_path / "out", "--decode", "mean", name="smoke-cv")
     assert kappa(full, "mean", "last") == pytest.approx(kappa(own, "mean", "last")) != kappa(own, "native", "last")
     assert "not chosen anew" in table_1(full, tmp_path / "out", "--decode", "mean", name="smoke-cv")
-    [archive] = (tmp_path / "full-pack").glob("*.npz")
-    assert all(array.dtype.kind in "bif" for array in np.load(archive).values())
+    [archive] = (tmp_path / "full-pack").iterdir()
+    arrays = arrays_in(archive)
+    assert all(array.dtype.kind in "biuf" for array in arrays.values())
     with pytest.raises(InputError, match="pack"):
-        api.predictions(archive.stem, full.path)
+        api.predictions(archive.name[:16], full.path)
 
-    arrays = dict(np.load(archive))
-    damaged = [{"grade": arrays["grade"][:, ::-1]}, {"truth": arrays["truth"] + 9}, {"score": arrays["score"][:, :5]}]
-    for change in damaged:
-        np.savez(archive, **arrays | change)
+    damaged = [{"paper": arrays["paper"] + 9}, {"truth": arrays["truth"] + 9}, {"score": arrays["score"][:, :5]}]
+    for change, save in [*((each, np.savez) for each in damaged), ({}, np.savez_compressed)]:
+        save(buffer := io.BytesIO(), **arrays | change)
+        archive.write_bytes(lzma.compress(buffer.getvalue()))
         assert archive.name in command("unpack", archive.parent, "--results", tmp_path / "refused", status=2)
     archive.write_bytes(b"text")
     assert archive.name in command("unpack", archive.parent, "--results", tmp_path / "refused", status=2)
     assert not (tmp_path / "refused/runs").exists()
+
+
+@pytest.mark.parametrize("seen", [0, 30])
+def test_an_archive_is_smaller_than_the_summary_alone_and_gives_the_same_numbers(store, tmp_path, seen):
+    folder = with_probabilities(simulate_run(store, made_up_spec(protocol="holdout"), epochs=20))
+    stored = predictions(folder)
+    validation = {f"select_{name}": stored[name][:, 120:] for name in ("grade", "score", "probabilities")}
+    rewrite(folder, seen=np.arange(200) < seen, select_truth=stored["truth"][120:], **validation)
+    sizes = []
+    for flags in ([], ["--predictions"]):
+        command("pack", "--results", store.path, "--out", tmp_path / "pack", *flags)
+        sizes += [file.stat().st_size for file in (tmp_path / "pack").iterdir()]
+    assert "1 there already" in command("pack", "--results", store.path, "--out", tmp_path / "pack")
+    command("pack", "--results", store.path, "--out", tmp_path / "new", "--predictions")
+    [file] = (tmp_path / "new").iterdir()
+    assert len(sizes) == 2 and file.stat().st_size < sizes[0] / 4
+
+    own, (packed, _) = summary_of(folder), read_packed(file, PACKED_READINGS)
+    for reading in PACKED_READINGS:
+        ours, theirs = own.read(reading), packed.read(reading)
+        assert theirs.keeps_epochs == (reading.rule is not Rule.PAPER and reading.decode != "native")
+        if not theirs.keeps_epochs:
+            assert np.array_equal(ours.resampled, theirs.resampled) and ours.tested == theirs.tested
+            assert theirs.measures == pytest.approx(ours.measures, abs=0 if reading.rule is Rule.PAPER else 0.01)
+    medians = (api.load_results(each, "last", decode="median").qwk.item() for each in (store.path, file.parent))
+    assert len({*medians}) == 1
 
 
 def test_a_summary_does_not_depend_on_what_was_read_before(store):
@@ -278,11 +312,11 @@ def test_packed_predictions_give_no_reading_that_they_cannot_stand_for(store, tm
     command("pack", "--results", store.path, "--out", tmp_path / "pack", "--predictions")
     assert unpacked("first", decode="argmax").qwk == api.load_results(store.path).qwk.item()
     assert unpacked("first", decode="thresholds", as_published=True).decode == "native"
-    stale = (archive := tmp_path / f"pack/{folder.run_id}.npz").read_bytes()
+    stale = read_packed(archive := tmp_path / f"pack/{folder.run_id}.npz.xz").arrays
     rewrite(folder, seen=np.arange(200) < 50)
     command("pack", "--results", store.path, "--out", tmp_path / "pack")
     assert unpacked("second", decode="thresholds")[["decode", "left_out_images"]].tolist() == ["thresholds", 50]
-    archive.write_bytes(stale)
+    Packed(read_packed(archive).run, stale).write(archive.parent)
     assert unpacked("third", decode="thresholds").decode == "native"
 
 

@@ -49,7 +49,7 @@ class Examiner:
 
     def __init__(self, stored: Mapping[str, Array], spec: RunSpec) -> None:
         self._stored, self._spec, self._num_grades = stored, spec, spec.description.num_grades
-        self._reader, self._draws = Reader(stored, self._num_grades), draws_of(tuple(stored["group"]), _targets(stored))
+        self._reader, self._draws = Reader(stored, self._num_grades), _draws_for(stored)
         defaults = {name.removeprefix(DEFAULT): array for name, array in stored.items() if name.startswith(DEFAULT)}
         self._trial_0 = Reader({**stored, **defaults}, self._num_grades) if defaults else None
         self._measured: dict[object, Evidence] = {}
@@ -70,16 +70,14 @@ class Examiner:
 
     def _measure(self, divisions: list[Division], tested: list[Division]) -> Evidence:
         test, num_grades, is_retinopathy = divisions[0].test, self._num_grades, grades_retinopathy(self._spec)
-        weights = self._draws.weights[test.rows]
-        grades = np.stack([each.test.grades for each in tested])
-        confusions = resampling.weighted_confusions(test.truth, grades, weights, num_grades)
-        resampled = resampling.metrics_of(confusions).mean(axis=1)
+        weights, grades = self._draws.weights[test.rows], np.stack([each.test.grades for each in tested])
+        values, resampled = resampled_metrics(self._stored, test.rows, grades, num_grades)
         return Evidence(
             confusion_matrix(test.truth, test.grades, num_grades),
             _means(self._measures(each.test, slice(None), is_retinopathy) for each in divisions),
             {int(grade): _quantiles(test.scores[test.truth == grade]) for grade in np.unique(test.truth)},
-            tested=tuple(resampled[:, 0].tolist()),
-            resampled=np.rint(resampled[:, 1:] * FRACTION_STEPS) / FRACTION_STEPS,
+            tested=tuple(values.tolist()),
+            resampled=resampled,
             optimism=None,
             screening=self._screening(divisions[0]) if is_retinopathy else {},
             calibration=None if test.probabilities is None else calibrate(test.truth, test.probabilities, weights),
@@ -140,14 +138,24 @@ class Examiner:
         return found
 
 
-def _targets(stored: Mapping[str, Array]) -> _Targets:
-    if "dataset" not in stored:
-        return ()
-    names, starts, sizes = np.unique(stored["dataset"], return_index=True, return_counts=True)
-    return tuple(zip(names.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True))
+def resampled_metrics(
+    stored: Mapping[str, Array], rows: Integers, grades: Integers, size: int
+) -> tuple[Floats, Floats]:
+    """The tested metrics of these rows' grades [divisions, rows], on the images as they are and on each resample."""
+    weights = _draws_for(stored).weights
+    weights = weights if len(rows) == len(weights) else weights[rows]
+    metrics = resampling.metrics_of(resampling.weighted_confusions(stored["truth"][rows], grades, weights, size))
+    means = metrics.mean(axis=1)
+    return means[:, 0], np.rint(means[:, 1:] * FRACTION_STEPS) / FRACTION_STEPS
 
 
-@lru_cache(maxsize=1)  # runs come dataset by dataset, and these are large
+def _draws_for(stored: Mapping[str, Array]) -> Draws:
+    names, starts, sizes = np.unique(stored.get("dataset", []), return_index=True, return_counts=True)
+    bounds = tuple(zip(names.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True))
+    return draws_of(tuple(stored["group"].tolist()), bounds)
+
+
+@lru_cache(maxsize=8)  # a pack's runs come in any order of datasets
 def draws_of(numbers: tuple[int, ...], bounds: _Targets = ()) -> Draws:
     """`numbers` has each image's cluster."""
     clusters, targets = np.array(numbers), {name: slice(start, stop) for name, start, stop in bounds}

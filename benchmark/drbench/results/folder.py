@@ -73,11 +73,11 @@ class Job:
     deterministic: bool = False
 
 
-def save_arrays(path: Path, arrays: NDArray[Any] | Mapping[str, Any], *, compressed: bool = False) -> None:
+def save_arrays(path: Path, arrays: NDArray[Any] | Mapping[str, Any]) -> None:
     """One array as `.npy`, or several as `.npz`."""
     buffer = io.BytesIO()  # when numpy writes to a file itself, its errors do not say that the disk is full
     if isinstance(arrays, Mapping):
-        (np.savez_compressed if compressed else np.savez)(buffer, **arrays)
+        np.savez(buffer, **arrays)
     else:
         np.save(buffer, arrays)
     write_bytes(path, buffer.getbuffer())

@@ -10,7 +10,7 @@ from drbench.core.fits import PACKED_READINGS, Reading, Rule, latest_evaluations
 from drbench.core.spec import fewest_swept
 from drbench.core.system import cache_folder
 from drbench.errors import InputError
-from drbench.results.folder import RunFolder
+from drbench.results.folder import RunFolder, load_arrays
 from drbench.results.store import Request, corrections_file
 from drbench.results.summary import Summary
 from drbench_datasets.files import digest_of, write_text
@@ -49,12 +49,12 @@ def private_summary(folder: RunFolder, requests: Mapping[str, Request], readings
 
 
 def _unpacked_summary(folder: RunFolder, readings: Sequence[Reading]) -> Summary:
-    run = folder.packed_summary()
-    if all(map(run.has, readings)) or not folder.packed_predictions_file.exists():
+    run, file = folder.packed_summary(), folder.packed_predictions_file
+    if all(map(run.has, readings)) or not file.exists():
         return run
-    from drbench.results.predictions import with_packed_readings
+    from drbench.results.archives import with_packed_readings
 
-    return with_packed_readings(run, folder.packed_predictions_file, readings)
+    return with_packed_readings(run, load_arrays(file) or {}, readings, file)
 
 
 def _cached_summary(folder: RunFolder, readings: Sequence[Reading]) -> Summary:

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from drbench.core.fits import PACKED_READINGS
+from drbench.core.fits import PACKED_READINGS, Reading, Rule
 from drbench.errors import InputError, Problems
 from drbench.plan.study import Study
+from drbench.results.archives import Packed, packed_files, read_packed, with_predictions
 from drbench.results.folder import save_arrays
 from drbench.results.loading import load_summary
-from drbench.results.predictions import checked_archive, packed_predictions, read_packed
 from drbench.results.reading import Results, read_results
 from drbench.results.store import Store
 from drbench.results.summary import Summary, public_spec
-from drbench_datasets.files import remove_scratch_files, write_bytes, write_text
+from drbench_datasets.files import remove_scratch_files, write_text
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Transfer:
         self.counts["left alone"] += 1
         self.warnings.append(reason)
 
-    def merge(self, kept: Summary, run: Summary, place: Path) -> Summary | None:
+    def merge(self, kept: Summary, run: Summary, place: Path, *, is_update: bool = False) -> Summary | None:
         """Count a run that `place` holds already. Returns what must be stored there instead, if anything."""
         if not kept.has_numbers_of(run):
             ours, theirs = (f"QWK {each.metrics['qwk']:.4f}, F1 {each.metrics['f1']:.4f}" for each in (kept, run))
@@ -37,46 +37,47 @@ class Transfer:
             )
             return None
         merged = kept.merged_with(run)
-        is_new = merged.to_text() != kept.merged_with(kept).to_text()
+        is_new = is_update or merged.to_text() != kept.merged_with(kept).to_text()
         self.counts["updated" if is_new else "there already"] += 1
         return merged if is_new else None
 
 
 def pack(study: Study, out: Path, *, predictions: bool = False) -> Transfer:
-    """With `predictions`, each run's scores for single images go into an archive beside its summary."""
+    """With `predictions`, each run's scores for single images go into an archive with its summary."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a folder with --out.")
     results = read_results(study, PACKED_READINGS)
     done = Transfer(warnings=[*results.warnings])
     remove_scratch_files(out)
-    packed: dict[str, Summary | None] = {}
+    packed: dict[str, Packed | None] = {}
     for run in results.runs:
         try:
-            packed[run.run_id] = read_packed(file) if (file := out / f"{run.run_id}.json").exists() else None
+            packed[run.run_id] = read_packed(files[-1]) if (files := packed_files(out, run.run_id)) else None
         except InputError as error:
             done.leave_alone(f"{error} Or delete it, and pack again.")
     for run in _in_order_of_standing(results, packed):
-        file, kept, run = out / f"{run.run_id}.json", packed[run.run_id], replace(run, spec=public_spec(run.spec))
+        kept, new = packed[run.run_id], Packed(replace(run, spec=public_spec(run.spec)), {})
         if not run.evidence:
             done.warnings.append(f"{run.spec.label} has no readable predictions, so its summary supports no verdict.")
-        done.counts.update([] if kept else ["new"])
-        if new := done.merge(kept, run, file) if kept else run:
-            write_text(file, new.to_text())
-        if (predictions or file.with_suffix(".npz").exists()) and (kept or run).has_numbers_of(run):
-            if arrays := packed_predictions(Store(study.results).folder(run.run_id)):
-                save_arrays(file.with_suffix(".npz"), arrays, compressed=True)
-            elif run.evidence:
+        elif predictions or (kept and kept.arrays):
+            new = with_predictions(new.run, Store(study.results).folder(run.run_id))
+            if not (new.arrays or (kept and kept.arrays)):
                 done.warnings.append(f"{run.spec.label} has no predictions here, so only its summary is packed.")
-    if not predictions and any(out.glob("*.npz")):
-        done.warnings.append(f"{out} still holds single images' scores from `--predictions`, in its .npz files.")
+        if not kept:
+            done.counts["new"] += 1
+            new.write(out)
+        elif merged := done.merge(kept.run, new.run, out, is_update=bool(new.arrays and not kept.arrays)):
+            Packed(merged, new.arrays or kept.arrays).write(out)
+    if not predictions and any(out.glob("*.xz")):
+        done.warnings.append(f"{out} still holds single images' scores from `--predictions`, in its .xz files.")
     return done
 
 
-def _in_order_of_standing(results: Results, packed: Mapping[str, Summary | None]) -> list[Summary]:
+def _in_order_of_standing(results: Results, packed: Mapping[str, Packed | None]) -> list[Summary]:
     """A recipient goes by the times alone, so the runs that are current here must be the last that were asked for."""
 
     def time_of(run: Summary) -> float:
-        return max(run.asked or run.ended, (packed[run.run_id] or run).asked)
+        return max(run.asked or run.ended, kept.run.asked if (kept := packed[run.run_id]) else 0)
 
     outdated = results.standing.superseded | results.standing.other_version
     runs = [run for run in results.runs if run.run_id in packed]
@@ -89,20 +90,17 @@ def _in_order_of_standing(results: Results, packed: Mapping[str, Summary | None]
 
 def unpack(source: Path, store: Store) -> Transfer:
     """Raises `InputError`, and changes nothing, if one of the pack's files cannot be read."""
-    files = [source] if source.is_file() else sorted(path for path in source.glob("*.json") if path.name[0] != ".")
-    if not files:
+    if not (files := [source] if source.is_file() else packed_files(source)):
         raise InputError(f"{source} is no pack: it holds no .json file. Give the folder that `bench pack` wrote.")
-    problems, runs, archives, done = Problems(), [], {}, Transfer()
+    problems, runs, done = Problems(), [], Transfer()
     for file in files:
         with problems.collect():
-            runs.append(run := read_packed(file))
-            if (archive := file.with_suffix(".npz")).exists():
-                archives[run.run_id] = checked_archive(archive, run)
+            runs.append(read_packed(file, [Reading(Rule.LAST)]))  # which tries any predictions
     problems.raise_any()
     store.survey()  # refuses a results folder of a newer format
     remove_scratch_files(store.path / "runs")
     requests = store.requests()
-    for run in runs:
+    for run, arrays in runs:
         folder = store.folder(run.run_id)
         if not folder.path.exists():
             folder.unpack(run)
@@ -119,11 +117,6 @@ def unpack(source: Path, store: Store) -> Transfer:
                 if new.evaluations != kept.evaluations:
                     folder.add_evaluations(*new.evaluations)
                 store.note_requests({run.spec.cell_id: new.swept} if new.swept is not None else {}, is_asked=False)
-        if (
-            run.run_id in archives
-            and folder.is_unpacked()
-            and folder.is_done()
-            and folder.packed_summary().has_numbers_of(run)
-        ):
-            write_bytes(folder.packed_predictions_file, archives[run.run_id].read_bytes())
+        if arrays and folder.is_unpacked() and folder.is_done() and folder.packed_summary().has_numbers_of(run):
+            save_arrays(folder.packed_predictions_file, arrays)
     return done

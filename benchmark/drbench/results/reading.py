@@ -44,10 +44,11 @@ def read_results(study: Study, readings: Sequence[Reading] = ()) -> Results:
             runs.append(private_summary(folder, requests, readings))
         except InputError as error:
             warnings.append(f"{folder.spec.label} is left out: {error}")
-    if not folders and (files := sorted(store.path.glob("[0-9a-f]" * 16 + ".json"))):
-        from drbench.results.predictions import read_packed  # imports SciPy
+    if not folders:
+        from drbench.results.archives import packed_files, read_packed  # imports SciPy
 
-        runs = [read_packed(file, readings) for file in files]
+        packed = (read_packed(file, readings).run for file in packed_files(store.path, "[0-9a-f]" * 16))
+        runs = [*{run.run_id: run for run in packed}.values()]
     if tracking_server():
         from drbench.tracking.tracker import server_summaries  # importing MLflow takes seconds
 

@@ -51,7 +51,7 @@ _MAX_ARRAY_BYTES = 1 << 22
 _COUNTS = ("reported_images", "diverged_fits", "epoch", "epoch_code", "epoch_last")
 
 
-def _packed(array: NDArray[Any]) -> list[object]:
+def packed_array(array: NDArray[Any]) -> list[object]:
     stored = array.astype("<i4") if array.dtype.kind == "i" else np.rint(array * FRACTION_STEPS).astype("<i2")
     return [len(stored), base64.b64encode(zlib.compress(stored.tobytes())).decode()]
 
@@ -76,7 +76,7 @@ def _fractions(*shape: int) -> PlainValidator:
     return PlainValidator(partial(_unpacked, shape=shape))
 
 
-_PACKED = PlainSerializer(_packed)
+_PACKED = PlainSerializer(packed_array)
 Fraction = Annotated[float, Field(ge=-1.001, le=1.001)]  # with room for the rounding of 32-bit sums
 Share = Annotated[float, Field(ge=0, le=1)]
 Estimate = tuple[Fraction, Fraction, Fraction]
@@ -247,12 +247,15 @@ class Summary:
     def merged_with(self, arriving: "Summary") -> "Summary":
         """The one rule for two summaries of a run that have the same numbers.
 
-        The arriving measures replace these if they are of the same training and no fewer. What `bench eval` found
-        and what the run was asked for add up.
+        The arriving measures replace these if they are of the same training and no fewer. Their readings, what
+        `bench eval` found and what the run was asked for add up.
         """
         is_update = arriving.first_epoch_ended == self.first_epoch_ended and arriving._detail() >= self._detail()
+        merged = arriving if is_update or (arriving.evidence and not self.evidence) else self
+        has_same_images = (self.seen_images, self.clusters) == (merged.seen_images, merged.clusters)
         return replace(
-            arriving if is_update or (arriving.evidence and not self.evidence) else self,
+            merged,
+            evidence=dict(sorted(((self.evidence if has_same_images else {}) | merged.evidence).items())),
             evaluations=latest_evaluations([*self.evaluations, *arriving.evaluations]),
             swept=fewest_swept(self.swept, arriving.swept),
             asked=max(self.asked, arriving.asked),
@@ -301,8 +304,8 @@ class Summary:
             (f"test_{key}", value, *ranges[key]) for key in ("qwk", "f1") for value in self.curves[f"test_{key}"]
         ]
         numbers += [(key, getattr(each, key), *ranges[key]) for each in self.evaluations for key in ("qwk", "f1")]
-        if self.evidence and not all(map(self.read, map(Reading, Rule))):
-            raise ValueError("its evidence lacks a rule")
+        if self.evidence and not self.read(Reading()):
+            raise ValueError("its evidence lacks the default rule")
         for each in self.evidence.values():
             numbers += [(key, value, *ranges[key]) for key, value in each.metrics.items() if key in ranges]
             numbers.append(("the number of tested metrics", len(each.tested), 2, len(each.resampled)))
