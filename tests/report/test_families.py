@@ -179,3 +179,20 @@ def test_the_effects_are_ranked_by_size_and_each_has_its_own_cause(store):
     words = [found[name].judgements["qwk"].verdict for name in ("batch_size", "Backbone")]
     assert words == ["worse", "equivalent"] and found["Loss"].judgements["qwk"].tests == 5
     assert "\nChange & " in latex_table(effects_table(verdicts.comparison, list(found.values())))
+
+
+def test_the_ordinal_losses_are_tested_against_cross_entropy_and_so_is_their_lead_with_fewer_labels(store):
+    for method, noises in {"mse": (0.8, 0.9), "corn": (0.7, 0.9), "ce": (0.8, 1.6), "focal": (0.8, 3.0)}.items():
+        add_row(store, method, noises[0])
+        add_row(store, method, noises[1], overrides={"train_fraction": 0.25}, swept=["train_fraction"])
+    verdicts, by_ce = verdicts_of(store), verdicts_of(store, baseline="ce")
+    ours, theirs = (
+        {e.row: e.judgements[None, "qwk"].p for e in own} for own in (verdicts.against_unordered, by_ce.contrasts)
+    )
+    assert ours == theirs and len(ours) == 3 and by_ce.against_unordered == []
+    assert "CORN† vs CE†" in markdown(next(each for each in verdict_tables(verdicts) if each.name == "order-paper"))
+
+    [found] = (each.judgements["qwk"] for each in effects_of(verdicts) if each.label.startswith("Ordinal"))
+    losses = overall(settings_frame([verdicts])).query("method == baseline").set_index("method").shared_difference
+    assert found.difference.estimate == pytest.approx(losses[["mse", "corn"]].mean() - losses["ce"])
+    assert found.verdict == "better"

@@ -29,6 +29,7 @@ _POOLING_NOTE = "The sources share targets, so each target is resampled once, an
 _LOST = "not after correction"
 _SHARED_NOTE = "Same decoder: the same test with both rows read by the decoder rescaled."
 _CAPTION = "Paired differences from the baseline."
+_ORDER_CAPTION = "Paired differences from cross-entropy, which ignores that order, over the datasets that both have."
 _ERRORS_CAPTION = (
     f"{_CAPTION} A lower MAE is better. A point of it is a hundredth of a grade, as when one image in a hundred is one "
     "grade further off."
@@ -51,8 +52,10 @@ def verdict_tables(verdicts: Verdicts) -> list[Table]:
     labelled = [(_versus(comparison, each), each) for each in verdicts.contrasts]
     parts = _parts(comparison.datasets, labelled)
     by_dataset = [(title, name, own) for title, name, own in parts if name]
+    against_unordered = [("", None, [(_versus(comparison, each), each) for each in verdicts.against_unordered])]
     return [
         _headline(comparison, labelled),
+        _table(comparison, "order", "Does the order of the grades help?", _ORDER_CAPTION, against_unordered),
         _against_rivals(comparison, verdicts.against_rivals),
         _table(comparison, "differences-by-dataset", "Differences on each dataset", _CAPTION, by_dataset),
         _table(comparison, "errors", "Differences in MAE and accuracy", _ERRORS_CAPTION, parts, metrics=ERROR_METRICS),

@@ -1,5 +1,6 @@
 """What matters: how much the decoder, the loss, each swept setting and the backbone change the results."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,20 +14,23 @@ from drbench.report.grid import Comparison
 from drbench.report.handicaps import FLOORS
 from drbench.report.statistics import Difference, Judgement, average, judge_family, paired_difference
 from drbench.report.table import Column, Entry, Row, Section, Table, in_points
-from drbench.report.verdicts import Verdicts
+from drbench.report.verdicts import UNORDERED, Verdicts
 
 EFFECTS_CAPTION = (
     "What each change gains in points, the largest in QWK first: the mean over the methods that had it and over the "
     "datasets that all changes share, if any, with uncorrected 95% intervals. The verdicts are corrected for all of "
     "them and for every loss, since the one that is shown was picked for its lead."
 )
+_LABEL_SETTINGS = ("train_fraction", "label_noise")
+"""Ordinal losses are said to help most with few or noisy labels, so for these the change in their lead is tested."""
+_IGNORE_ORDER = (UNORDERED, "focal", *FLOORS)
 
 
 @dataclass
 class Effect:
     label: str
-    pairs: list[tuple[RowKey, RowKey]]
-    """Each method's row with the change, and without it."""
+    pairs: list[tuple[RowKey, ...]]
+    """Each method's row with the change, and without it. Any further two are added and subtracted likewise."""
     readings: tuple[str, str] = ("", "")
     """The prefix of the metrics on each side."""
     is_method: bool = False
@@ -75,11 +79,16 @@ def _candidates(verdicts: Verdicts) -> Iterator[Effect]:
         kind, prefix = ("Loss", SHARED) if reread else ("Loss and decoder", "")
         if not (each.inequality or each.row.method in FLOORS):
             yield Effect(f"{kind}: {ours} vs {theirs}", [(each.row, each.baseline)], (prefix, prefix), is_method=True)
-    changes = defaultdict(list)
+    changes, of_labels = defaultdict[str, list[tuple[RowKey, ...]]](list), {}
     for tests, each in ((own, each) for own in verdicts.settings for each in own.between_values):
         ours, theirs = (show(tests.values[row]) for row in (each.row, each.baseline))
         held = comparison.detail(RowKey("", tests.sweep.backbone, tests.sweep.held), with_backbone=False)
-        changes[f"{tests.sweep.key}: {ours} vs {theirs}{held}"].append((each.row, each.baseline))
+        changes[label := f"{tests.sweep.key}: {ours} vs {theirs}{held}"].append((each.row, each.baseline))
+        of_labels |= {label: changes[label]} if tests.sweep.key in _LABEL_SETTINGS else {}
+    for label, pairs in of_labels.items():
+        for unordered in (pair for pair in pairs if pair[0].method == UNORDERED):
+            ordinal = [(*pair, *unordered[::-1]) for pair in pairs if pair[0].method not in _IGNORE_ORDER]
+            yield Effect(f"Ordinal losses' lead over CE at {label}", ordinal, (SHARED, SHARED))
     for row in (row for row in comparison.rows if row.backbone != main and replace(row, backbone=main) in rows):
         label = f"Backbone: {comparison.backbones[row.backbone]} vs {comparison.backbones[main]}"
         changes[label] += [(row, replace(row, backbone=main))] if row in comparison.trained_rows else []
@@ -91,12 +100,14 @@ def _differences(comparison: Comparison, effect: Effect) -> dict[str, dict[str, 
     found = {}
     for name in comparison.datasets:
         pairs = []
-        for ours, theirs in ([comparison.cells.get((row, name)) for row in pair] for pair in effect.pairs):
-            if ours and theirs and ours.left_out == theirs.left_out:
-                sides = zip((ours, theirs), effect.readings, strict=True)
-                first, second = ({key: cell.estimates[prefix + key] for key in METRICS} for cell, prefix in sides)
-                if len(seeds := first["qwk"].keys() & second["qwk"].keys()) > 1:
-                    pairs.append({seed: [first[key][seed] - second[key][seed] for key in METRICS] for seed in seeds})
+        for rows in (rows for rows in effect.pairs if all((row, name) in comparison.cells for row in rows)):
+            cells = [comparison.cells[row, name] for row in rows]
+            sides = zip(cells, itertools.cycle(effect.readings))
+            terms = [[cell.estimates[prefix + key] for key in METRICS] for cell, prefix in sides]
+            seeds = set.intersection(*({*each[0]} for each in terms))
+            if len(seeds) > 1 and len({cell.left_out for cell in cells}) == 1:
+                by_seed = {n: np.array([[own[n] for own in each] for each in terms]) for n in seeds}
+                pairs.append({n: (own[::2] - own[1::2]).sum(axis=0) for n, own in by_seed.items()})
         if pairs and len(seeds := set.intersection(*map(set, pairs))) > 1:
             means = zip(
                 METRICS, np.mean([[own[n] for n in sorted(seeds)] for own in pairs], 0).swapaxes(0, 1), strict=True

@@ -23,6 +23,8 @@ from drbench_datasets.files import fold
 
 ERROR_METRICS = {"mae": "MAE", "accuracy": "Accuracy"}
 TESTED_METRICS = METRICS | ERROR_METRICS
+UNORDERED = "ce"
+"""The method that shows what the order of the grades is worth, since it ignores it."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,12 @@ class Verdicts:
         """The row of `--method` minus each other one."""
         found = self._opposite(self.own_choice, across_backbones=True) if self.own_choice else []
         return self.family("one method against its rivals", [(ours, rival) for rival, ours in found])
+
+    @cached_property
+    def against_unordered(self) -> list[Contrast]:
+        """Each row minus cross-entropy, unless that is the baseline."""
+        pairs = self._opposite(Choice(UNORDERED)) if self.baseline != UNORDERED else []
+        return self.family("the rows against cross-entropy", pairs)
 
     @cached_property
     def pairs(self) -> list[Contrast]:
