@@ -37,8 +37,8 @@ from drbench.results.folder import Job
 from drbench.results.store import Store
 from drbench.training.saving import FitSaver
 from drbench.training.worker import work
-from drbench_datasets.cards import Card
-from drbench_datasets.dataset import Dataset, Sample
+from drbench_datasets.cards import Card, Sample
+from drbench_datasets.dataset import Dataset
 from drbench_datasets.errors import DataError
 from drbench_datasets.files import write_json
 from drbench_datasets.images import save
@@ -342,10 +342,10 @@ def measure(command, folder):
     return time.perf_counter() - started, peak / 1e6
 
 
-def unpack_release(folder):
-    """The source of the first release."""
+def unpack_release(folder, commit="d09c2ec", *paths):
+    """The files of a release, by default the first."""
     folder.mkdir()
-    archive = subprocess.run(["git", "archive", "d09c2ec"], cwd=REPOSITORY, capture_output=True, check=True)
+    archive = subprocess.run(["git", "archive", commit, *paths], cwd=REPOSITORY, capture_output=True, check=True)
     subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
     return folder
 

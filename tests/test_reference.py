@@ -1,8 +1,5 @@
 """`make reference` gives the tables and the figure that the manual shows of the packed runs."""
 
-import gzip
-import io
-import json
 import re
 import shutil
 import subprocess
@@ -18,7 +15,7 @@ from drbench.plan.study import read_study
 from drbench.report.table import number, over_seeds
 from drbench.results.summary import Summary
 from drbench_methods.registry import registry
-from support import REPOSITORY, command
+from support import REPOSITORY
 
 PACK = REPOSITORY / "results/reference"
 DATASETS = {"aptos": "APTOS", "idrid": "IDRiD", "messidor2-part": "Messidor-2 part"}
@@ -104,20 +101,6 @@ TABLES = {
 @pytest.mark.parametrize(("page", "table"), TABLES.values(), ids=TABLES)
 def test_a_table_of_the_manual_is_that_of_the_pack(report, page, table):
     assert table(report) in (REPOSITORY / page).read_text()
-
-
-def test_as_published_every_csv_file_has_the_rows_and_numbers_that_7c89499_gave(tmp_path):
-    """But for the corrected p-values, the verdicts that follow from them, and the ranks, which have been redefined."""
-    frozen = json.loads(gzip.decompress((REPOSITORY / "tests/guards/reference_numbers.json.gz").read_bytes()))
-    command("report", "--results", PACK, "--out", tmp_path, "--as-published")
-    for name, text in ((name, text) for name, text in frozen.items() if "/ranks-" not in name):
-        expected, found = pd.read_csv(io.StringIO(text)), pd.read_csv(tmp_path / name)
-        if "metric" in expected:
-            found = found[found.metric.isin(expected.metric)].reset_index(drop=True)
-        if "differences-by-dataset" in name:
-            found = found.rename(columns=lambda column: column.replace(" Difference", ""))
-        kept = [column for column in expected if not re.fullmatch(r"p|.*([Vv]erdict|\(Holm\)|Needs more)", column)]
-        pd.testing.assert_frame_equal(found[kept], expected[kept], check_dtype=False, rtol=1e-6, atol=1e-12, obj=name)
 
 
 def test_the_manuals_figures_are_those_of_the_pack(report):

@@ -156,7 +156,7 @@ def predictions(
     """A row for each test image that the report counts, at its own fold's epoch. `run` is a unique prefix of an id."""
     import pandas as pd
 
-    from drbench.results.predictions import image_columns
+    from drbench.results.summarising import image_columns
 
     study = read_study(results=results, select=select, decode=decode, as_published=as_published)
     folder = Store(study.results).find(run)

@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from drbench_datasets import copies
-from drbench_datasets.crop import crop_fundus, looks_like_fundus
+from drbench_datasets.crop import crop_fundus
+from drbench_datasets.fundus import looks_like_fundus
 from drbench_datasets.images import IMAGE_SUFFIXES, decode, files_under
 
 SAMPLE = 100

@@ -18,7 +18,7 @@ from drbench.inference.model import Graded, Picture, Reader, TrainedModel, grade
 from drbench.results.folder import save_arrays
 from drbench.training.device import Compute, is_out_of_memory, require_device
 from drbench.training.trainer import image_keys
-from drbench_datasets.crop import CROP_SIDE
+from drbench_datasets.cards import CROP_SIDE
 from drbench_datasets.errors import DataError, abridged
 from drbench_datasets.files import fold
 from drbench_datasets.images import Pixels, Warn, find_photographs, save

@@ -22,8 +22,8 @@ from drbench.training.caches import CHUNK_ROWS, PrefixFeed, as_array, place_rows
 from drbench.training.device import Compute, require_device
 from drbench.training.speedups import quicken_backward
 from drbench.training.trainer import Trainer
-from drbench_datasets.cards import GRADE_FOLDERS, Card
-from drbench_datasets.dataset import Dataset, Sample
+from drbench_datasets.cards import GRADE_FOLDERS, Card, Sample
+from drbench_datasets.dataset import Dataset
 from drbench_datasets.protocols import protocol_of
 from drbench_datasets.root import Root
 

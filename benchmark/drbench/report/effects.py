@@ -25,11 +25,13 @@ _LABEL_SETTINGS = ("train_fraction", "label_noise")
 """Ordinal losses are said to help most with few or noisy labels, so for these the change in their lead is tested."""
 _IGNORE_ORDER = (UNORDERED, "focal", *FLOORS)
 
+_Pairs = list[tuple[RowKey, ...]]
+
 
 @dataclass
 class Effect:
     label: str
-    pairs: list[tuple[RowKey, ...]]
+    pairs: _Pairs
     """Each method's row with the change, and without it. Any further two are added and subtracted likewise."""
     readings: tuple[str, str] = ("", "")
     """The prefix of the metrics on each side."""
@@ -79,7 +81,7 @@ def _candidates(verdicts: Verdicts) -> Iterator[Effect]:
         kind, prefix = ("Loss", SHARED) if reread else ("Loss and decoder", "")
         if not (each.inequality or each.row.method in FLOORS):
             yield Effect(f"{kind}: {ours} vs {theirs}", [(each.row, each.baseline)], (prefix, prefix), is_method=True)
-    changes, of_labels = defaultdict[str, list[tuple[RowKey, ...]]](list), {}
+    changes, of_labels = defaultdict[str, _Pairs](list), dict[str, _Pairs]()
     for tests, each in ((own, each) for own in verdicts.settings for each in own.between_values):
         ours, theirs = (show(tests.values[row]) for row in (each.row, each.baseline))
         held = comparison.detail(RowKey("", tests.sweep.backbone, tests.sweep.held), with_backbone=False)

@@ -18,8 +18,8 @@ from drbench.report.formats import to_csv
 from drbench.report.grid import Comparison
 from drbench.report.sheet import slug
 from drbench.report.subgroups import data_roots
-from drbench.results.predictions import image_columns
 from drbench.results.store import Store
+from drbench.results.summarising import image_columns
 from drbench_datasets.files import FileFinder
 from drbench_datasets.images import decode
 from drbench_datasets.root import Root

@@ -8,8 +8,9 @@ import numpy as np
 from drbench.core.spec import RunSpec
 from drbench.results.folder import RunFolder
 from drbench_datasets.caches import Array
+from drbench_datasets.cards import Sample
 from drbench_datasets.copies import families
-from drbench_datasets.dataset import Dataset, Sample
+from drbench_datasets.dataset import Dataset
 from drbench_datasets.protocols import Split, data_digest, ranges_of, seen_images
 from drbench_datasets.splitting import group_numbers
 

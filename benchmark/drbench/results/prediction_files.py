@@ -14,7 +14,7 @@ from drbench_datasets.adding.columns import Layout
 from drbench_datasets.adding.labels import TableOptions
 from drbench_datasets.adding.sheets import HEADERS, Column, Header, find_header, indices_named
 from drbench_datasets.caches import Array
-from drbench_datasets.dataset import Sample
+from drbench_datasets.cards import Sample
 from drbench_datasets.errors import abridged
 from drbench_datasets.files import fold
 from drbench_datasets.images import name_key

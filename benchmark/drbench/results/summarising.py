@@ -16,6 +16,7 @@ from drbench.results import migrate
 from drbench.results.evidence import Examiner
 from drbench.results.facts import as_trained_on, facts_of, facts_of_tested
 from drbench.results.folder import RunFolder, load_arrays, save_arrays
+from drbench.results.readings import read
 from drbench.results.store import Store, corrections_file
 from drbench.results.summary import Summary, chosen_key, public_environment, public_spec, without_paths
 from drbench_datasets.caches import Array
@@ -80,6 +81,18 @@ def stored_predictions(folder: RunFolder) -> dict[str, Array] | None:
     elif "seen" not in stored and protocol_of(folder.spec.protocol).has_folds:
         stored["seen"] = np.zeros(len(stored["truth"]), bool)
     return stored
+
+
+def image_columns(folder: RunFolder, reading: Reading) -> dict[str, Array] | None:
+    """A row for each test image that the reading counts, in its first division. None without named predictions."""
+    if not (stored := stored_predictions(folder)) or "image" not in stored:
+        return None
+    division = read(stored, reading, folder.spec.description.num_grades)[0]
+    test = division.test
+    columns = {"image": stored["image"][test.rows], "truth": test.truth, "grade": test.grades, "score": test.scores}
+    if test.probabilities is not None:
+        columns |= {f"p{grade}": column for grade, column in enumerate(test.probabilities.T)}
+    return columns | {"split": test.splits, "epoch": np.array(division.epochs)[test.splits]}
 
 
 def seen_and_clusters(stored: Mapping[str, Array]) -> tuple[int | None, str]:

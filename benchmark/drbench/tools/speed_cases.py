@@ -40,9 +40,9 @@ from drbench.training.run import activity_writer
 from drbench.training.speedups import Compiler, is_worthwhile, quicken_backward
 from drbench.training.trainer import Trainer
 from drbench_datasets.caches import Array
-from drbench_datasets.cards import GRADE_FOLDERS, Card, Entry
-from drbench_datasets.crop import CROP_SIDE, PREPROCESSORS
-from drbench_datasets.dataset import Dataset, Sample, load_dataset
+from drbench_datasets.cards import CROP_SIDE, GRADE_FOLDERS, Card, Entry, Sample
+from drbench_datasets.crop import PREPROCESSORS
+from drbench_datasets.dataset import Dataset, load_dataset
 from drbench_datasets.images import resize, save
 from drbench_datasets.parallel import on_all_cores
 from drbench_datasets.prepare import draw_fundus

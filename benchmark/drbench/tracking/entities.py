@@ -15,7 +15,7 @@ from drbench.core.settings import describe, show
 from drbench.core.spec import RunSpec
 from drbench.core.wording import path_for_csv
 from drbench.results.folder import RunFolder
-from drbench.results.predictions import image_columns
+from drbench.results.summarising import image_columns
 from drbench.results.summary import CURVES, Summary, chosen_key
 
 SUMMARY = "summary.json"
