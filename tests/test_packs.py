@@ -96,7 +96,7 @@ def test_a_pack_names_no_image_patient_user_or_path_and_keeps_the_id(places, tmp
         f"bench run --methods mine --data={tmp_path} --account lab7 --plugin {plugin} --set table={tmp_path}/x"
     )
     folder.spec_file.write_text(json.dumps(stored))
-    folder.note_environment({"user_git_commit": "c0ffee", "slurm_job_id": "424242"})
+    folder.note_environment({"user_git_commit": "c0ffee", "git_commit": "c0ffee", "slurm_job_id": "424242"})
     pack(places.store, tmp_path / "pack")
     [file] = (tmp_path / "pack").iterdir()
     run = Summary.from_text(file.read_bytes(), file)

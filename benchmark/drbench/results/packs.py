@@ -56,7 +56,7 @@ def pack(study: Study, out: Path, *, predictions: bool = False) -> Transfer:
         except InputError as error:
             done.leave_alone(f"{error} Or delete it, and pack again.")
     for run in _in_order_of_standing(results, packed):
-        kept, new = packed[run.run_id], Packed(replace(run, spec=public_spec(run.spec)), {})
+        kept, new = packed[run.run_id], Packed(_anonymous(run), {})
         if not run.evidence:
             done.warnings.append(f"{run.spec.label} has no readable predictions, so its summary supports no verdict.")
         elif predictions or (kept and kept.arrays):
@@ -71,6 +71,12 @@ def pack(study: Study, out: Path, *, predictions: bool = False) -> Transfer:
     if not predictions and any(out.glob("*.xz")):
         done.warnings.append(f"{out} still holds single images' scores from `--predictions`, in its .xz files.")
     return done
+
+
+def _anonymous(run: Summary) -> Summary:
+    """Without drbench's own commit either, which is the author's if she works in a fork."""
+    environment = {key: value for key, value in run.environment.items() if not key.endswith("git_commit")}
+    return replace(run, spec=public_spec(run.spec), environment=environment)
 
 
 def _in_order_of_standing(results: Results, packed: Mapping[str, Packed | None]) -> list[Summary]:
