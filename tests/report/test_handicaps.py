@@ -8,8 +8,11 @@ import pytest
 from drbench import api
 from drbench.core.catalogue import TRAINING_KEYS
 from drbench.core.spec import Recipe
+from drbench.plan.study import read_study
 from drbench.report.cells import RowKey
 from drbench.report.handicaps import Handicap, handicap_notes
+from drbench.report.redo import redo
+from drbench.report.verdicts import judge
 from support import made_up_spec, report_on, request, store_predictions
 
 TRUTH = np.arange(200) % 5
@@ -69,6 +72,7 @@ def test_runs_from_before_a_profile_changed_are_not_passed_off_as_todays(store):
     add(store, "mse", SETTLED, profile="laptop")
     add(store, "corn", SETTLED, profile="laptop")
     assert list(api.compare(results=store.path).overrides.unique()) == [""]
+    assert 'start = "random"' in redo(judge(read_study(results=store.path))[1])[0]["study.toml"]
     add(store, "mse", SETTLED, Recipe(epochs=4, start="grades"), profile="laptop")
     [test] = api.compare(results=store.path).query("dataset == 'all' and metric == 'qwk'").itertuples()
     assert (test.method, test.overrides, test.baseline_overrides) == ("corn", "start=random", "start=random")

@@ -15,6 +15,7 @@ from drbench.report.domains import current_evaluations, transfer_scores
 from drbench.report.grid import Comparison
 from drbench.report.paper import expected_rows, follows_paper, table_datasets
 from drbench.report.verdicts import Verdicts
+from drbench.results.versions import earlier_defaults
 from drbench_datasets.cards import CARDS
 from drbench_datasets.protocols import GDRBENCH, GDRBENCH_DOMAINS
 
@@ -119,6 +120,9 @@ def _studies_of(comparison: Comparison) -> Iterator[Study]:
 
 
 def _study(comparison: Comparison, grid: _Grid, methods: Mapping[str, _Settings]) -> Study:
+    earlier = [{*earlier_defaults(cell.spec).items()} for cell in comparison.cells_of(comparison.trained_rows)]
+    recipe = dict(_settings_of(tuple(sorted(set.intersection(*earlier or [set()])))))
+    methods = {method: tuple((recipe | dict(own)).items()) for method, own in methods.items()}
     (backbone, datasets, seeds), shared = grid, set.intersection(*map(set, methods.values()))
     settings = dict.fromkeys(
         Assignment("" if (key, values) in shared else method, key, _public(key, values))

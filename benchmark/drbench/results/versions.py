@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from drbench.core.catalogue import PROFILES
-from drbench.core.settings import differences
+from drbench.core.settings import Value, differences
 from drbench.core.spec import WEIGHTS, RunSpec
 from drbench.results.store import Request
 from drbench_datasets.files import fold
@@ -99,6 +99,12 @@ def with_comparable_overrides(specs: Collection[RunSpec]) -> list[RunSpec]:
     return _with_earlier_defaults(_without_usual_weights(specs))
 
 
+def earlier_defaults(spec: RunSpec) -> dict[str, Value]:
+    """A run's values of the settings that its profile has gained since, where they differ from the profile's."""
+    usual = PROFILES[spec.profile].settings if spec.profile in PROFILES and not spec.description.imported else {}
+    return differences({key: spec.settings[key] for key in usual if key not in spec.description.settings}, usual)
+
+
 def _with_earlier_defaults(specs: Collection[RunSpec]) -> list[RunSpec]:
     """Beside later runs, a run from before its profile gained a setting shows that it has another value of it."""
     known = {
@@ -106,9 +112,8 @@ def _with_earlier_defaults(specs: Collection[RunSpec]) -> list[RunSpec]:
     }
     found = []
     for spec in specs:
-        about, usual = spec.description, PROFILES[spec.profile].settings if spec.profile in PROFILES else {}
-        later = [key for key in usual if key not in about.settings and (table_of(spec), key) in known]
-        earlier = {} if about.imported else differences({key: spec.settings[key] for key in later}, usual)
+        about = spec.description
+        earlier = {key: value for key, value in earlier_defaults(spec).items() if (table_of(spec), key) in known}
         overrides = {**about.overrides, **earlier}
         found.append(replace(spec, description=replace(about, overrides=overrides)) if earlier else spec)
     return found
