@@ -103,7 +103,8 @@ def run(
             output.print_json(run_records(runner.places.store, folders))
         if asked.executor == "local":
             _require_finished(folders)
-            output.note("`bench report` makes the tables, and `bench ui` opens MLflow.")
+            own = f" --study {shlex.quote(str(asked.file))}" if asked.file else ""
+            output.note(f"`bench report{own}` makes the tables, and `bench ui` opens MLflow.")
 
 
 def demo(

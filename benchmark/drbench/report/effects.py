@@ -73,14 +73,17 @@ def effects_table(comparison: Comparison, effects: Sequence[Effect]) -> Table:
 def _candidates(verdicts: Verdicts) -> Iterator[Effect]:
     comparison, main = verdicts.comparison, verdicts.comparison.main_backbone
     rows = [row for row in comparison.rows_on(main) if row in comparison.trained_rows]
+    rows = [row for row in rows if any(len(cell.runs) > 1 for cell in comparison.cells_of([row]))]
     reread = [row for row in rows if any(cell.estimates[SHARED + "qwk"] for cell in comparison.cells_of([row]))]
     if shows_shared(comparison):
         yield Effect("Decoder: rescaled vs own", [(row, row) for row in reread], (SHARED, ""))
     for each in (each for each in verdicts.contrasts if {each.row, each.baseline} <= {*(reread or rows)}):
         ours, theirs = (comparison.label(row, among=rows) for row in (each.row, each.baseline))
-        kind, prefix = ("Loss", SHARED) if reread else ("Loss and decoder", "")
+        label, prefix = ("Loss: {}, same decoder", SHARED) if reread else ("Loss and decoder: {}", "")
         if not (each.inequality or each.row.method in FLOORS):
-            yield Effect(f"{kind}: {ours} vs {theirs}", [(each.row, each.baseline)], (prefix, prefix), is_method=True)
+            yield Effect(
+                label.format(f"{ours} vs {theirs}"), [(each.row, each.baseline)], (prefix, prefix), is_method=True
+            )
     changes, of_labels = defaultdict[str, _Pairs](list), dict[str, _Pairs]()
     for tests, each in ((own, each) for own in verdicts.settings for each in own.between_values):
         ours, theirs = (show(tests.values[row]) for row in (each.row, each.baseline))

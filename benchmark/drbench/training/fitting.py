@@ -78,7 +78,7 @@ class Fitter:
         spec = self.folder.spec
         name = f"Split {number}, trial {trial}" if spec.fit_count > 1 else None
         if name:
-            logger.info("%s: %s", name, describe(drawn) or "nothing drawn")
+            logger.info("%s: %s", name, describe(drawn) or "default settings")
         trainer = self._trainer(split, drawn)
         saver = FitSaver(self.folder, trainer, completed.keep_weights, name)
         saver.resume()
