@@ -1,4 +1,4 @@
-"""`make reference` gives the tables and the figure that the manual shows of the packed runs."""
+"""`make reference` gives the numbers and the figure that the README and the reference study's page show."""
 
 import re
 import shutil
@@ -10,15 +10,19 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
+from drbench.core.fits import Reading
 from drbench.plan.cells import Membership, missing_runs
 from drbench.plan.study import read_study
 from drbench.report.table import number, over_seeds
-from drbench.results.summary import Summary
+from drbench.results.archives import packed_files, read_packed
 from drbench_methods.registry import registry
 from support import REPOSITORY
 
 PACK = REPOSITORY / "results/reference"
-DATASETS = {"aptos": "APTOS", "idrid": "IDRiD", "messidor2-part": "Messidor-2 part"}
+DATASETS = {"aptos": "APTOS", "deepdr": "DeepDRiD", "idrid": "IDRiD", "messidor2-part": "Messidor-2 part"}
+HEADLINE = ["mse", "corn", "gol", "dodr", "rnc", "ce", "orcnn", "coral", "meanvar", "ridge"]
+MEDIAN = Reading(decode="median")
+PAGES = "README.md", "docs/reference.md"
 
 
 @pytest.fixture(scope="module")
@@ -37,74 +41,116 @@ def title(method):
     return registry()[method].preset.title.replace("w/o", "D-ODR w/o")
 
 
-def headings(columns):
-    return [f"{DATASETS[name]} {metric.upper()}" for name, metric in columns]
+def with_verdict(estimate, low, high, verdict):
+    size, low, high = (number(each, signed=True) if pd.notna(each) else "" for each in (estimate, low, high))
+    remark = {"cannot tell": "", "equivalent": " equivalent"}.get(verdict, f" **{verdict}**")
+    return f"{size} [{low}, {high}]{remark}" if low else "–"
 
 
-def means(runs, columns):
-    return [over_seeds([*runs[runs.dataset == name][metric]]).plain for name, metric in columns]
+def from_table(row, group):
+    return with_verdict(
+        *(row[f"{group} {name}"] for name in ("Difference", "Difference low", "Difference high", "Verdict"))
+    )
 
 
-def comparison(report, query, metrics):
-    """Each method's means and its differences from MSE, with the best QWK first."""
-    runs, verdicts = (pd.read_csv(report / name).query(query) for name in ("runs.csv", "comparisons.csv"))
-    runs, verdicts = runs[runs.overrides.isna()], verdicts[verdicts.dataset == "all"].set_index(["method", "metric"])
-    columns = [(name, metric) for name in DATASETS if name in set(runs.dataset) for metric in metrics]
+class Study:
+    """The runs and tests of one profile, on one backbone."""
 
-    def difference(method, metric):
-        if (method, metric) not in verdicts.index:
+    def __init__(self, report, profile, backbone):
+        runs, tests = (pd.read_csv(report / name) for name in ("runs.csv", "comparisons.csv"))
+        runs = runs[(runs.profile == profile) & (runs.backbone == backbone)]
+        self.runs = runs[runs.overrides.fillna("").isin(["", "start=random"])]
+        tests = tests[(tests.profile == profile) & (tests.backbone == backbone) & (tests.dataset == "all")]
+        self.tests = tests.set_index(["method", "metric"])
+        lead = {"mse": 0, **self.tests.xs("qwk", level="metric").dropna(subset="low").difference}
+        self.ranked = sorted(set(self.runs.method), key=lambda method: (-lead.get(method, -1), method))
+
+    def values(self, method, dataset, metric="qwk"):
+        return [*self.runs[(self.runs.method == method) & (self.runs.dataset == dataset)][metric]]
+
+    def minus_mse(self, method, metric="qwk", prefix=""):
+        if (method, metric) not in self.tests.index:
             return ""
-        row = verdicts.loc[method, metric]
-        estimate, low, high = (number(100 * row[key], signed=True) for key in ("difference", "low", "high"))
-        remark = {"cannot tell": "", "equivalent": " equivalent"}.get(row.verdict, f" **{row.verdict}**")
-        return f"{estimate} [{low}, {high}]{remark}"
-
-    lead = {"mse": 0, **verdicts.xs("qwk", level="metric").difference}
-    ranked = sorted(set(runs.method), key=lambda method: (-lead.get(method, -1), method))
-    return markdown(
-        ["method", *headings(columns), "QWK − MSE's", "F1 − MSE's"],
-        *(
-            [
-                title(method),
-                *means(runs[runs.method == method], columns),
-                difference(method, "qwk"),
-                difference(method, "f1"),
-            ]
-            for method in ranked
-        ),
-    )
+        row = self.tests.loc[method, metric]
+        return with_verdict(
+            *(100 * row[prefix + key] for key in ("difference", "low", "high")), row[f"{prefix}verdict"]
+        )
 
 
-def settings(report):
-    """The means of MSE and CORN, as they are and with each setting of the `what-matters` studies."""
-    runs = pd.read_csv(report / "runs.csv").query("protocol == 'cv' and tune == 0").fillna({"overrides": ""})
-    columns = [(name, metric) for name in DATASETS for metric in ("qwk", "f1")]
-    return markdown(
-        ["method", *headings(columns)],
-        *(
-            [title(method) + words, *means(runs[(runs.method == method) & (runs.overrides == overrides)], columns)]
-            for method in ("mse", "corn")
-            for overrides, words in {"": "", "decode=thresholds": ", thresholds", "image_size=448": ", 448 px"}.items()
-        ),
-    )
+def minus_ce(report, method):
+    rows = pd.read_csv(report / "tables/order-frozen-cv.csv")
+    rows = rows[rows.model.str.match(re.escape(title(method)) + r"( \(DINOv2-S\))? vs")]
+    return from_table(rows.iloc[0], "QWK, same decoder") if len(rows) else ""
 
 
-TABLES = {
-    "methods": ("docs/reference.md", lambda report: comparison(report, "protocol == 'cv' and tune == 0", ["qwk"])),
-    "tuned": ("docs/reference.md", lambda report: comparison(report, "tune == 8", ["qwk"])),
-    "what-matters": ("docs/reference.md", settings),
-    "paper": ("docs/reference.md", lambda report: comparison(report, "profile == 'laptop'", ["qwk", "f1"])),
-    "hospitals": ("docs/reference.md", lambda report: comparison(report, "protocol == 'dg'", ["qwk"])),
-}
+def headline(report):
+    study = Study(report, "frozen", "dinov2-s")
+
+    def row(method):
+        mean = np.mean([np.mean(study.values(method, name)) for name in DATASETS])
+        tests = study.minus_mse(method), study.minus_mse(method, prefix="shared_"), minus_ce(report, method)
+        return [title(method), number(100 * mean), *tests]
+
+    header = ["method", "QWK", "minus MSE's", "the same, with one decoder", "minus CE's, with one decoder"]
+    return markdown(header, *(row(method) for method in study.ranked if method in HEADLINE))
 
 
-@pytest.mark.parametrize(("page", "table"), TABLES.values(), ids=TABLES)
+def methods(report):
+    study = Study(report, "frozen", "dinov2-s")
+
+    def row(method):
+        by_dataset = [study.values(method, name) for name in DATASETS]
+        means = [number(100 * np.mean(own)) if own else "–" for own in by_dataset]
+        tests = study.minus_mse(method), study.minus_mse(method, prefix="shared_"), minus_ce(report, method)
+        seeds = "" if min(map(len, by_dataset)) == 5 else f" (n={min(len(own) for own in by_dataset if own)})"
+        return [title(method) + seeds, *means, *tests, study.minus_mse(method, "f1")]
+
+    header = ["method", *DATASETS.values(), "− MSE", "− MSE, one decoder", "− CE, one decoder", "F1 − MSE's"]
+    return markdown(header, *map(row, study.ranked))
+
+
+def effects(report):
+    rows = pd.read_csv(report / "tables/effects-frozen-cv.csv").to_dict("records")
+    return markdown(["change", "QWK", "F1"], *([r["change"], from_table(r, "QWK"), from_table(r, "F1")] for r in rows))
+
+
+def fine_tuning(report):
+    study = Study(report, "laptop", "vit-b16")
+    names = [name for name in DATASETS if name in set(study.runs.dataset)]
+
+    def row(method):
+        means = [over_seeds(study.values(method, name)).plain for name in names]
+        return [title(method), *means, study.minus_mse(method), study.minus_mse(method, "f1")]
+
+    return markdown(["method", *map(DATASETS.get, names), "− MSE", "F1 − MSE's"], *map(row, study.ranked))
+
+
+TABLES = {headline: PAGES[0], methods: PAGES[1], effects: PAGES[1], fine_tuning: PAGES[1]}
+
+
+@pytest.mark.parametrize(("table", "page"), TABLES.items())
 def test_a_table_of_the_manual_is_that_of_the_pack(report, page, table):
     assert table(report) in (REPOSITORY / page).read_text()
 
 
-def test_the_manuals_figures_are_those_of_the_pack(report):
-    names = re.findall(r"\(\.\./reports/reference/(figures/.*?\.png)\)", (REPOSITORY / "docs/reference.md").read_text())
+@pytest.mark.parametrize("page", PAGES)
+def test_every_interval_in_the_text_is_one_of_the_reports(report, page):
+    tables = "".join(file.read_text() for file in report.glob("tables/*.md")).replace("\\", "")
+    intervals = re.findall(r"\S+ \[[−+]\d.*?\]", " ".join((REPOSITORY / page).read_text().split()))
+    assert intervals and [each for each in intervals if each not in tables] == []
+
+
+def test_the_pack_is_small_and_gives_another_decoder(report):
+    assert sum(file.stat().st_size for file in PACK.iterdir()) < 25_000_000
+    runs = pd.read_csv(report / "runs.csv").query("method == 'ce' and dataset == 'idrid'")
+    for run in runs.itertuples():
+        evidence = read_packed(*packed_files(PACK, run.run_id), [MEDIAN]).run.read(MEDIAN)
+        assert evidence.decode == "median" and 0 < abs(evidence.tested[0] - run.qwk) < 0.15
+    assert len(runs) >= 5
+
+
+def test_the_readmes_figure_is_that_of_the_pack(report):
+    names = re.findall(r"\(reports/reference/(figures/.*?\.png)\)", (REPOSITORY / "README.md").read_text())
     assert names
     for name in names:
         ours, kept = (Image.open(each / name).convert("L") for each in (report, REPOSITORY / "reports/reference"))
@@ -123,7 +169,7 @@ def test_the_page_answers_on_its_first_screen_and_prints_on_15_pages(report):
 
 
 def test_the_pack_holds_its_studies_runs_except_those_listed_as_not_run():
-    specs = [Summary.from_text(file.read_bytes(), file).spec for file in PACK.glob("*.json")]
+    specs = [read_packed(file).run.spec for file in packed_files(PACK)]
     asked, incomplete = set(), set()
     for file in PACK.glob("*.toml"):
         members = Membership(read_study(file), specs)
