@@ -233,7 +233,8 @@ def test_a_pack_has_the_shared_reading_and_with_predictions_any_other(packs, tmp
     with pytest.raises(InputError, match="pack"):
         api.predictions(archive.name[:16], full.path)
 
-    damaged = [{"paper": arrays["paper"] + 9}, {"truth": arrays["truth"] + 9}, {"score": arrays["score"][:, :5]}]
+    damaged = [{"grade": arrays["grade"][:, ::-1]}, {"truth": arrays["truth"] + 9}, {"score": arrays["score"][:, :5]}]
+    damaged.append({"paper": arrays["paper"] + 9})
     for change, save in [*((each, np.savez) for each in damaged), ({}, np.savez_compressed)]:
         save(buffer := io.BytesIO(), **arrays | change)
         archive.write_bytes(lzma.compress(buffer.getvalue()))

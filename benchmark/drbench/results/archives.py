@@ -18,6 +18,7 @@ import numpy as np
 from drbench.core.decoders import Array
 from drbench.core.fits import PACKED_READINGS, SELECT, Reading, Rule
 from drbench.errors import InputError
+from drbench.metrics import qwk
 from drbench.results.evidence import Examiner, resampled_metrics
 from drbench.results.folder import RunFolder, load_arrays
 from drbench.results.readings import Reader
@@ -85,7 +86,10 @@ def read_packed(file: Path, readings: Iterable[Reading] = ()) -> Packed:
         for key, evidence in stored["evidence"].items():
             if "resampled" not in evidence:
                 evidence["resampled"] = packed_array(_resampled(arrays, key))
+        last = qwk(arrays["truth"], arrays["grade"][list(Rule).index(Rule.LAST)], int(arrays["num_grades"]))
     run = Summary.from_text(json.dumps(stored).encode(), file)
+    if abs(last - run.chosen("qwk", Rule.LAST)) > 1e-9 or len(arrays["truth"]) != run.metrics.get("reported_images"):
+        raise InputError(f"{file} has other predictions than its summary. Get it again from its source.")
     return Packed(with_packed_readings(run, arrays, readings, file), arrays)
 
 
