@@ -105,6 +105,9 @@ class LinearMethod(Method):
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
         self.head = self.new_head(task)
+        # A subclass that inherits the loss keeps the name of its term.
+        owners = (each for each in type(self).__mro__ if issubclass(each, LinearMethod) and "logit_loss" in vars(each))
+        self._term = next(owners).name
         keywords = inspect.signature(self.logit_loss).parameters
         self._loss_settings = {key: value for key, value in vars(self.config).items() if key in keywords}
 
@@ -115,7 +118,7 @@ class LinearMethod(Method):
         return self.head(features.pooled)
 
     def loss(self, features: Features, grades: Tensor) -> dict[str, Tensor]:
-        return {self.name: self.logit_loss(self.logits(features), grades, **self._loss_settings)}
+        return {self._term: self.logit_loss(self.logits(features), grades, **self._loss_settings)}
 
     def predict(self, features: Features) -> Prediction:
         return self.logit_decoder(self.logits(features))

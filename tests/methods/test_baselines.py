@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from drbench.core.settings import values_of
 from drbench.metrics import qwk
-from drbench_methods import Task
+from drbench_methods import Features, Task
 from drbench_methods.cdwce import cdwce_loss
-from drbench_methods.ce import ce_loss
+from drbench_methods.ce import CrossEntropy, ce_loss
 from drbench_methods.clm import Clm, clm_decode, clm_loss
 from drbench_methods.focal import focal_loss
 from drbench_methods.kappa import kappa_loss
@@ -204,3 +204,8 @@ def test_clms_cuts_are_in_order_whatever_it_learns():
 def test_the_cuts_start_at_the_training_shares(name, counts, shares):
     method = build(name, Task(3, 4, grade_counts=counts))
     assert_golden(method.predict(features_of(torch.zeros(1, 3))).probabilities[0], shares, rtol=1e-5)
+
+
+def test_a_subclass_of_a_baseline_finds_the_loss_under_the_baselines_name():
+    mine = type("Mine", (CrossEntropy,), {"name": "mine"})(Task(dim=4, num_grades=5))
+    assert list(mine.loss(Features(torch.zeros(2, 4), torch.arange(2)), torch.tensor([0, 3]))) == ["ce"]
