@@ -79,25 +79,29 @@ def _candidates(verdicts: Verdicts) -> Iterator[Effect]:
         yield Effect("Decoder: rescaled vs own", [(row, row) for row in reread], (SHARED, ""))
     for each in (each for each in verdicts.contrasts if {each.row, each.baseline} <= {*(reread or rows)}):
         ours, theirs = (comparison.label(row, among=rows) for row in (each.row, each.baseline))
-        label, prefix = ("Loss: {}, same decoder", SHARED) if reread else ("Loss and decoder: {}", "")
+        label = f"Loss: {ours} vs {theirs}, same decoder" if reread else f"Loss and decoder: {ours} vs {theirs}"
+        prefix = SHARED if reread else ""
         if not (each.inequality or each.row.method in FLOORS):
-            yield Effect(
-                label.format(f"{ours} vs {theirs}"), [(each.row, each.baseline)], (prefix, prefix), is_method=True
-            )
-    changes, of_labels = defaultdict[str, _Pairs](list), dict[str, _Pairs]()
+            yield Effect(label, [(each.row, each.baseline)], (prefix, prefix), is_method=True)
+    changes: dict[str, _Pairs] = defaultdict(list)
     for tests, each in ((own, each) for own in verdicts.settings for each in own.between_values):
         ours, theirs = (show(tests.values[row]) for row in (each.row, each.baseline))
         held = comparison.detail(RowKey("", tests.sweep.backbone, tests.sweep.held), with_backbone=False)
-        changes[label := f"{tests.sweep.key}: {ours} vs {theirs}{held}"].append((each.row, each.baseline))
-        of_labels |= {label: changes[label]} if tests.sweep.key in _LABEL_SETTINGS else {}
-    for label, pairs in of_labels.items():
-        for unordered in (pair for pair in pairs if pair[0].method == UNORDERED):
-            ordinal = [(*pair, *unordered[::-1]) for pair in pairs if pair[0].method not in _IGNORE_ORDER]
-            yield Effect(f"Ordinal losses' lead over CE at {label}", ordinal, (SHARED, SHARED))
+        changes[f"{tests.sweep.key}: {ours} vs {theirs}{held}"].append((each.row, each.baseline))
+    for label, pairs in changes.items():
+        if label.partition(":")[0] in _LABEL_SETTINGS:
+            yield from _leads_over_unordered(label, pairs)
     for row in (row for row in comparison.rows if row.backbone != main and replace(row, backbone=main) in rows):
         label = f"Backbone: {comparison.backbones[row.backbone]} vs {comparison.backbones[main]}"
         changes[label] += [(row, replace(row, backbone=main))] if row in comparison.trained_rows else []
     yield from (Effect(label, pairs) for label, pairs in changes.items())
+
+
+def _leads_over_unordered(label: str, pairs: _Pairs) -> Iterator[Effect]:
+    """What a change gains the ordinal methods, minus what it gains cross-entropy."""
+    for changed, usual in (pair for pair in pairs if pair[0].method == UNORDERED):
+        ordinal = [(*pair, usual, changed) for pair in pairs if pair[0].method not in _IGNORE_ORDER]
+        yield Effect(f"Ordinal losses' lead over CE at {label}", ordinal, (SHARED, SHARED))
 
 
 def _differences(comparison: Comparison, effect: Effect) -> dict[str, dict[str, Difference]]:
