@@ -14,6 +14,12 @@ def macro_f1(grades: ArrayLike, predicted: ArrayLike, num_grades: int = 5) -> fl
     return float(macro_f1_of(confusion_matrix(grades, predicted, num_grades)))
 
 
+def agreement(grades: ArrayLike, predicted: ArrayLike, num_grades: int) -> dict[str, float]:
+    """QWK and macro F1, by the names that results have for them."""
+    confusion = confusion_matrix(grades, predicted, num_grades)
+    return {"qwk": float(qwk_of(confusion)), "f1": float(macro_f1_of(confusion))}
+
+
 def confusion_matrix(grades: ArrayLike, predicted: ArrayLike, num_grades: int = 5) -> NDArray[np.int64]:
     """Counts by [true, predicted] grade. Raises `ValueError` for anything that is not a grade of the scale."""
     truth, guess = np.asarray(grades), np.asarray(predicted)

@@ -11,7 +11,7 @@ import numpy as np
 from drbench.core.decoders import Array
 from drbench.core.fits import DEFAULT, SELECT, Reading, has_selection_bias
 from drbench.core.spec import RunSpec, grades_retinopathy
-from drbench.metrics import confusion_matrix, macro_f1, qwk
+from drbench.metrics import agreement, confusion_matrix
 from drbench.results import resampling
 from drbench.results.measures import Cases, calibrate, measures, screen
 from drbench.results.readings import Division, Graded, Reader
@@ -98,8 +98,7 @@ class Examiner:
         return found
 
     def _agreement(self, images: Graded, rows: slice) -> dict[str, float]:
-        own = images.truth[rows], images.grades[rows], self._num_grades
-        return {"qwk": qwk(*own), "f1": macro_f1(*own)}
+        return agreement(images.truth[rows], images.grades[rows], self._num_grades)
 
     def _measures(self, images: Graded, rows: slice, is_retinopathy: bool) -> dict[str, float]:
         own = images.truth[rows], images.grades[rows], images.scores[rows], self._num_grades, images.models[rows]

@@ -10,7 +10,7 @@ from drbench.core.fits import COSTS, Chosen, Epoch, Rule
 from drbench.core.spec import Description, Recipe, RunSpec
 from drbench.core.wording import Tell
 from drbench.errors import InputError, Problems
-from drbench.metrics import macro_f1, qwk
+from drbench.metrics import agreement
 from drbench.plan.study import Study
 from drbench.results.facts import facts_of_tested
 from drbench.results.folder import Job, RunFolder, State, save_arrays
@@ -128,11 +128,8 @@ def store_runs(runs: Runs, store: Store, job: Job) -> list[RunFolder]:
             continue
         if folder.path.exists():
             store.set_aside(folder)
-        scratch, graded = RunFolder(scratch_beside(folder.path)), (arrays["truth"], arrays["grade"][0])
-        metrics = {
-            "qwk": qwk(*graded, spec.description.num_grades),
-            "f1": macro_f1(*graded, spec.description.num_grades),
-        }
+        scratch = RunFolder(scratch_beside(folder.path))
+        metrics = agreement(arrays["truth"], arrays["grade"][0], spec.description.num_grades)
         scratch.enqueue(spec, job)
         save_arrays(scratch.predictions_file, arrays)
         scratch.write_history([Epoch(1, {}, metrics, 0.0, time.time())])

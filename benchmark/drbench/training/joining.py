@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from drbench.core.fits import DEFAULT, SELECT, Chosen, Epoch, Rule, chosen_epoch, chosen_fits
+from drbench.metrics import agreement
 from drbench.results.facts import Known, facts_of, facts_of_tested
 from drbench.results.folder import RunFolder, save_arrays
 from drbench.training.saving import CompletedFits, FitOutput
-from drbench.training.trainer import agreement
 from drbench_datasets.caches import Array
 from drbench_datasets.dataset import Dataset
 from drbench_datasets.protocols import Split

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drbench.core.fits import SELECT
 from drbench.core.spec import Recipe
-from drbench.metrics import confusion_matrix, macro_f1_of, qwk_of
+from drbench.metrics import agreement
 from drbench.training.backbones import Hidden
 from drbench.training.caches import Feed, Indices, to_device
 from drbench.training.device import seed_generators
@@ -168,11 +168,6 @@ class Trainer:
     def _plain_features(self, images: Indices) -> Iterator[Features]:
         keys = torch.from_numpy(self._keys[images]).split(self._predicting_batch_size)
         return map(self.grader.features, self._as_they_are(images), keys)
-
-
-def agreement(truth: Array, predicted: Array, num_grades: int) -> dict[str, float]:
-    confusion = confusion_matrix(truth, predicted, num_grades)
-    return {"qwk": float(qwk_of(confusion)), "f1": float(macro_f1_of(confusion))}
 
 
 def _weighted_sum(steps: Iterable[tuple[Tensor, int]]) -> float:
