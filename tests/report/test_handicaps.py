@@ -1,5 +1,7 @@
 """A verdict says when a row may have lost to its recipe."""
 
+import json
+import tomllib
 from dataclasses import replace
 
 import numpy as np
@@ -19,12 +21,12 @@ TRUTH = np.arange(200) % 5
 SETTLED, FALLING = [1.5, 0.5, 1, 1], [2, 1.5, 1, 0.5]
 
 
-def add(store, method, errors, recipe=None, **fields):
+def add(store, method, errors, recipe=None, own=(), **fields):
     recipe = recipe or Recipe(epochs=len(errors))
     for seed in range(2):
         spec = made_up_spec(method, seed=seed, recipe=recipe, **fields)
         fixed = list(TRAINING_KEYS) if method == "ridge" else []
-        settings = {"start": recipe.start} if recipe.start == "grades" else {}
+        settings = dict(own, start=recipe.start) if own or recipe.start == "grades" else {}
         spec = replace(spec, description=replace(spec.description, fixed_settings=fixed, settings=settings))
         noise = np.random.default_rng(seed).normal(size=200)
         store_predictions(store, spec, TRUTH, TRUTH + np.outer(errors, noise))
@@ -76,3 +78,22 @@ def test_runs_from_before_a_profile_changed_are_not_passed_off_as_todays(store):
     add(store, "mse", SETTLED, Recipe(epochs=4, start="grades"), profile="laptop")
     [test] = api.compare(results=store.path).query("dataset == 'all' and metric == 'qwk'").itertuples()
     assert (test.method, test.overrides, test.baseline_overrides) == ("corn", "start=random", "start=random")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("method", "key", "earlier", "today"),
+    [
+        ("aordr", "isolate_variance", "false", True),
+        ("clm", "threshold_lr", "1", 50),
+        ("coral", "threshold_lr", "1", 50),
+    ],
+)
+def test_runs_from_before_a_method_gained_a_setting_show_it_and_are_redone_with_it(store, method, key, earlier, today):
+    add(store, "mse", SETTLED, profile="laptop")
+    add(store, method, SETTLED, profile="laptop")
+    study = tomllib.loads(redo(judge(read_study(results=store.path))[1])[0]["study.toml"])
+    assert study["set"].items() >= {"start": "random", f"{method}.{key}": json.loads(earlier)}.items()
+    add(store, method, FALLING, own={key: today}, config={key: today}, profile="laptop")
+    rows = api.compare(results=store.path).query("dataset == 'all' and metric == 'qwk'")
+    assert len(rows) == 2 and sum(f"{key}={earlier}" in each for each in rows.overrides) == 1

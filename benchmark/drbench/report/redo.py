@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drbench.core.settings import public_value, show
-from drbench.core.spec import WEIGHTS
+from drbench.core.spec import SHARED_KEYS, WEIGHTS
 from drbench.plan.study import WORDS, Assignment, Study
 from drbench.report.cells import FULL_SEEDS, Overrides
 from drbench.report.domains import current_evaluations, transfer_scores
@@ -120,9 +120,7 @@ def _studies_of(comparison: Comparison) -> Iterator[Study]:
 
 
 def _study(comparison: Comparison, grid: _Grid, methods: Mapping[str, _Settings]) -> Study:
-    earlier = [{*earlier_defaults(cell.spec).items()} for cell in comparison.cells_of(comparison.trained_rows)]
-    recipe = dict(_settings_of(tuple(sorted(set.intersection(*earlier or [set()])))))
-    methods = {method: tuple((recipe | dict(own)).items()) for method, own in methods.items()}
+    methods = {name: tuple(dict((*_earlier_recipe(comparison, name), *own)).items()) for name, own in methods.items()}
     (backbone, datasets, seeds), shared = grid, set.intersection(*map(set, methods.values()))
     settings = dict.fromkeys(
         Assignment("" if (key, values) in shared else method, key, _public(key, values))
@@ -133,6 +131,14 @@ def _study(comparison: Comparison, grid: _Grid, methods: Mapping[str, _Settings]
     study = Study(tuple(methods), datasets, (backbone,), seeds, None, comparison.profile, comparison.protocol.name)
     plugins = (Path("FILE"),) if has_plugin else ()
     return replace(study, tune=comparison.tune or None, settings=tuple(settings), plugins=plugins)
+
+
+def _earlier_recipe(comparison: Comparison, method: str) -> _Settings:
+    """The earlier defaults that all runs of a method have. One without runs takes the shared ones of the others."""
+    cells = comparison.cells_of(comparison.trained_rows)
+    own = [cell for cell in cells if cell.row.method == method]
+    earlier = set.intersection(*[{*earlier_defaults(cell.spec).items()} for cell in own or cells] or [set()])
+    return _settings_of(tuple(sorted(pair for pair in earlier if own or pair[0] in SHARED_KEYS)))
 
 
 def _public(key: str, values: Iterable[str]) -> tuple[str, ...]:

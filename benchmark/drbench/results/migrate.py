@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from drbench.core.fits import Epoch, Rule, chosen_epoch
+from drbench.core.settings import Value
 from drbench.core.sources import name_digest
 from drbench.core.spec import SHARED_KEYS, RunSpec, grades_retinopathy
 from drbench_datasets.cards import CARDS, presumed_fundus
@@ -29,6 +30,11 @@ OLD_CACHES = {"figures": "the figures of earlier reports"}
 _CURVES = {"train_loss": "train_loss", "val_qwk": "test_qwk", "val_f1": "test_f1"}
 _REFERABLE_MEASURES = ("sensitivity", "specificity", "auc")
 _SECONDS_OF_WRITING_A_REPORT = 5
+_LATER_SETTINGS: dict[str, dict[str, Value]] = {
+    "aordr": {"isolate_variance": False},
+    "clm": {"threshold_lr": 1.0},
+    "coral": {"threshold_lr": 1.0},
+}
 
 
 def folder_spec(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -60,6 +66,12 @@ def implied_fits(stored_format: int, result: Any) -> list[dict[str, Any]]:
 def neck_counts_as_backbone(spec: RunSpec) -> bool:
     """Formats 1 and 2 built a plugin with `frozen_backbone` false wherever a neck trained, and its weights fit that."""
     return "start" not in spec.description.settings
+
+
+def implied_own_settings(spec: RunSpec) -> dict[str, Value]:
+    """A built-in method's values of the settings that it has gained since, and that all profiles but `paper` change."""
+    later = {} if spec.is_plugin or spec.profile == "paper" else _LATER_SETTINGS.get(spec.method, {})
+    return {key: value for key, value in later.items() if key not in spec.description.settings}
 
 
 def with_groups(predictions: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from drbench.core.catalogue import PROFILES
 from drbench.core.settings import Value, differences
 from drbench.core.spec import WEIGHTS, RunSpec
+from drbench.results import migrate
 from drbench.results.store import Request
 from drbench_datasets.files import fold
 
@@ -101,8 +102,11 @@ def with_comparable_overrides(specs: Collection[RunSpec]) -> list[RunSpec]:
 
 def earlier_defaults(spec: RunSpec) -> dict[str, Value]:
     """A run's values of the settings that its profile has gained since, where they differ from the profile's."""
-    usual = PROFILES[spec.profile].settings if spec.profile in PROFILES and not spec.description.imported else {}
-    return differences({key: spec.settings[key] for key in usual if key not in spec.description.settings}, usual)
+    if spec.profile not in PROFILES or spec.description.imported:
+        return {}
+    usual = PROFILES[spec.profile].settings
+    shared = differences({key: spec.settings[key] for key in usual if key not in spec.description.settings}, usual)
+    return shared | migrate.implied_own_settings(spec)
 
 
 def _with_earlier_defaults(specs: Collection[RunSpec]) -> list[RunSpec]:
@@ -114,8 +118,8 @@ def _with_earlier_defaults(specs: Collection[RunSpec]) -> list[RunSpec]:
     for spec in specs:
         about = spec.description
         earlier = {key: value for key, value in earlier_defaults(spec).items() if (table_of(spec), key) in known}
-        overrides = {**about.overrides, **earlier}
-        found.append(replace(spec, description=replace(about, overrides=overrides)) if earlier else spec)
+        about = replace(about, overrides=about.overrides | earlier, settings=about.settings | earlier)
+        found.append(replace(spec, description=about) if earlier else spec)
     return found
 
 
