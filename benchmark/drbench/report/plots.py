@@ -20,7 +20,7 @@ COLOURS = ("#000000", "#d55e00", "#0072b2", "#009e73", "#e69f00", "#cc79a7", "#5
 GREY = "#b0b0b0"
 DASHES = ((), (4, 2), (1, 1.5), (4, 1.5, 1, 1.5))
 DIAGONAL = Pen("#999999", 0.8, (1, 2), layer=1)
-_CURVES = {"train_loss": "training loss", "test_qwk": "QWK, test images", "test_f1": "F1, test images"}
+_CURVES = {"train_loss": "training loss", "test_qwk": "test QWK, percent", "test_f1": "test F1, percent"}
 _FEWEST_IN_A_BIN = 5
 
 About = tuple[str, str, Sequence[CellRuns]]
@@ -151,7 +151,9 @@ def _curves(comparison: Comparison, cells: Sequence[CellRuns], methods: Sequence
     is_wide = bool(losses) and 0 < 30 * min(losses) < max(losses)
     for cell, (key, label) in itertools.product(cells, _CURVES.items()):
         mean, pen = np.mean([run.curves[key] for run in cell.runs], axis=0), plots.pens[cell.row]
-        if is_wide and key == "train_loss":
+        if key != "train_loss":
+            mean = 100 * mean
+        elif is_wide:
             mean, label = np.log10(mean), f"log₁₀ of the {label}"
         pen = pen if len(mean) > 1 else dot(pen.colour)
         plots.panel(cell, "epoch", label).draw(cell.runs[0].curves["epoch"], mean, pen)
