@@ -4,9 +4,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from drbench.core.decoders import Array
 from drbench.core.fits import DEFAULT, SELECT, Reading, has_selection_bias
@@ -29,6 +29,7 @@ from drbench.results.summary import (
 from drbench_datasets.protocols import protocol_of
 
 _QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+_KEPT_BYTES = 1 << 30  # of the resamples of several datasets, since a pack's runs come in any order
 
 _Targets = tuple[tuple[str, int, int], ...]
 """Under `dg` and `esdg`: each target's name, and where its images start and stop."""
@@ -154,7 +155,7 @@ def _draws_for(stored: Mapping[str, Array]) -> Draws:
     return draws_of(tuple(stored["group"].tolist()), bounds)
 
 
-@lru_cache(maxsize=8)  # a pack's runs come in any order of datasets
+@cached(LRUCache(_KEPT_BYTES, lambda draws: min(draws.weights.nbytes, _KEPT_BYTES)))
 def draws_of(numbers: tuple[int, ...], bounds: _Targets = ()) -> Draws:
     """`numbers` has each image's cluster."""
     clusters, targets = np.array(numbers), {name: slice(start, stop) for name, start, stop in bounds}
