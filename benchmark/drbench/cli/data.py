@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from drbench.cli import output
-from drbench.cli.options import Data, Json, path_option
+from drbench.cli.options import Data, Json, option, path_option, switch
 from drbench.core.system import DATA, cache_folder, expand_home
 from drbench.core.wording import count
 from drbench.errors import InputError, unknown
@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Get, add and check datasets.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset from `bench list`.")]
-NoCrop = Annotated[bool, typer.Option("--no-crop", help="Copy the images as they are.")]
-Column = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number. Detected by default.")]
-EyeColumns = Annotated[str | None, typer.Option(metavar="NAME", help="A header or a number; A,B for the two eyes.")]
-GradeColumn = Annotated[str | None, typer.Option(metavar="NAME", help="As --image-column; or a level of folders.")]
-Keep = Annotated[str, typer.Option(metavar="LIST", help="Columns of --labels to keep for `bench report --by`.")]
-Labels = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A table that has the columns to keep.")]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The table's, if it is not Unicode.")]
-Pattern = Annotated[str | None, typer.Option(metavar="REGEX", help="Captures the patient in a file's name; or none.")]
-Share = Annotated[float, typer.Option(min=0.01, max=0.9, metavar="SHARE", help="Held out if labels name no splits.")]
-Replace = Annotated[bool, typer.Option("--replace", help="Replace a dataset that was added under this name.")]
-Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read in an Excel file.")]
+NoCrop = Annotated[bool, switch("--no-crop", "Copy the images as they are.")]
+Column = Annotated[str | None, option("NAME", "A header or a number. Detected by default.")]
+EyeColumns = Annotated[str | None, option("NAME", "A header or a number; A,B for the two eyes.")]
+GradeColumn = Annotated[str | None, option("NAME", "As --image-column; or a level of folders.")]
+Keep = Annotated[str, option("LIST", "Columns of --labels to keep for `bench report --by`.")]
+Labels = Annotated[list[Path] | None, option("FILE", "A table that has the columns to keep.")]
+Encoding = Annotated[str | None, option("NAME", "The table's, if it is not Unicode.")]
+Pattern = Annotated[str | None, option("REGEX", "Captures the patient in a file's name; or none.")]
+Share = Annotated[float, option("SHARE", "Held out if labels name no splits.", min=0.01, max=0.9)]
+Replace = Annotated[bool, switch("--replace", "Replace a dataset that was added under this name.")]
+Sheet = Annotated[str | None, option("NAME", "The sheet to read in an Excel file.")]
 
 _LABELS_HELP = "A CSV, TSV or Excel table, or one per split. Without it, folder names give the grades."
 _SPLIT_WORDS = {"train": "training", "crossval": "validation", "test": "test"}
@@ -76,7 +76,7 @@ def prepare(
 def add(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name that --datasets will take.")],
     images: Annotated[Path, path_option("--images", "The images, at any depth.")],
-    labels: Annotated[list[Path] | None, typer.Option(metavar="FILE", help=_LABELS_HELP)] = None,
+    labels: Annotated[list[Path] | None, option("FILE", _LABELS_HELP)] = None,
     image_column: EyeColumns = None,
     grade_column: GradeColumn = None,
     split_column: Column = None,
@@ -86,14 +86,13 @@ def add(
     keep_columns: Keep = "",
     encoding: Encoding = None,
     sheet: Sheet = None,
-    grades: Annotated[str, typer.Option(metavar="LIST", help="The scale in order, such as none,mild,severe.")] = "",
-    ungradable: Annotated[str, typer.Option(metavar="LIST", help="Grades that mean ungradable, such as 5.")] = "",
+    grades: Annotated[str, option("LIST", "The scale in order, such as none,mild,severe.")] = "",
+    ungradable: Annotated[str, option("LIST", "Grades that mean ungradable, such as 5.")] = "",
     validation_share: Share = 0.2,
-    seed: Annotated[int, typer.Option(metavar="N", help="The seed of that split.")] = 0,
+    seed: Annotated[int, option("N", "The seed of that split.")] = 0,
     no_crop: NoCrop = False,
     fundus: Annotated[
-        bool | None,
-        typer.Option("--fundus/--no-fundus", help="Whether they are fundus photographs. Detected by default."),
+        bool | None, switch("--fundus/--no-fundus", "Whether they are fundus photographs. Detected by default.")
     ] = None,
     replace: Replace = False,
     data: Data = DATA,

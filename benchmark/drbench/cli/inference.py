@@ -11,7 +11,7 @@ import typer
 
 from drbench.api import load_run
 from drbench.cli import output
-from drbench.cli.options import Data, Device, Json, Plugins, Results, path_option
+from drbench.cli.options import Data, Device, Json, Plugins, Results, option, path_option, switch
 from drbench.core.system import DATA, RESULTS, cache_folder, no_breakpoints
 from drbench.core.wording import path_for_csv
 from drbench.errors import InputError, Problems
@@ -26,11 +26,9 @@ if TYPE_CHECKING:
 _WHICH_RUN = "From `bench status`. A unique prefix is enough."
 RunId = Annotated[str, typer.Argument(metavar="RUN_ID", help=_WHICH_RUN)]
 Photographs = Annotated[list[Path], typer.Argument(metavar="PATH...", readable=False, help="Photographs or folders.")]
-NoCrop = Annotated[bool, typer.Option("--no-crop", help="The images are cropped already.")]
+NoCrop = Annotated[bool, switch("--no-crop", "The images are cropped already.")]
 CheckFundus = Annotated[bool, typer.Option(help="A fundus model gives other pictures no grade.")]
-Weights = Annotated[
-    list[Path] | None, typer.Option("--weights", metavar="PATH", help="A pretrained file or folder that has moved.")
-]
+Weights = Annotated[list[Path] | None, option("PATH", "A pretrained file or folder that has moved.", "--weights")]
 
 
 @no_breakpoints()
@@ -40,12 +38,11 @@ def predict(
     results: Results = RESULTS,
     no_crop: NoCrop = False,
     check_fundus: CheckFundus = True,
-    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add each grade's probability.")] = False,
+    probabilities: Annotated[bool, switch("--probabilities", "Add each grade's probability.")] = False,
     sets: Annotated[
-        float | None,
-        typer.Option(metavar="SHARE", help="Add a range of grades, calibrated to be right this often: 0.9."),
+        float | None, option("SHARE", "Add a range of grades, calibrated to be right this often: 0.9.")
     ] = None,
-    float32: Annotated[bool, typer.Option("--float32", help="No mixed precision, as in an exported model.")] = False,
+    float32: Annotated[bool, switch("--float32", "No mixed precision, as in an exported model.")] = False,
     plugins: Plugins = None,
     weights: Weights = None,
     device: Device = "auto",
@@ -119,17 +116,13 @@ def export(
 @no_breakpoints()
 def evaluate(
     run_ids: Annotated[list[str], typer.Argument(metavar="RUN_ID...", help="Unique prefixes are enough.")],
-    datasets: Annotated[
-        str, typer.Option(metavar="LIST|all", help="The datasets to test on. all is the D-ODR paper's four.")
-    ],
+    datasets: Annotated[str, option("LIST|all", "The datasets to test on. all is the D-ODR paper's four.")],
     data: Data = DATA,
     results: Results = RESULTS,
     plugins: Plugins = None,
     weights: Weights = None,
     device: Device = "auto",
-    unchecked: Annotated[
-        bool, typer.Option("--unchecked", help="Score a run whose training images are unknown.")
-    ] = False,
+    unchecked: Annotated[bool, switch("--unchecked", "Score a run whose training images are unknown.")] = False,
     json: Json = False,
 ) -> None:
     """Score finished runs on other datasets. The report then has a table of these scores."""

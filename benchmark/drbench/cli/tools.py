@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from drbench.cli import output
-from drbench.cli.options import Data, Device, Devices, Json, Plugins, Results
+from drbench.cli.options import Data, Device, Devices, Json, Plugins, Results, option, switch
 from drbench.core.backbones import BACKBONES, TIMM_PREFIX
 from drbench.core.catalogue import PROFILES, SUITES
 from drbench.core.settings import describe, split_list, values_of
@@ -121,11 +121,11 @@ _HEADINGS = ["case", "ratio (range)", "per epoch", "images/s", "plain", "memory"
 
 def speed(
     cases: Annotated[
-        str, typer.Option(metavar="LIST", help="Any of retfound, vit-b16, stage-aware and frozen.")
+        str, option("LIST", "Any of retfound, vit-b16, stage-aware and frozen.")
     ] = "retfound,vit-b16,stage-aware",
     device: Device = "auto",
-    rounds: Annotated[int, typer.Option(min=1, max=50, metavar="N", help="Timed epochs, or runs in frozen.")] = 5,
-    smoke: Annotated[bool, typer.Option("--smoke", help="Use tiny stand-ins, which checks only the command.")] = False,
+    rounds: Annotated[int, option("N", "Timed epochs, or runs in frozen.", min=1, max=50)] = 5,
+    smoke: Annotated[bool, switch("--smoke", "Use tiny stand-ins, which checks only the command.")] = False,
     json: Json = False,
 ) -> None:
     """Time drbench's training against a plain PyTorch loop. Downloads nothing, and takes some minutes."""
