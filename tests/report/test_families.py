@@ -1,5 +1,6 @@
 """Which rows are tested against which, and what the report says of them."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +11,10 @@ from drbench.errors import InputError
 from drbench.plan.study import read_study
 from drbench.report.differences import verdict_tables, with_marks
 from drbench.report.effects import effects_of, effects_table
-from drbench.report.findings import answer, leaders, warnings_of
+from drbench.report.findings import answer, largest_effects, leaders, warnings_of
 from drbench.report.formats import latex_table, markdown
 from drbench.report.frames import comparisons_frame, pairs_frame, settings_frame
+from drbench.report.measures import recall
 from drbench.report.paper import table_1
 from drbench.report.ranks import ranking
 from drbench.report.verdicts import judge
@@ -179,6 +181,35 @@ def test_the_effects_are_ranked_by_size_and_each_has_its_own_cause(store):
     words = [found[name].judgements["qwk"].verdict for name in ("batch_size", "Backbone")]
     assert words == ["worse", "equivalent"] and found["Loss"].judgements["qwk"].tests == 5
     assert "\nChange & " in latex_table(effects_table(verdicts.comparison, list(found.values())))
+
+
+def test_the_largest_effects_name_only_the_datasets_that_each_was_measured_on(store):
+    def sentence():
+        verdicts = verdicts_of(store, decode="rescaled")
+        return largest_effects(verdicts.comparison, effects_of(verdicts))[0]
+
+    add_row(store, "mse", 0.8)
+    for size in (16, 32):
+        add_row(store, "mse", size / 10, overrides={"batch_size": size}, swept=["batch_size"])
+    assert sentence().startswith("What changes QWK most, on APTOS? batch_size: 32")
+    add_row(store, "mse", 0.8, dataset="idrid")
+    add_row(store, "corn", 0.7, dataset="idrid")
+    assert sentence().startswith("What changes QWK most? ")
+    assert re.findall(r"\(on (\w+)", sentence()) == ["APTOS", "APTOS", "IDRiD"]
+
+
+def test_where_most_rows_are_not_reread_their_numbers_are_marked_and_their_verdicts_are_not(store):
+    for method in ("mse", "corn"):
+        add_row(store, method, 0.8)
+    for folder in store.folders():
+        np.savez(folder.predictions_file, **folder.predictions("truth", "patient", "grade", "score"))
+    for method in ("mse", "gol"):
+        add_row(store, method, 0.8, dataset="idrid")
+    verdicts = verdicts_of(store)
+    assert [row.label for row in table(verdicts, "differences").rows] == ["CORN† vs MSE†", "GOL† vs MSE†"]
+    marked = ["MSE† (not re-read)", "CORN† (not re-read)"]
+    assert [row.label for row in table_1(verdicts.comparison).as_shown[0].rows] == [*marked, "GOL†"]
+    assert [row.label for row in recall(verdicts.comparison).rows] == [*marked, "MSE†", "GOL†"]
 
 
 def test_the_ordinal_losses_are_tested_against_cross_entropy_and_so_is_their_lead_with_fewer_labels(store):

@@ -62,10 +62,14 @@ def leaders(verdicts: Verdicts) -> Table:
 
 
 def largest_effects(comparison: Comparison, effects: Sequence[Effect]) -> list[str]:
-    tests = {each.label: each.judgements["qwk"] for each in effects[:4]}
-    cases = "; ".join(f"{label}, {in_points(own.difference).text} ({own.verdict})" for label, own in tests.items())
-    where = over_datasets([*comparison.datasets_of(cell for each in effects for cell in each.cells).values()])
-    return [f"What changes QWK most, {where}? {cases}."] if effects else []
+    """One sentence on the four largest. It names each one's datasets, unless they are the same for all."""
+    places = [over_datasets([*comparison.datasets_of(each.cells).values()]) for each in effects[:4]]
+    is_shared, cases = len(set(places)) == 1, []
+    for each, place in zip(effects, places, strict=False):
+        test = each.judgements["qwk"]
+        size = in_points(test.difference).remarked("" if is_shared else place, test.verdict)
+        cases.append(f"{each.label}, {size.plain}")
+    return [f"What changes QWK most{f', {places[0]}' if is_shared else ''}? {'; '.join(cases)}."] if cases else []
 
 
 def findings(verdicts: Verdicts) -> list[str]:

@@ -13,7 +13,7 @@ from drbench.core.spec import UNKNOWN_BACKBONE, RunSpec, grades_retinopathy
 from drbench.core.wording import in_words
 from drbench.plan.cells import missing_runs
 from drbench.plan.study import Study
-from drbench.report.cells import IMPORTED, LEAKED, CellRuns, RowKey
+from drbench.report.cells import IMPORTED, LEAKED, NOT_REREAD, CellRuns, RowKey
 from drbench.results.reading import Results
 from drbench.results.summary import Summary
 from drbench.results.versions import table_of
@@ -200,7 +200,7 @@ class Comparison:
         return [name for name in self.datasets if all((row, name) in self.cells for row in rows)]
 
     def detail(self, key: RowKey, *, with_backbone: bool = True, in_full: bool = False) -> str:
-        """What sets a row apart beyond its method and its mark. `in_full` adds the marks that all rows have."""
+        """What sets a row apart beyond its method and its mark. `in_full` adds the usual marks too."""
         own = {name: value for name, value in key.overrides if name not in self.shared_overrides[key.backbone]}
         parts = [describe(own)] if own else []
         if namesake := self._namesakes.get(key):
@@ -211,8 +211,7 @@ class Comparison:
         tells_apart = key.backbone != UNKNOWN_BACKBONE if IMPORTED in marks else self.has_several_backbones
         if with_backbone and key.backbone not in self.marks and tells_apart:
             parts.insert(0, self.backbones[key.backbone])
-        usual = {mark for mark in marks if all(mark in self._marks_of[r] for r in self.all_rows)} - {IMPORTED, LEAKED}
-        parts += [mark for mark in marks if in_full or mark not in usual]
+        parts += [mark for mark in marks if in_full or mark not in self._usual_marks]
         return f" ({', '.join(parts)})" if parts else ""
 
     def label(self, key: RowKey, *, in_full: bool = False, among: Sequence[RowKey] = ()) -> str:
@@ -227,6 +226,13 @@ class Comparison:
         for (key, _), cell in self.cells.items():
             found[key] = sorted({*found[key], *cell.marks})
         return found
+
+    @cached_property
+    def _usual_marks(self) -> set[str]:
+        """Those that all rows have. For not re-read most are enough, since only rows with the same images are paired."""
+        counts, rows = Counter(mark for row in self.all_rows for mark in self._marks_of[row]), len(self.all_rows)
+        usual = {mark for mark, n in counts.items() if n == rows or (mark == NOT_REREAD and 2 * n > rows)}
+        return usual - {IMPORTED, LEAKED}
 
     @cached_property
     def _namesakes(self) -> dict[RowKey, RunSpec]:

@@ -181,7 +181,8 @@ def dataset_sections(
     """A section for each dataset, with a row for each of its cells, or for each that is among `shown`."""
     rows = defaultdict(list)
     for cell in comparison.main_cells if shown is None else shown:
-        rows[cell.spec.dataset].append(Row(comparison.label(cell.row), list(entries(cell))))
+        label = comparison.label(cell.row, in_full=NOT_REREAD in cell.marks)
+        rows[cell.spec.dataset].append(Row(label, list(entries(cell))))
     return [Section(title, rows[name]) for name, title in comparison.datasets.items()]
 
 
