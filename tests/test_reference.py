@@ -120,12 +120,23 @@ def fine_tuning(report):
 
     def row(method):
         means = [over_seeds(study.values(method, name)).plain for name in names]
-        return [title(method), *means, study.minus_mse(method), study.minus_mse(method, "f1")]
+        tests = (study.minus_mse(method, metric) or ("" if method == "mse" else "–") for metric in ("qwk", "f1"))
+        return [title(method), *means, *tests]
 
     return markdown(["method", *map(DATASETS.get, names), "− MSE", "F1 − MSE's"], *map(row, study.ranked))
 
 
-TABLES = {headline: PAGES[0], methods: PAGES[1], effects: PAGES[1], fine_tuning: PAGES[1]}
+def beside_published(report):
+    rows = pd.read_csv(report / "tables/published1-laptop.csv").query("section == 'DeepDR'").to_dict("records")
+    columns = [f"{metric} {whose}" for metric in ("QWK", "F1") for whose in ("Ours", "Published")]
+
+    def row(each):
+        return [each["model"].rstrip("†"), *(f"{number(each[key])} ± {number(each[f'{key} sd'])}" for key in columns)]
+
+    return markdown(["method", "our QWK", "published QWK", "our F1", "published F1"], *map(row, rows))
+
+
+TABLES = {headline: PAGES[0], **dict.fromkeys([methods, effects, fine_tuning, beside_published], PAGES[1])}
 
 
 @pytest.mark.parametrize(("table", "page"), TABLES.items())
