@@ -229,7 +229,7 @@ class Comparison:
 
     @cached_property
     def _usual_marks(self) -> set[str]:
-        """Those that all rows have. For not re-read most are enough, since only rows with the same images are paired."""
+        """Those that all rows have. For not re-read most are enough: a test pairs rows on the same images."""
         counts, rows = Counter(mark for row in self.all_rows for mark in self._marks_of[row]), len(self.all_rows)
         usual = {mark for mark, n in counts.items() if n == rows or (mark == NOT_REREAD and 2 * n > rows)}
         return usual - {IMPORTED, LEAKED}
