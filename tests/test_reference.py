@@ -100,10 +100,10 @@ def methods(report):
 
     def row(method):
         by_dataset = [study.values(method, name) for name in DATASETS]
-        means = [number(100 * np.mean(own)) if own else "–" for own in by_dataset]
+        assert {*map(len, by_dataset)} == {5}
+        means = [number(100 * np.mean(own)) for own in by_dataset]
         tests = study.minus_mse(method), study.minus_mse(method, prefix="shared_"), minus_ce(report, method)
-        seeds = "" if min(map(len, by_dataset)) == 5 else f" (n={min(len(own) for own in by_dataset if own)})"
-        return [title(method) + seeds, *means, *tests, study.minus_mse(method, "f1")]
+        return [title(method), *means, *tests, study.minus_mse(method, "f1")]
 
     header = ["method", *DATASETS.values(), "− MSE", "− MSE, one decoder", "− CE, one decoder", "F1 − MSE's"]
     return markdown(header, *map(row, study.ranked))
